@@ -1,0 +1,1 @@
+"""The benchmark and the soak test. They use the installed package, and are not part of it."""

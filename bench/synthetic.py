@@ -1,0 +1,161 @@
+"""Checkpoints with a real model's shapes and random weights, in the layouts that the real quantizers write."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import tokenizers
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+
+from cogmill.formats.config import read_config
+
+Mix = Sequence[tuple[int, int, float]]  # EXL2: (bits, group size, share of the rows), widest first
+
+
+@dataclass(frozen=True)
+class Shape:
+    hidden: int
+    inner: int
+    layers: int
+    heads: int
+    kv_heads: int
+    vocabulary: int
+
+
+SHAPES = {
+    "toy": Shape(256, 512, 2, 2, 1, 512),
+    "7b": Shape(4096, 11008, 32, 32, 32, 32000),
+    "8b": Shape(4096, 14336, 32, 32, 8, 128256),
+    "70b": Shape(8192, 28672, 80, 64, 8, 32000),
+}
+
+# About 4 bits on average, and uneven in the way that exllamav2's converter makes it.
+EXL2_MIXES: dict[str, Mix] = {
+    "q_proj": [(4, 64, 0.1), (3, 64, 0.9)],
+    "k_proj": [(4, 64, 0.1), (3, 64, 0.9)],
+    "v_proj": [(5, 32, 0.1), (4, 32, 0.9)],
+    "o_proj": [(4, 128, 1.0)],
+    "gate_proj": [(4, 128, 1.0)],
+    "up_proj": [(5, 128, 0.25), (4, 128, 0.75)],
+    "down_proj": [(8, 32, 0.05), (4, 128, 0.95)],
+    "lm_head": [(8, 128, 0.15), (6, 128, 0.85)],
+}
+_SHARES_INPUT = {"k_proj": "q_proj", "v_proj": "q_proj", "up_proj": "gate_proj"}
+_SPREAD = 0.5  # a matrix multiplies the size of its input by about this
+
+
+def _words(*shape: int) -> Tensor:
+    device = "cuda" if torch.cuda.is_available() else "cpu"  # a 70B has 8 billion of them
+    return torch.randint(-(2**31), 2**31, shape, dtype=torch.int32, device=device).cpu()
+
+
+def pack_rows(values: Tensor, bits: int) -> Tensor:
+    """int32 words, each row a little-endian bit stream of that row's values."""
+    stream = ((values[..., None] >> torch.arange(bits)) & 1).flatten(1)
+    stream = torch.nn.functional.pad(stream, (0, -stream.shape[1] % 32))
+    return (stream.view(len(values), -1, 32) << torch.arange(32)).sum(2).int()
+
+
+def gptq_matrix(inputs: int, outputs: int, bits: int, group: int, order: Tensor | None) -> dict[str, Tensor]:
+    groups, middle = -(-inputs // group), 2 ** (bits - 1)
+    return {
+        "qweight": _words(-(-inputs * bits // 32), outputs),
+        "qzeros": pack_rows(torch.randint(middle - 2, middle, (groups, outputs)), bits),
+        "scales": ((0.5 + torch.rand(groups, outputs)) * _SPREAD * 1.7 / middle / inputs**0.5).half(),
+        "g_idx": ((torch.arange(inputs) if order is None else order) // group).int(),
+    }
+
+
+def exl2_matrix(inputs: int, outputs: int, mix: Mix, order: Tensor) -> dict[str, Tensor]:
+    table: list[int] = []
+    row = packed = 0
+    for n, (bits, group, share) in enumerate(mix):
+        end = inputs if n == len(mix) - 1 else min(inputs, row + int(inputs * share))
+        while row < end:
+            size = min(group, inputs - row)
+            table += [bits, packed]
+            row, packed = row + size, packed + size * bits // 32
+    widths, outputs = torch.tensor(table[::2]), -(-outputs // 32) * 32
+    return {
+        "q_weight": _words(packed, outputs),
+        "q_groups": torch.tensor(table).short(),
+        "q_scale": _words(len(widths), outputs // 8),
+        "q_scale_max": ((3 + torch.rand(len(widths))) * _SPREAD / 2 ** (widths - 1) / inputs**0.5).half(),
+        "q_invperm": order.int(),
+    }
+
+
+def write_model(folder: Path, shape: Shape, layout: str, seed: int = 0) -> Path:
+    """`layout` is `gptq` (4 bits, group 128, act-order), `exl2`, `float16` or `bfloat16`."""
+    torch.manual_seed(seed)
+    folder.mkdir(parents=True, exist_ok=True)
+    _write_config(folder, shape, layout)
+    _write_tokenizer(folder, shape.vocabulary)
+    config, dtype = read_config(folder), torch.bfloat16 if layout == "bfloat16" else torch.float16
+    tensors = {f"{name}.weight": (0.5 + torch.rand(width)).to(dtype) for name, width in config.norms().items()}
+    tensors["model.embed_tokens.weight"] = torch.randn(shape.vocabulary, shape.hidden).to(dtype)
+    orders: dict[str, Tensor] = {}
+    for module, (inputs, outputs) in config.matrices().items():
+        kind = module.rpartition(".")[2]
+        order = orders[kind] = orders[_SHARES_INPUT[kind]] if kind in _SHARES_INPUT else torch.randperm(inputs)
+        if layout == "exl2":
+            parts = exl2_matrix(inputs, outputs, EXL2_MIXES[kind], order)
+        elif layout == "gptq" and kind != "lm_head":
+            parts = gptq_matrix(inputs, outputs, 4, 128, order)
+        else:
+            parts = {"weight": (torch.randn(outputs, inputs) * (2 if kind == "lm_head" else _SPREAD) / inputs**0.5).to(dtype)}
+        tensors |= {f"{module}.{suffix}": tensor for suffix, tensor in parts.items()}
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    return folder
+
+
+def write_adapter(folder: Path, model: Path, rank: int, seed: int = 0) -> Path:
+    """A LoRA on all seven projections."""
+    torch.manual_seed(seed)
+    folder.mkdir(parents=True, exist_ok=True)
+    tensors = {}
+    for module, (inputs, outputs) in read_config(model).matrices().items():
+        if module != "lm_head":
+            tensors[f"base_model.model.{module}.lora_A.weight"] = (torch.randn(rank, inputs) / inputs**0.5).half()
+            tensors[f"base_model.model.{module}.lora_B.weight"] = (torch.randn(outputs, rank) * 0.1 / rank**0.5).half()
+    save_file(tensors, folder / "adapter_model.safetensors")
+    (folder / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "r": rank, "lora_alpha": rank}))
+    return folder
+
+
+def _write_config(folder: Path, shape: Shape, layout: str) -> None:
+    config = {
+        "architectures": ["LlamaForCausalLM"],
+        "model_type": "llama",
+        "hidden_size": shape.hidden,
+        "intermediate_size": shape.inner,
+        "num_hidden_layers": shape.layers,
+        "num_attention_heads": shape.heads,
+        "num_key_value_heads": shape.kv_heads,
+        "vocab_size": shape.vocabulary,
+        "max_position_embeddings": 4096,
+        "rms_norm_eps": 1e-5,
+        "rope_theta": 10000.0,
+        "hidden_act": "silu",
+        "initializer_range": 0.02,
+        "torch_dtype": "bfloat16" if layout == "bfloat16" else "float16",
+        "pad_token_id": 0,
+        "bos_token_id": 1,
+        "eos_token_id": 2,
+    }
+    if layout == "gptq":
+        config["quantization_config"] = {"quant_method": "gptq", "bits": 4, "group_size": 128, "desc_act": True}
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+def _write_tokenizer(folder: Path, size: int) -> None:
+    """Token n is the word ` wn`, so every token prints and a prompt's length is its number of words."""
+    special = ["<unk>", "<s>", "</s>"]
+    vocabulary = {word: n for n, word in enumerate([*special, *(f"▁w{n}" for n in range(3, size))])}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, unk_token="<unk>"))
+    tokenizer.pre_tokenizer, tokenizer.decoder = tokenizers.pre_tokenizers.Metaspace(), tokenizers.decoders.Metaspace()
+    tokenizer.add_special_tokens(special)
+    tokenizer.save(str(folder / "tokenizer.json"))

@@ -1,0 +1,1 @@
+"""Many prompts at once: in order, with a cache of finished answers, from and to files."""

@@ -1,0 +1,173 @@
+"""Keeping the engine's batch full from a stream of rows, and giving the answers back in their order."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
+from functools import partial
+from queue import Empty, SimpleQueue
+from typing import Protocol
+
+from cogmill import limits
+from cogmill.batch.cache import AnswerCache
+from cogmill.batch.keys import Keys, Loaded
+from cogmill.errors import BusyError, CacheMissError, CogmillError, EngineError, InputError, brief
+from cogmill.progress import progress as progress_bar
+from cogmill.request import Params, Prompt
+from cogmill.result import Completion
+from cogmill.stream import Stream
+
+_READ_AHEAD = 8192  # answers that may wait behind a slow one
+
+
+class Generator(Loaded, Protocol):
+    name: str
+    max_batch: int
+
+    @property
+    def healthy(self) -> bool: ...
+
+    def tokenize(self, prompt: Prompt, lora: str | None = None) -> list[int]: ...
+
+    def submit(self, prompt: Prompt, params: Params, notify: Callable[[], object] | None = None) -> Stream: ...
+
+
+@dataclass(frozen=True)
+class Row:
+    place: str  # how errors name it
+    prompt: Prompt
+    params: Params | InputError  # the error, for a row that could not be read
+
+
+@dataclass(eq=False)
+class Answer:
+    row: Row
+    index: int  # among the row's answers
+    outcome: Completion | CogmillError | None = None
+    key: bytes = b""
+
+    def completion(self) -> Completion:
+        if isinstance(self.outcome, InputError):
+            raise InputError(f"{self.row.place}: {self.outcome}", self.outcome.param)
+        if not isinstance(self.outcome, Completion):
+            raise type(self.outcome or EngineError())(f"{self.row.place}: {self.outcome}")
+        return self.outcome
+
+
+def run_batch(
+    llm: Generator,
+    rows: Iterable[Row],
+    total: int | None,
+    *,
+    n: int = 1,
+    progress: bool = False,
+    cache: str | os.PathLike[str] | None = None,
+    force: bool = False,
+    cache_only: bool = False,
+) -> Iterator[Answer]:
+    """A row that fails gives answers that hold its error, and the others go on. A failed engine raises."""
+    if type(n) is not int or not 1 <= n <= limits.ANSWERS:
+        raise InputError(f"n={brief(n)}: should be a whole number from 1 to {limits.ANSWERS}", "n")
+    if force and cache_only:
+        raise InputError("force and cache_only contradict each other", "force")
+    if cache is None and (force or cache_only):
+        raise InputError(f"{'force' if force else 'cache_only'} needs a cache", "cache")
+
+    def answers() -> Iterator[Answer]:
+        with ExitStack() as stack:
+            store = None if cache is None else stack.enter_context(closing(AnswerCache(cache)))
+            advance = stack.enter_context(progress_bar("Answers", total and total * n, show=progress))
+            window = stack.enter_context(closing(_Window(llm, store, advance, force=force, cache_only=cache_only)))
+            yield from window.run(Answer(row, index) for row in rows for index in range(n))
+
+    return answers()
+
+
+class _Window:
+    def __init__(
+        self, llm: Generator, cache: AnswerCache | None, advance: Callable[[int], None], *, force: bool, cache_only: bool
+    ) -> None:
+        self._llm, self._cache, self._advance, self._force, self._cache_only = llm, cache, advance, force, cache_only
+        self._keys = None if cache is None else Keys(llm, cache)
+        self._streams: dict[Answer, Stream] = {}
+        self._ready: SimpleQueue[Answer] = SimpleQueue()  # those whose streams have news
+        self._missing: list[str] = []
+
+    def run(self, upcoming: Iterator[Answer]) -> Iterator[Answer]:
+        queue: deque[Answer] = deque()
+        while True:
+            # Twice the batch, so that a slot that falls free always finds a request waiting.
+            has_room = len(self._streams) < 2 * self._llm.max_batch and len(queue) < _READ_AHEAD
+            if has_room and (answer := next(upcoming, None)):
+                if self._start(answer):
+                    queue.append(answer)
+            elif self._streams:
+                self._wait()
+            elif not queue:
+                break
+            while queue and queue[0].outcome is not None:
+                yield queue.popleft()
+        if self._missing:
+            raise CacheMissError(self._missing)
+
+    def close(self) -> None:
+        for stream in self._streams.values():
+            stream.close()
+
+    def _start(self, answer: Answer) -> bool:
+        """Whether the answer is to be passed on. After a cache miss none is, or they would be out of place."""
+        row = answer.row
+        try:
+            if isinstance(row.params, InputError):
+                raise row.params
+            params = row.params.for_answer(answer.index)
+            if self._cache is not None and self._keys is not None:
+                self._llm.tokenize(row.prompt, params.lora)  # a bad prompt or adapter gets its error, not a key
+                answer.key = self._keys.next(row.prompt, params)
+        except InputError as error:
+            self._settle(answer, error)
+            return not self._missing
+
+        if self._cache is not None and not self._force and (found := self._cache.get(answer.key)):
+            self._settle(answer, replace(found, model=params.lora or self._llm.name))
+        elif self._cache_only:
+            self._missing.append(f"{row.place} (answer {answer.index + 1})" if answer.index else row.place)
+        else:
+            self._submit(answer, params)
+        return not self._missing
+
+    def _submit(self, answer: Answer, params: Params) -> None:
+        while True:
+            try:
+                self._streams[answer] = self._llm.submit(answer.row.prompt, params, partial(self._ready.put, answer))
+            except InputError as error:
+                self._settle(answer, error)
+            except BusyError:  # other callers fill the queue
+                self._wait()
+                continue
+            return
+
+    def _wait(self) -> None:
+        try:
+            answers = [self._ready.get(timeout=1)]
+        except Empty:
+            answers = list(self._streams)  # reading them also checks the engine's health
+        for answer in answers:
+            if (stream := self._streams.get(answer)) is None:
+                continue
+            try:
+                stream.read()
+            except EngineError as error:
+                if not self._llm.healthy:
+                    raise
+                self._settle(answer, error)
+            if stream.completion is not None:
+                if self._cache is not None:
+                    self._cache.put(answer.key, stream.completion)
+                self._settle(answer, stream.completion)
+
+    def _settle(self, answer: Answer, outcome: Completion | CogmillError) -> None:
+        answer.outcome = outcome
+        self._streams.pop(answer, None)
+        self._advance(1)

@@ -1,0 +1,55 @@
+"""A request as the engine sees it, and what the engine sends back."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from queue import SimpleQueue
+from typing import Literal, NamedTuple, TypeAlias
+
+from torch import Tensor
+
+from cogmill.engine.scheduler import Sequence
+from cogmill.errors import EngineError
+from cogmill.result import FinishReason
+from cogmill.sampling import Sampling
+
+
+class Score(NamedTuple):
+    logprob: float
+    top: list[tuple[int, float]]
+
+
+class Drawn(NamedTuple):
+    token: int
+    score: Score | None = None
+    finish: FinishReason | None = None
+
+
+class PromptScores(NamedTuple):
+    """Scores of the prompt's tokens from `start` on. They are sent again if the prompt is recomputed."""
+
+    start: int
+    scores: list[Score]
+
+
+class PromptLogits(NamedTuple):
+    start: int
+    logits: Tensor
+
+
+Event: TypeAlias = Drawn | PromptScores | PromptLogits | EngineError
+
+
+@dataclass(eq=False, kw_only=True)
+class Job(Sequence):
+    sampling: Sampling
+    adapter: int = 0  # 0 is the base model
+    vocabulary: int  # the width of its logits
+    prompt_output: Literal["scores", "logits"] | None = None
+    events: SimpleQueue[Event | None] = field(default_factory=SimpleQueue)  # unbounded, so no reader can stall a step
+    notify: Callable[[], object] | None = None  # called on the engine's thread after each event
+
+    def send(self, event: Event | None) -> None:
+        """None tells a reader that the job was cancelled."""
+        self.events.put(event)
+        if self.notify is not None:
+            self.notify()

@@ -1,0 +1,57 @@
+"""How much context and cache fit beside the weights."""
+
+import logging
+
+import torch
+
+from cogmill.engine.pages import pages_for
+from cogmill.engine.scheduler import Capacity
+from cogmill.errors import InputError, ModelError
+from cogmill.formats.config import ModelConfig
+from cogmill.kernels.common import PAGE
+from cogmill.options import LoadOptions
+
+log = logging.getLogger(__name__)
+
+_CHUNKS = {"cuda": (2048, 512), "cpu": (512, 128)}  # prompt tokens in a step: when idle, and while others decode
+_CPU_CACHE_BYTES = 2**31  # by default; a CPU's memory is not ours alone
+
+
+def bytes_per_token(config: ModelConfig, dtype: torch.dtype) -> int:
+    return config.layers * 2 * config.kv_heads * config.head_dim * dtype.itemsize
+
+
+def working_bytes(config: ModelConfig, max_batch: int, device: torch.device) -> int:
+    """Room for a step: a chunk's activations, one dequantized matrix, the sampler, logits, graphs and slack."""
+    activations = _CHUNKS[device.type][0] * 4 * (4 * config.inner + 6 * config.hidden + 3 * config.heads * config.head_dim)
+    vocabulary_rows = (24 * max_batch + 512) * 4 * config.vocabulary
+    return activations + vocabulary_rows + (4 * config.inner * config.hidden + 2**29 if device.type == "cuda" else 0)
+
+
+def plan_capacity(
+    config: ModelConfig, natural: int, options: LoadOptions, free: int, device: torch.device, dtype: torch.dtype
+) -> Capacity:
+    """`natural` is the model's own context length, and `free` the bytes left with the weights loaded."""
+    # Prompt attention copies the keys and values of one layer, so a token costs a layer more than it stores.
+    page_bytes = PAGE * bytes_per_token(config, dtype) * (config.layers + 1) // config.layers
+    fit = (free - working_bytes(config, options.max_batch, device)) // page_bytes - 1
+    if fit < 1:
+        raise ModelError(
+            f"the weights leave {free / 2**30:.1f} GiB free on {device}, which is too little for a KV cache. "
+            "Lower max_batch, or use a smaller model or fewer bits"
+        )
+    for name in ("max_seq_len", "cache_tokens"):
+        if pages_for(tokens := getattr(options, name) or 0) > fit:
+            raise InputError(f"{name}={tokens} does not fit in the memory of {device}; {fit * PAGE} tokens do", name)
+
+    room = pages_for(options.cache_tokens) if options.cache_tokens else fit
+    context = options.max_seq_len or min(natural, room * PAGE)
+    if pages_for(context) > room:
+        raise InputError(f"cache_tokens={options.cache_tokens} is less than max_seq_len={context}", "cache_tokens")
+    if context < natural and not options.max_seq_len:
+        log.warning("The context is %d tokens, not the model's %d: the KV cache has room for no more", context, natural)
+    if not options.cache_tokens:
+        room = min(room, max(options.max_batch, 2) * pages_for(context))
+        if device.type == "cpu":
+            room = max(pages_for(context), min(room, fit // 2, _CPU_CACHE_BYTES // page_bytes))
+    return Capacity(context, options.max_batch, room, *_CHUNKS[device.type])

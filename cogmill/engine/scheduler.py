@@ -1,0 +1,167 @@
+"""What runs next. Plain Python over integers: no tensors, threads or clocks.
+
+A step is either chunks of prompts or drawn tokens, never both, and the two kinds take turns. A token always goes
+through the kind of step that suits its origin, even when it is recomputed, and only prompt pages are shared. That is
+what makes a sequence's numbers the same under any load.
+"""
+
+from collections import OrderedDict
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import Generic, NamedTuple, TypeVar
+
+from cogmill.engine.pages import PagePool, pages_for, prefix_keys
+from cogmill.kernels.common import PAGE
+from cogmill.result import FinishReason
+
+
+@dataclass(frozen=True)
+class Capacity:
+    context: int
+    max_batch: int
+    pages: int  # at least one context's worth, so the oldest sequence can always finish
+    chunk: int  # prompt tokens in a step; a multiple of PAGE
+    busy_chunk: int  # the same, while other sequences are waiting for their next token
+
+
+@dataclass(eq=False, kw_only=True)
+class Sequence:
+    tokens: list[int]  # the prompt, then the drawn tokens that the host has seen
+    limit: int  # the length at which it ends
+    end_ids: Collection[int] = ()
+    salt: bytes | None = b""  # what decides its cache besides the tokens; None to share nothing
+    prompt_length: int = field(init=False)
+    in_flight: int = 0  # tokens drawn on the device that the host has not seen yet
+    computed: int = 0  # positions that are in the cache, or will be when the scheduled steps have run
+    slot: int = -1
+    pages: list[int] = field(default_factory=list)
+    keys: list[bytes] = field(init=False, repr=False)
+    ended: bool = False
+
+    def __post_init__(self) -> None:
+        self.prompt_length = len(self.tokens)
+        self.keys = [] if self.salt is None else prefix_keys(self.tokens, self.salt)
+
+    @property
+    def length(self) -> int:
+        return len(self.tokens) + self.in_flight
+
+
+S = TypeVar("S", bound=Sequence)
+
+
+class Piece(NamedTuple, Generic[S]):
+    sequence: S
+    start: int
+    stop: int
+    draws: bool  # whether the token at `stop` is drawn from this piece's last row
+
+
+@dataclass(frozen=True)
+class Step(Generic[S]):
+    prompt: bool
+    pieces: list[Piece[S]]
+    admitted: list[S]  # sequences that have just been given a slot
+
+
+class Scheduler(Generic[S]):
+    def __init__(self, capacity: Capacity) -> None:
+        self.capacity = capacity
+        self.pool = PagePool(capacity.pages)
+        self.waiting: OrderedDict[S, None] = OrderedDict()  # oldest first; all are younger than the running ones
+        self.running: list[S] = []  # oldest first
+        self.reused_tokens = self.preemptions = 0
+        self._slots = list(range(capacity.max_batch))
+        self._prompts_went_last = False
+
+    def add(self, sequence: S) -> None:
+        self.waiting[sequence] = None
+
+    def remove(self, sequence: S) -> None:
+        """Its pages are free at once, even with a step in flight: whatever writes them next is queued after it."""
+        sequence.ended = True
+        self.waiting.pop(sequence, None)
+        if sequence.slot >= 0:
+            self._evict(sequence)
+
+    def record(self, sequence: S, token: int) -> FinishReason | None:
+        sequence.tokens.append(token)
+        sequence.in_flight -= 1
+        at_limit = len(sequence.tokens) == sequence.limit
+        finish: FinishReason | None = "stop" if token in sequence.end_ids else "length" if at_limit else None
+        if finish:
+            self.remove(sequence)
+        return finish
+
+    def next(self) -> Step[S] | None:
+        decoding = [s for s in self.running if s.computed >= s.prompt_length and s.length < s.limit]
+        step = None
+        if not (decoding and self._prompts_went_last):
+            step = self._prompt_step(self.capacity.busy_chunk if decoding else self.capacity.chunk)
+        self._prompts_went_last = step is not None
+        return step or self._decode_step(decoding)
+
+    def _prompt_step(self, budget: int) -> Step[S] | None:
+        step: Step[S] = Step(True, [], [])
+        unfinished = [s for s in reversed(self.running) if s.computed < s.prompt_length]
+        visible = max(self.capacity.context, self.capacity.chunk)  # bounds the keys that attention gathers
+        while budget >= PAGE and (sequence := unfinished.pop() if unfinished else self._admit(step)):
+            start = sequence.computed
+            stop = sequence.prompt_length if sequence.prompt_length - start <= budget else start + budget // PAGE * PAGE
+            if (visible := visible - stop) < 0:
+                break
+            budget -= stop - start
+            step.pieces.append(self._advance(sequence, stop))
+            for page in range(start // PAGE, min(stop // PAGE, len(sequence.keys))):
+                self.pool.publish(sequence.pages[page], sequence.keys[page])
+        return step if step.pieces else None
+
+    def _admit(self, step: Step[S]) -> S | None:
+        sequence = next(iter(self.waiting), None)
+        if sequence is None or not self._slots or sequence.in_flight:
+            return None
+        reusable = sequence.keys[: (sequence.prompt_length - 1) // PAGE]  # the last token must run, for its logits
+        # A page stays free for each running sequence, or the newcomer would soon be set aside again.
+        claim = self.pool.claim(reusable, pages_for(sequence.length), spare=len(self.running))
+        if claim is None:
+            return None
+        sequence.pages, sequence.computed, sequence.slot = claim[0], claim[1] * PAGE, self._slots.pop()
+        self.reused_tokens += sequence.computed
+        del self.waiting[sequence]
+        self.running.append(sequence)
+        step.admitted.append(sequence)
+        return sequence
+
+    def _decode_step(self, decoding: list[S]) -> Step[S] | None:
+        """One row for each sequence. Spare rows go to those that are recomputing their drawn tokens."""
+        pieces, spare_rows = [], self.capacity.max_batch - len(decoding)
+        for sequence in decoding:
+            extra = min(sequence.length - sequence.computed - 1, spare_rows)
+            stop = sequence.computed + 1 + extra
+            while sequence.slot >= 0 and len(sequence.pages) < pages_for(stop):
+                if self.pool.free:
+                    sequence.pages.append(self.pool.take())
+                else:
+                    self._set_aside(self.running[-1])
+            if sequence.slot >= 0:
+                spare_rows -= extra
+                pieces.append(self._advance(sequence, stop))
+        return Step(False, pieces, []) if pieces else None
+
+    def _advance(self, sequence: S, stop: int) -> Piece[S]:
+        piece = Piece(sequence, sequence.computed, stop, draws=stop == sequence.length)
+        sequence.computed = stop
+        sequence.in_flight += piece.draws
+        return piece
+
+    def _set_aside(self, sequence: S) -> None:
+        self.preemptions += 1
+        self._evict(sequence)
+        self.waiting[sequence] = None
+        self.waiting.move_to_end(sequence, last=False)
+
+    def _evict(self, sequence: S) -> None:
+        self.running.remove(sequence)
+        self.pool.release(sequence.pages)
+        self._slots.append(sequence.slot)
+        sequence.slot, sequence.pages, sequence.computed = -1, [], 0

@@ -1,0 +1,118 @@
+"""The model's two ends, the embedding and the head. An adapter may bring its own of either, with more tokens."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from cogmill.engine.linear import Change, Linear, Projection, dora_factor
+from cogmill.errors import ModelError
+from cogmill.formats.checkpoint import EMBEDDING, HEAD, Checkpoint
+from cogmill.formats.peft import Adapter
+from cogmill.formats.quantized import Matrix, dense
+from cogmill.kernels.backend import Backend
+from cogmill.kernels.layout import ordered
+from cogmill.kernels.lora import LoraRows
+
+
+class Embedding:
+    """The base's table, followed by that of each adapter that changes it."""
+
+    def __init__(self, base: Tensor, adapters: Sequence[Adapter], device: torch.device) -> None:
+        tables, starts, self.replaced_by = [base], [0], set()
+        for n, adapter in enumerate(adapters, 1):
+            table = _adapted_embedding(base, adapter)
+            starts.append(0 if table is None else sum(map(len, tables)))
+            if table is not None:
+                tables.append(table.to(base))
+                self.replaced_by.add(n)
+        self._table = base if len(tables) == 1 else torch.cat(tables)
+        self._starts = torch.tensor(starts, dtype=torch.int32, device=device)
+
+    def __call__(self, tokens: Tensor, lora: LoraRows | None) -> Tensor:
+        if lora is not None and self.replaced_by:
+            tokens = tokens + self._starts.index_select(0, lora.adapters)
+        return self._table.index_select(0, tokens).float()
+
+
+class Head:
+    def __init__(self, backend: Backend, checkpoint: Checkpoint, embedding: Tensor, adapters: Sequence[Adapter]) -> None:
+        matrix = embedding if checkpoint.tied else checkpoint.matrix(HEAD, backend.device)
+        base, changes = Projection(matrix, checkpoint.bias(HEAD)), []
+        self.width = max([checkpoint.config.vocabulary, *(adapter.vocabulary for adapter in adapters)])
+        self._own: dict[int, Linear] = {}
+        for n, adapter in enumerate(adapters, 1):
+            own = _adapted_head(base, adapter, tied=checkpoint.tied)
+            changes.append(Change(adapter.pair(HEAD), adapter.read(HEAD, "bias")) if own is None else Change())
+            if own is not None:
+                self._own[n] = Linear(backend, [replace(own, matrix=dense(own.matrix).to(backend.device))])
+        self._base = Linear(backend, [replace(base, changes=changes)])
+        self.order = None if self._own else self._base.order
+        self.replaced_by = set(self._own)
+
+    def __call__(self, x: Tensor, lora: LoraRows | None) -> Tensor:
+        """float32 [rows, width or more]. Columns past a row's own vocabulary mean nothing."""
+        logits = self._base(ordered(x, self._base.order) if self._own else x, lora, prompt=False, split=False)[0]
+        if logits.shape[1] < self.width:
+            logits = functional.pad(logits, (0, self.width - logits.shape[1]))
+        if lora is not None:
+            for adapter, linear in self._own.items():
+                own = linear(x, None, prompt=False, split=False)[0, :, : self.width]
+                shared = logits[:, : own.shape[1]]
+                shared.copy_(torch.where(lora.adapters[:, None] == adapter, own, shared))
+        return logits
+
+
+def _saved(adapter: Adapter, module: str, base: Matrix) -> Tensor | None:
+    """The whole matrix that an adapter saved, with its trained rows put in. None if that is just the base's."""
+    weight, rows = adapter.read(module, "weight"), adapter.read(module, "rows")
+    if weight is None and rows is None:
+        return None
+    original = dense(base).cpu()
+    if rows is not None:
+        weight = (original if weight is None else weight).to(torch.float32, copy=True)
+        _require_all_tokens(adapter, module, weight)
+        weight[adapter.token_rows(module)] = rows
+    assert weight is not None
+    return None if torch.equal(weight.to(original.dtype), original) else weight
+
+
+def _adapted_embedding(base: Tensor, adapter: Adapter) -> Tensor | None:
+    table, pair = _saved(adapter, EMBEDDING, base), adapter.pair(EMBEDDING)
+    _require_all_tokens(adapter, EMBEDDING, base if table is None else table)
+    if pair is None:
+        return table
+    return torch.addmm(base.cpu().float() if table is None else table, pair.a.T, pair.b.T)
+
+
+def _adapted_head(base: Projection, adapter: Adapter, *, tied: bool) -> Projection | None:
+    """The adapter's own head with its update merged in, if it has one."""
+    weight, pair = _saved(adapter, HEAD, base.matrix), adapter.pair(HEAD)
+    if tied and not adapter.has(HEAD, "weight") and not adapter.has(HEAD, "rows") and not adapter.unties_embedding:
+        follows_lora = adapter.ties_head and pair is None
+        weight = _adapted_embedding(dense(base.matrix), adapter) if follows_lora else _saved(adapter, EMBEDDING, base.matrix)
+    if weight is None:
+        if adapter.vocabulary > base.shape[1]:
+            raise _too_few_tokens(adapter, HEAD)
+        return None
+    bias = adapter.read(HEAD, "bias")
+    if bias is None and base.bias is not None:
+        bias = functional.pad(base.bias, (0, len(weight) - len(base.bias)))
+    if pair is not None:
+        factor = dora_factor(weight, pair)
+        weight = torch.addmm(weight, pair.b, pair.a) * factor[:, None]
+        if pair.bias is not None:
+            bias = factor * pair.bias + (0 if bias is None else bias)
+    return Projection(weight, bias)
+
+
+def _require_all_tokens(adapter: Adapter, module: str, table: Tensor) -> None:
+    if len(table) < adapter.vocabulary:
+        raise _too_few_tokens(adapter, module)
+
+
+def _too_few_tokens(adapter: Adapter, module: str) -> ModelError:
+    file = adapter.tensors.files[0]
+    return ModelError(f"{file} enlarges the vocabulary to {adapter.vocabulary} tokens, but does not save {module}")

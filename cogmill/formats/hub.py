@@ -1,0 +1,121 @@
+"""Downloads from the Hugging Face Hub: the small files first, then only the weights that will be used."""
+
+import logging
+import re
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+import huggingface_hub as hf
+from huggingface_hub import constants, errors
+
+from cogmill.errors import ModelError
+from cogmill.formats.peft import WEIGHT_FILES
+from cogmill.formats.weight_files import only_set, weight_sets
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(@\S+)?")
+_SMALL_FILES = ["*.json", "tokenizer.model", "chat_template.jinja"]
+_PAUSES = (1, 3)  # seconds before each further try; the library itself resumes a file when a connection drops
+
+
+def is_hub_id(name: str) -> bool:
+    return _ID.fullmatch(name) is not None
+
+
+@dataclass
+class Repository:
+    name: str  # `owner/name`, or `owner/name@revision`
+    revision: str | None = None
+    cache_dir: str | None = None
+    offline: bool = False
+    local_dir: Path | None = None  # plain files go here, in place of the cache
+
+    def __post_init__(self) -> None:
+        self.name, _, suffix = self.name.partition("@")
+        if suffix and self.revision not in (None, suffix):
+            raise ModelError(f"{self.name}@{suffix} and revision={self.revision!r} name different revisions")
+        self.revision = suffix or self.revision
+        self.offline = self.offline or constants.HF_HUB_OFFLINE
+
+    def model(self, model_file: str | None) -> tuple[Path, list[str]]:
+        """The folder, and the names of the weights in it."""
+        folder, names = self.listing()
+        shards = only_set(weight_sets(folder, names, model_file), self.name)
+        return self._fetch(shards), shards
+
+    def adapter(self) -> Path:
+        _, names = self.listing()
+        weights = [name for name in WEIGHT_FILES if name in names][:1] or [n for n in names if n.endswith(".gguf")]
+        if len(weights) != 1:
+            raise ModelError(f"{self.name} is not an adapter: it should hold {' or '.join(WEIGHT_FILES)}, or one GGUF")
+        return self._fetch(weights) / weights[0]
+
+    def listing(self) -> tuple[Path, list[str]]:
+        """Fetch the small files. Returns their folder, and the names of all the files that can be had."""
+        names = None
+        if not self.offline:
+            try:
+                names = self._retried(lambda: hf.list_repo_files(self.name, revision=self.revision))
+            except _UnreachableError as error:
+                log.warning("%s; looking among earlier downloads", error)
+                self.offline = True
+        folder = self._fetch(_SMALL_FILES, literal=False)
+        if names is None:
+            names = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
+        return folder, names
+
+    def _fetch(self, patterns: list[str], *, literal: bool = True) -> Path:
+        folder = self._retried(
+            lambda: hf.snapshot_download(
+                self.name,
+                revision=self.revision,
+                cache_dir=self.cache_dir,
+                local_dir=self.local_dir,
+                local_files_only=self.offline,
+                allow_patterns=[re.sub(r"[*?[]", r"[\g<0>]", name) for name in patterns] if literal else patterns,
+                ignore_patterns=None if literal else ["*/*"],
+            )
+        )
+        return Path(folder)
+
+    def _retried(self, call: Callable[[], T]) -> T:
+        for pause in _PAUSES:
+            try:
+                return self._explained(call)
+            except _UnreachableError:
+                time.sleep(pause)
+        return self._explained(call)
+
+    def _explained(self, call: Callable[[], T]) -> T:
+        """The library's errors quote URLs, which may be signed, so only their kind is passed on."""
+        login = "set HF_TOKEN to the token of an account that has access"
+        try:
+            return call()
+        except errors.GatedRepoError:
+            raise ModelError(f"{self.name} is gated: accept its terms at huggingface.co/{self.name}, and {login}") from None
+        except errors.RevisionNotFoundError:
+            raise ModelError(f"{self.name} has no branch, tag or commit {self.revision!r}") from None
+        except (errors.RepositoryNotFoundError, errors.HFValidationError):
+            raise ModelError(
+                f"{self.name} is neither a path here nor a repository on the Hub. Check the name; if it is private, {login}"
+            ) from None
+        except Exception as error:
+            if self.offline:
+                raise ModelError(
+                    f"{self.name} is not wholly among the downloads, and the Hub is off or out of reach. "
+                    "Run once with the network, or give a folder"
+                ) from None
+            status = getattr(getattr(error, "response", None), "status_code", 0)
+            if 400 <= status < 500 and status not in (408, 429):
+                raise ModelError(f"The Hub refused {self.name} (HTTP {status}). Check the name, or {login}") from None
+            reason = getattr(error, "strerror", None) or (f"HTTP {status}" if status else type(error).__name__)
+            raise _UnreachableError(f"{self.name} could not be downloaded ({reason})") from None
+
+
+class _UnreachableError(ModelError):
+    """A failure that may pass."""

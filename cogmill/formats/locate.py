@@ -1,0 +1,89 @@
+"""From the name of a model or adapter to its files on this machine."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from cogmill.errors import InputError, ModelError
+from cogmill.formats import archive, hub
+from cogmill.formats.files import FileKind, kind_of
+from cogmill.formats.tensors import Tensors
+from cogmill.formats.weight_files import only_set, weight_sets
+from cogmill.options import LoadOptions
+
+_OUR_FOLDERS = ("weights/", "loras/")  # a mistyped path in these is no Hub id
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    name: str
+    folder: Path
+    weights: list[Path]
+    kind: FileKind
+
+
+def locate_model(name: str, options: LoadOptions) -> ModelFiles:
+    path = Path(name).expanduser()
+    if on_hub(name):
+        repository = hub.Repository(name, options.revision, options.cache_dir, options.local_files_only)
+        folder, shards = repository.model(options.model_file)
+        return _files(repository.name, folder, shards)
+    if options.revision is not None:
+        raise InputError(f"revision={options.revision!r} applies only to a Hub id", "revision")
+    if archive.is_url(name):
+        folder = archive.fetch(name, options.cache_dir, offline=options.local_files_only)
+        return _in_folder(re.sub(r"\.t(ar|gz).*", "", Path(archive.public(name)).name), folder, options.model_file)
+    if path.is_dir():
+        return _in_folder(path.resolve().name, path, options.model_file)
+    if not path.exists():
+        raise ModelError(f"{path} does not exist. A model is a folder, a file, a Hub id (owner/name) or a tar's URL")
+    if options.model_file not in (None, path.name):
+        raise InputError(f"model_file={options.model_file!r}, but the model {name!r} is already a file", "model_file")
+    return _in_folder(path.stem, path.parent, path.name)
+
+
+def locate_adapters(options: LoadOptions) -> dict[str, Path]:
+    return {name: locate_adapter(where, options) for name, where in options.loras.items()}
+
+
+def locate_adapter(name: str, options: LoadOptions) -> Path:
+    if on_hub(name):
+        return hub.Repository(name, None, options.cache_dir, options.local_files_only).adapter()
+    if archive.is_url(name):
+        path = archive.fetch(name, options.cache_dir, offline=options.local_files_only)
+    elif not (path := Path(name).expanduser()).exists():
+        raise ModelError(f"{path} does not exist. An adapter is a folder, a file or a Hub id (owner/name)")
+    if path.is_dir() and not (path / "adapter_config.json").exists() and len(found := list(path.glob("*.gguf"))) == 1:
+        return found[0]
+    return path
+
+
+def on_hub(name: str) -> bool:
+    return hub.is_hub_id(name) and not name.startswith(_OUR_FOLDERS) and not Path(name).exists()
+
+
+def _in_folder(name: str, folder: Path, model_file: str | None) -> ModelFiles:
+    names = [path.name for path in folder.iterdir() if not path.is_dir()]
+    if model_file is not None and "/" in model_file and (inner := (folder / model_file).parent).is_dir():
+        names += [f"{model_file.rpartition('/')[0]}/{path.name}" for path in inner.iterdir()]
+    sets = weight_sets(folder, names, model_file)
+    if not sets and "adapter_config.json" in names:
+        raise ModelError(f"{folder} is an adapter, not a model: pass it in loras, with its base as the model")
+    if len(sets) > 1 and _are_parts(folder, sets):
+        sets = [[shard for shards in sets for shard in shards]]
+    return _files(name, folder, only_set(sets, folder))
+
+
+def _are_parts(folder: Path, sets: list[list[str]]) -> bool:
+    """Whether oddly named safetensors files are shards of one model: whole alternatives share tensor names."""
+    files = [folder / shard for shards in sets for shard in shards]
+    if any(file.suffix != ".safetensors" for file in files):
+        return False
+    names = [name for file in files for name in Tensors([file])]
+    return len(names) == len(set(names))
+
+
+def _files(name: str, folder: Path, shards: list[str]) -> ModelFiles:
+    weights = [folder / shard for shard in shards]
+    kinds = [kind_of(file) for file in weights]  # reports a shard that is missing
+    return ModelFiles(name, folder, weights, kinds[0])

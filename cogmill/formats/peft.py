@@ -1,0 +1,203 @@
+"""LoRA adapters as PEFT saves them, checked against the base model's shape from the headers alone."""
+
+import math
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+from torch import Tensor
+
+from cogmill.errors import ModelError, brief
+from cogmill.formats.checkpoint import EMBEDDING, HEAD
+from cogmill.formats.config import Size
+from cogmill.formats.files import read_json, validated
+from cogmill.formats.tensors import FLOATS, Tensors
+
+WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+
+# Wrappers add prefixes to a key, and a raw state dict keeps the adapter's name (`lora_A.default.weight`).
+_KEY = re.compile(
+    r"(?:(?:base_model|model|module|_orig_mod|_fsdp_wrapped_module)\.)*"
+    r"(?P<module>layers\.\d+\.(?:(?:self_attn|mlp)\.)?\w+|embed_tokens|lm_head|norm)\.(?P<rest>.+)"
+)
+_NAME = r"(?:\.[\w-]+)?"
+_ROLES = {
+    "a": rf"lora_A{_NAME}\.weight|lora_embedding_A{_NAME}",
+    "b": rf"lora_B{_NAME}\.weight|lora_embedding_B{_NAME}",
+    "b_bias": rf"lora_B{_NAME}\.bias",
+    "magnitude": rf"lora_magnitude_vector{_NAME}(?:\.weight)?",
+    "weight": rf"(?:base_layer\.|token_adapter\.base_layer\.|modules_to_save{_NAME}\.)?weight",
+    "bias": rf"(?:base_layer\.|modules_to_save{_NAME}\.)?bias",
+    "rows": rf"token_adapter\.trainable_tokens_delta{_NAME}",
+    "original": r"original_module\.(?:weight|bias)",  # the base's own tensor, beside a saved replacement
+}
+_HARMLESS = {"use_rslora", "use_dora", "megatron_config", "eva_config", "runtime_config"}
+_OTHER_MATHS = ("layer_replication", "alora_invocation_tokens", "target_parameters", "fan_in_fan_out")
+_PLAIN_STARTS = (True, False, None, "gaussian", "eva", "orthogonal")  # the others rewrite the base's weights
+
+Alpha = Annotated[float, Field(strict=True, ge=-1e6, le=1e6)]
+
+
+class _AdapterConfig(BaseModel):
+    model_config = ConfigDict(allow_inf_nan=False)
+
+    peft_type: Literal["LORA"] = "LORA"
+    r: Size
+    lora_alpha: Alpha
+    use_rslora: bool = False
+    use_dora: bool = False
+    rank_pattern: dict[str, Size] = {}
+    alpha_pattern: dict[str, Alpha] = {}
+    modules_to_save: list[str] = []
+    trainable_token_indices: list[int] | dict[str, list[int]] = []
+    ensure_weight_tying: bool = False
+
+
+@dataclass(frozen=True)
+class Pair:
+    """A module's update, in float32 and natural order: y += (x @ a.T) @ b.T + bias. The scale is in `b` and `bias`."""
+
+    a: Tensor  # [r, K]
+    b: Tensor  # [N, r]
+    bias: Tensor | None = None  # [N]
+    magnitude: Tensor | None = None  # [N], for DoRA: the norm that each row of the updated matrix is scaled to
+
+
+class Adapter:
+    def __init__(self, path: Path, matrices: dict[str, tuple[int, int]], norms: dict[str, int]) -> None:
+        """`matrices` gives the base's (inputs, outputs) by module, head included; `norms` gives widths."""
+        self.folder = path if path.is_dir() else path.parent
+        self._config_path = self.folder / "adapter_config.json"
+        self.tensors = Tensors([_weights_file(path)])
+        self._config = _read_config(self._config_path)
+        self.keys = self._sort_keys()  # module → role → tensor name
+        hidden, base_vocabulary = matrices[HEAD]
+        saved = [self.tensors[self.keys[m]["weight"]].shape for m in (EMBEDDING, HEAD) if self.has(m, "weight")]
+        self.vocabulary = max([base_vocabulary, *(shape[0] for shape in saved if shape)])
+        shapes = matrices | {HEAD: (hidden, self.vocabulary), EMBEDDING: (self.vocabulary, hidden)}
+        for module, keys in self.keys.items():
+            if module in shapes:
+                self._check_matrix(module, keys, *shapes[module])
+            elif module in norms and "self_attn" not in module and keys.keys() == {"weight"}:
+                self._expect(keys["weight"], norms[module])
+            else:
+                raise self.tensors.fault(next(iter(keys.values())), "belongs to no module that adapters can change here")
+
+    def has(self, module: str, role: str) -> bool:
+        return role in self.keys.get(module, {})
+
+    def read(self, module: str, role: str) -> Tensor | None:
+        if not self.has(module, role):
+            return None
+        name = self.keys[module][role]
+        tensor = self.tensors.read(name).float()
+        if not tensor.isfinite().all():
+            raise self.tensors.fault(name, "holds values that are not finite")
+        return tensor
+
+    def pair(self, module: str) -> Pair | None:
+        a, b, bias = (self.read(module, role) for role in ("a", "b", "b_bias"))
+        if a is None or b is None:
+            return None
+        alpha = self._setting(self._config.alpha_pattern, module, self._config.lora_alpha)
+        scale = alpha / (math.sqrt(len(a)) if self._config.use_rslora else len(a))
+        return Pair(a, b * scale, None if bias is None else bias * scale, self.read(module, "magnitude"))
+
+    def token_rows(self, module: str) -> list[int]:
+        """The rows of the embedding or the head that this module's `rows` tensor replaces."""
+        indices = self._config.trainable_token_indices
+        if isinstance(indices, list):
+            return indices
+        return next((rows for name, rows in indices.items() if module.endswith(name)), [])
+
+    @property
+    def saves_tokens(self) -> bool:
+        return any(self.has(module, role) for module in (EMBEDDING, HEAD) for role in ("weight", "rows"))
+
+    @property
+    def unties_embedding(self) -> bool:
+        """Whether a saved embedding is a copy, which a tied head does not follow."""
+        return any(EMBEDDING.endswith(name) for name in self._config.modules_to_save) and not self.ties_head
+
+    @property
+    def ties_head(self) -> bool:
+        return self._config.ensure_weight_tying
+
+    def _sort_keys(self) -> dict[str, dict[str, str]]:
+        modules: dict[str, dict[str, str]] = {}
+        for name in self.tensors:
+            key = _KEY.fullmatch(name)
+            role = key and next((role for role, rest in _ROLES.items() if re.fullmatch(rest, key["rest"])), None)
+            if not key or not role:
+                raise self.tensors.fault(name, "is not a LoRA tensor that can be applied")
+            if role != "original":
+                keys = modules.setdefault(HEAD if key["module"] == HEAD else f"model.{key['module']}", {})
+                if keys.setdefault(role, name) != name:
+                    raise self.tensors.fault(name, f"repeats {keys[role]}")
+        if not modules:
+            raise ModelError(f"{self.tensors.files[0]} holds no adapter tensors")
+        return modules
+
+    def _check_matrix(self, module: str, keys: dict[str, str], inputs: int, outputs: int) -> None:
+        rank = int(self._setting(self._config.rank_pattern, module, self._config.r))
+        width = outputs if module == EMBEDDING else inputs
+        shapes: dict[str, tuple[int, ...]] = {"a": (rank, inputs), "b": (outputs, rank)}
+        if module != EMBEDDING:
+            shapes |= dict.fromkeys(("b_bias", "bias", "magnitude"), (outputs,))
+        if module in (EMBEDDING, HEAD):
+            rows = self.token_rows(module)
+            shapes |= {"weight": (self.vocabulary, width), "rows": (len(rows), width)}
+            if not all(0 <= row < self.vocabulary for row in rows):
+                raise ModelError(f"{self._config_path}: trainable_token_indices should be below {self.vocabulary}")
+        for role, name in keys.items():
+            if role not in shapes:
+                kind = "DoRA on the embedding" if role == "magnitude" else "replacing this tensor"
+                raise self.tensors.fault(name, f"cannot be applied: {kind} is not supported")
+            self._expect(name, *shapes[role])
+
+        if paired := keys.keys() & {"a", "b", "b_bias", "magnitude"}:
+            name = keys[min(paired)]
+            if not {"a", "b"} <= paired:
+                raise self.tensors.fault(name, "comes without both lora_A and lora_B")
+            if ("magnitude" in keys) != self._config.use_dora:
+                raise self.tensors.fault(name, f"does not agree with use_dora={self._config.use_dora} in its config")
+
+    def _expect(self, name: str, *shape: int) -> None:
+        if (found := self.tensors[name].shape) != shape:
+            raise self.tensors.fault(
+                name,
+                f"has the shape {list(found)}, but this model and adapter_config.json call for {list(shape)}. "
+                "Was the adapter trained on another base?",
+            )
+        self.tensors.expect(name, FLOATS, *shape)
+
+    def _setting(self, patterns: dict[str, Any], module: str, default: float) -> float:
+        """PEFT's rule: the first pattern that matches the whole name, or the part after a dot."""
+        for pattern, value in patterns.items():
+            try:
+                if re.fullmatch(rf"(.*\.)?({pattern})", module):
+                    return float(value)
+            except re.error as error:
+                raise ModelError(f"{self._config_path}: the pattern {brief(pattern)} is not valid: {error}") from None
+        return default
+
+
+def _weights_file(path: Path) -> Path:
+    if not path.is_dir():
+        return path
+    for name in WEIGHT_FILES:
+        if (path / name).exists():
+            return path / name
+    raise ModelError(f"{path} holds neither {' nor '.join(WEIGHT_FILES)}")
+
+
+def _read_config(path: Path) -> _AdapterConfig:
+    content = read_json(path)
+    for key, value in content.items():
+        # PEFT names its variants `use_*` and `*_config`, so this also catches those that come after us.
+        variant = key not in _HARMLESS and (key.startswith("use_") or key.endswith("_config") or key in _OTHER_MATHS)
+        if (variant and value) or (key == "init_lora_weights" and value not in _PLAIN_STARTS):
+            raise ModelError(f"{path}: {key}={brief(value)} is not supported; save the adapter as plain LoRA or DoRA")
+    return validated(_AdapterConfig, content, path)

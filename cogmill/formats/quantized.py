@@ -1,0 +1,70 @@
+"""The one form that GPTQ and EXL2 matrices both take."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Self, TypeAlias
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Quantized:
+    """A matrix of K inputs and N outputs whose rows are stored in G consecutive groups.
+
+    Stored row j of group g is `(codes[j] - zeros[g]) * scales[g]`, and multiplies the input `order[j]`.
+    Codes take a byte each here. This form lives only while one matrix is being loaded.
+    """
+
+    codes: Tensor  # uint8 [K, N]
+    scales: Tensor  # float16 [G, N]
+    zeros: Tensor  # uint8 [G, N]
+    bits: Tensor  # int64 [G], on the CPU
+    sizes: Tensor  # int64 [G], on the CPU: the rows in each group
+    order: Tensor  # int64 [K], on the CPU
+    # EXL2 only. Its zero points are mid-range, and its scales are `(multiples + 1) * steps`, rounded to float16.
+    multiples: Tensor | None = None  # uint8 [G, N]
+    steps: Tensor | None = None  # float16 [G]
+
+    def columns(self, index: Tensor) -> Self:
+        """The matrix made of the given output columns."""
+        index = index.to(self.codes.device)
+        return replace(
+            self,
+            codes=self.codes[:, index],
+            scales=self.scales[:, index],
+            zeros=self.zeros[:, index],
+            multiples=None if self.multiples is None else self.multiples[:, index],
+        )
+
+    def dequantize(self) -> Tensor:
+        """float16 [N, K], in natural order, like `nn.Linear.weight`."""
+        group = torch.repeat_interleave(self.sizes).to(self.codes.device)
+        stored = (self.codes.half() - self.zeros[group]) * self.scales[group]
+        return stored[torch.argsort(self.order).to(stored.device)].T.contiguous()
+
+
+Matrix: TypeAlias = Quantized | Tensor  # a plain matrix is [N, K]
+
+
+def dense(matrix: Matrix) -> Tensor:
+    return matrix.dequantize() if isinstance(matrix, Quantized) else matrix
+
+
+def unpack(words: Tensor, bits: int) -> Tensor:
+    """uint8 [R * 32 / bits, N] from int32 [R, N], each column of which is a little-endian stream of bits."""
+    period = bits // math.gcd(bits, 32)  # words after which a value starts on a word boundary again
+    count = period * 32 // bits
+    rows, columns = words.shape
+    if rows % period:
+        words = torch.cat([words, words.new_zeros(-rows % period, columns)])
+    words = words.reshape(-1, period, columns)
+    values = torch.empty(len(words), count, columns, dtype=torch.uint8, device=words.device)
+    for j in range(count):
+        word, shift = divmod(j * bits, 32)
+        low = min(bits, 32 - shift)
+        value = (words[:, word] >> shift) & (2**low - 1)
+        if low < bits:
+            value |= (words[:, word + 1] & (2 ** (bits - low) - 1)) << low
+        values[:, j] = value
+    return values.view(-1, columns)[: rows * 32 // bits]

@@ -1,0 +1,115 @@
+"""Named tensors from one file or several shards, read on demand."""
+
+import pickle
+import zipfile
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from cogmill.errors import ModelError
+from cogmill.formats.files import kind_of
+
+FLOATS = ("float16", "bfloat16", "float32", "float64")
+_DTYPE_NAMES = {
+    "F16": "float16",
+    "BF16": "bfloat16",
+    "F32": "float32",
+    "F64": "float64",
+    "I16": "int16",
+    "I32": "int32",
+    "I64": "int64",
+}
+
+
+@dataclass(frozen=True)
+class Entry:
+    """What a header says about a tensor."""
+
+    file: Path
+    dtype: str
+    shape: tuple[int, ...]
+    read: Callable[[], Tensor]
+
+
+class Tensors:
+    def __init__(self, files: Sequence[Path]) -> None:
+        self.files = list(files)
+        self._entries: dict[str, Entry] = {}
+        for file in files:
+            for name, entry in _entries(file):
+                if name in self._entries:
+                    raise ModelError(f"{name} is in both {self._entries[name].file} and {file}")
+                self._entries[name] = entry
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._entries
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entries)
+
+    def __getitem__(self, name: str) -> Entry:
+        if name not in self._entries:
+            raise ModelError(f"{', '.join(map(str, self.files))}: the tensor {name} is missing")
+        return self._entries[name]
+
+    def expect(self, name: str, dtypes: Sequence[str], *shape: int | None) -> tuple[int, ...]:
+        """The shape of a tensor, once its type and shape are as given. None stands for any size but 0."""
+        entry = self[name]
+        if entry.dtype not in dtypes:
+            raise self.fault(name, f"has the type {entry.dtype}; expected {' or '.join(dtypes)}")
+        sizes_fit = all(size == (want or size) and size > 0 for size, want in zip(entry.shape, shape, strict=False))
+        if len(entry.shape) != len(shape) or not sizes_fit:
+            wanted = ", ".join(str(size or "any") for size in shape)
+            raise self.fault(name, f"has the shape {list(entry.shape)}; the model's config.json calls for [{wanted}]")
+        return entry.shape
+
+    def read(self, name: str) -> Tensor:
+        return self[name].read()
+
+    def fault(self, name: str, what: str) -> ModelError:
+        return ModelError(f"{self[name].file}: {name} {what}")
+
+
+def _entries(file: Path) -> list[tuple[str, Entry]]:
+    kind = kind_of(file)
+    if kind == "safetensors":
+        return _safetensors(file)
+    if kind == "pickle":
+        return _pickled(file)
+    raise ModelError(f"{file} is a {kind.upper()} file, but this runtime reads safetensors and PyTorch files")
+
+
+def _safetensors(file: Path) -> list[tuple[str, Entry]]:
+    try:
+        handle = safe_open(file, "pt")
+    except (SafetensorError, OSError) as error:
+        raise ModelError(f"{file} is damaged or cut short ({error}); download it again") from None
+    entries = []
+    for name in handle.keys():  # noqa: SIM118 - not a dict
+        header = handle.get_slice(name)
+        dtype = _DTYPE_NAMES.get(header.get_dtype(), header.get_dtype())
+        entries.append((name, Entry(file, dtype, tuple(header.get_shape()), partial(handle.get_tensor, name))))
+    return entries
+
+
+def _pickled(file: Path) -> list[tuple[str, Entry]]:
+    try:
+        content = torch.load(file, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
+    except pickle.UnpicklingError:
+        raise ModelError(f"{file} is damaged, or holds objects that could run code; only tensors are read") from None
+    except Exception as error:  # a damaged pickle can fail in any way
+        raise ModelError(f"{file} is damaged or cut short ({type(error).__name__}); download it again") from None
+    if not isinstance(content, dict) or not all(
+        isinstance(name, str) and isinstance(tensor, Tensor) and tensor.layout == torch.strided
+        for name, tensor in content.items()
+    ):
+        raise ModelError(f"{file} should hold tensors by name and nothing else")
+    return [
+        (name, Entry(file, str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape), tensor.detach))
+        for name, tensor in content.items()
+    ]

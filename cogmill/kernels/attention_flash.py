@@ -1,0 +1,72 @@
+"""Flash attention for prompts: the flash-attn package if it is installed, else the copy inside PyTorch.
+
+Both are called in their variable-length form. It takes all of a step's prompts at once, aligns the causal mask to the
+end of the keys, and never splits the keys among programs, so a row's sums do not depend on the other rows.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from itertools import accumulate
+from typing import TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from cogmill.kernels.attention import Span
+from cogmill.kernels.common import PAGE
+from cogmill.kernels.layout import Order, ordered
+from cogmill.kernels.transfer import to_device
+
+# q, k, v, where each prompt's queries and keys start, the longest of each, the scale, and how far back a query sees
+Flash: TypeAlias = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, int, int, float, int], Tensor]
+
+
+def torch_flash(
+    q: Tensor, k: Tensor, v: Tensor, q_starts: Tensor, k_starts: Tensor, most_q: int, most_k: int, scale: float, back: int
+) -> Tensor:
+    out: Tensor = torch.ops.aten._flash_attention_forward(
+        q, k, v, q_starts, k_starts, most_q, most_k, 0.0, True, False,
+        scale=scale, window_size_left=back, window_size_right=0,
+    )[0]  # fmt: skip
+    return out
+
+
+def package_flash(
+    q: Tensor, k: Tensor, v: Tensor, q_starts: Tensor, k_starts: Tensor, most_q: int, most_k: int, scale: float, back: int
+) -> Tensor:
+    from flash_attn import flash_attn_varlen_func
+
+    out: Tensor = flash_attn_varlen_func(
+        q, k, v, q_starts, k_starts, most_q, most_k, softmax_scale=scale, causal=True, window_size=(back, 0)
+    )
+    return out
+
+
+@cache
+def best_flash() -> tuple[str, Flash]:
+    try:
+        import flash_attn
+    except ImportError:  # also what a build for another torch raises
+        return "PyTorch's flash attention", torch_flash
+    return f"flash-attn {flash_attn.__version__}", package_flash
+
+
+class PromptAttention:
+    def __init__(self, spans: Sequence[Span], device: torch.device, flash: Flash | None = None) -> None:
+        self._flash = flash or best_flash()[1]
+        queries, keys = [span.stop - span.start for span in spans], [span.stop for span in spans]
+        # A longest query of 1 would select the decoding kernel, which does split the keys.
+        self._most = max(2, *queries), max(2, *keys)
+        self._starts = [to_device([0, *accumulate(counts)], torch.int32, device) for counts in (queries, keys)]
+        slots = [(np.array(span.pages)[:, None] * PAGE + np.arange(PAGE)).ravel()[: span.stop] for span in spans]
+        self._slots = to_device(np.concatenate(slots), torch.int32, device)
+
+    def __call__(self, queries: Tensor, cache: Tensor, window: int | None, order: Order | None) -> Tensor:
+        size, seen = queries.shape[2], cache.index_select(0, self._slots)
+        if size % 8:
+            queries, seen = functional.pad(queries, (0, -size % 8)), functional.pad(seen, (0, -size % 8))
+        back = -1 if window is None else window - 1
+        out = self._flash(queries, seen[:, 0], seen[:, 1], self._starts[0], self._starts[1], *self._most, size**-0.5, back)
+        return ordered(out[..., :size].flatten(1), order)

@@ -1,0 +1,36 @@
+"""What the kernels need to know about a GPU. Tiles and splits follow from this and the matrix, and nothing else."""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+
+
+@dataclass(frozen=True)
+class Card:
+    multiprocessors: int
+    shared_memory: int  # bytes that one program may use
+    capability: int  # 90 is Hopper; 0 is Triton's interpreter
+
+    @property
+    def ptx(self) -> bool:
+        return self.capability > 0
+
+    @property
+    def launch(self) -> dict[str, Any]:
+        """Launch options. From Hopper on, a kernel may start while the one before it is still running."""
+        return {"PDL": True, "launch_pdl": True} if self.capability >= 90 else {"PDL": False}
+
+
+HOST = Card(multiprocessors=2, shared_memory=99 * 1024, capability=0)  # stands in when the tensors are on a CPU
+
+
+def card_of(device: torch.device) -> Card:
+    return _cuda_card(device) if device.type == "cuda" else HOST
+
+
+@cache
+def _cuda_card(device: torch.device) -> Card:
+    facts = torch.cuda.get_device_properties(device)
+    return Card(facts.multi_processor_count, facts.shared_memory_per_block_optin, facts.major * 10 + facts.minor)

@@ -1,0 +1,109 @@
+"""Adapters inside the CUDA graph. There are programs for every adapter, and those that no row uses leave at once."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from cogmill.kernels.card import card_of
+from cogmill.kernels.common_triton import narrow, relay, row_tile, total
+from cogmill.kernels.lora import LoraRows, LoraStack
+
+_SPLITS = 8  # of the inputs in a decode step, where `a` is too short to fill the card by its rows alone
+
+
+@triton.jit
+def _rows_of(ADAPTERS: tl.tensor, rows: tl.tensor, BM: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """This program's stack entry, its rows, and which of them use that entry."""
+    entry, m = tl.program_id(2), tl.program_id(1) * BM + tl.arange(0, BM)
+    return entry, m[None, :], (tl.load(ADAPTERS + m, mask=m < rows, other=0) == entry + 1)[None, :]
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _shrink(
+    X: tl.tensor,
+    A: tl.tensor,
+    RANKS: tl.tensor,
+    ADAPTERS: tl.tensor,
+    LOW: tl.tensor,
+    rows: tl.tensor,
+    inputs: tl.tensor,
+    share: tl.tensor,
+    RANK: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BR: tl.constexpr,
+    BM: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """Planes of x @ a.T. One program: BR of the WIDTH rows of `a`, and `share` inputs."""
+    first_rank, split = tl.program_id(0) % (WIDTH // BR) * BR, tl.program_id(0) // (WIDTH // BR)
+    r, k = (first_rank + tl.arange(0, BR))[:, None], tl.arange(0, 128)
+    relay(PDL)
+    entry, m, mine = _rows_of(ADAPTERS, rows, BM)
+    if (tl.max(mine.to(tl.int32)) > 0) & (first_rank % RANK < tl.load(RANKS + entry)):
+        a = A + (entry * WIDTH + r).to(tl.int64) * inputs + k[None, :]
+        acc = tl.zeros((BR, BM), tl.float32)
+        for at in range(split * share, tl.minimum((split + 1) * share, inputs), 128):
+            live = at + k < inputs
+            x = tl.load(X + m * inputs + at + k[:, None], mask=live[:, None] & mine, other=0.0)
+            acc = tl.dot(tl.load(a + at, mask=live[None, :], other=0.0), x, acc)
+        tl.store(LOW + (split * rows + m) * WIDTH + r, acc, mask=mine)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _expand(
+    LOW: tl.tensor,
+    B: tl.tensor,
+    RANKS: tl.tensor,
+    GAINS: tl.tensor,
+    BIASES: tl.tensor,
+    ADAPTERS: tl.tensor,
+    SCALES: tl.tensor,
+    PLANES: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    second: tl.tensor,
+    third: tl.tensor,
+    RANK: tl.constexpr,
+    WIDTH: tl.constexpr,
+    LOW_SPLITS: tl.constexpr,
+    SPLITS: tl.constexpr,
+    BR: tl.constexpr,
+    BM: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """One program: 64 columns, all of one part. The parts after the first start at `second` and `third`."""
+    first = tl.program_id(0) * 64
+    n, r = (first + tl.arange(0, 64))[:, None], tl.arange(0, BR)
+    part = (first >= second).to(tl.int32) + (first >= third).to(tl.int32)
+    relay(PDL)
+    entry, m, mine = _rows_of(ADAPTERS, rows, BM)
+    if tl.max(mine.to(tl.int32)) > 0:
+        update = tl.zeros((64, BM), tl.float32)
+        for at in range(0, tl.load(RANKS + entry), BR):
+            b = tl.load(B + (entry * columns + n).to(tl.int64) * RANK + at + r[None, :])
+            low = total(LOW + m * WIDTH + part * RANK + at + r[:, None], rows * WIDTH, mine, LOW_SPLITS)
+            update = tl.dot(b, narrow(low, b.dtype), update)
+        y = PLANES + m * columns + n
+        if GAINS is not None:
+            update += tl.load(GAINS + entry * columns + n) * total(y, rows * columns, mine, SPLITS)
+        if BIASES is not None:
+            update += tl.load(BIASES + entry * columns + n)
+        scale = tl.load(SCALES + m, mask=mine, other=0.0)
+        tl.store(y, tl.load(y, mask=mine, other=0.0) + update * scale, mask=mine)
+
+
+def add_lora(planes: Tensor, x: Tensor, stack: LoraStack, rows: LoraRows, *, prompt: bool) -> None:
+    (splits, count, columns), (entries, width, inputs), rank = planes.shape, stack.a.shape, stack.b.shape[2]
+    launch, height, step = card_of(x.device).launch, 64 if prompt else max(16, row_tile(count)), min(rank, 64)
+    share = triton.cdiv(inputs, 128 if prompt else 128 * _SPLITS) * 128
+    low = torch.empty(triton.cdiv(inputs, share), count, width, dtype=torch.float32, device=x.device)
+    _shrink[width // step * len(low), triton.cdiv(count, height), entries](
+        x, stack.a, stack.ranks, rows.adapters, low, count, inputs, share, rank, width, step, height, **launch
+    )
+    second, third = (*stack.starts[1:], columns, columns)[:2]
+    _expand[columns // 64, triton.cdiv(count, height), entries](
+        low, stack.b, stack.ranks, stack.gains, stack.biases, rows.adapters, rows.scales, planes, count, columns,
+        second, third, rank, width, len(low), splits if stack.gains is not None else 0, step, height,
+        num_stages=1, **launch,
+    )  # fmt: skip

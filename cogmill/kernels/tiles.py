@@ -1,0 +1,134 @@
+"""How quantized weights lie in GPU memory.
+
+A matrix is cut into tiles of 128 outputs, and each tile into blocks of 128 inputs, stored one after another. So one
+program reads one contiguous stretch. A block of width b holds a low plane of bits, then a high one if it has any:
+
+    b            2   3   4   5   6   8
+    low, high    2   2+1 4   4+1 4+2 4+4
+
+A plane of p bits is int16 [128 outputs, 8 p words]. Input 32 j + c of the block (slice j, lane c) is in word
+c % (8 p), from bit 4 p * (c // (8 p)) + j p. With p = 4 that is nibble j of word c. Neighbouring lanes are
+neighbouring words, so one 32-bit instruction unpacks two weights, already paired as the tensor cores want them.
+
+Scales come in int32 words, because Triton does not prefetch narrower loads:
+
+    GPTQ   [tiles, units, 128]    float16 scale | float16 zero point << 16; a block has 1, 2 or 4 units
+    EXL2   [tiles, blocks, 128]   byte j is slice j's multiple; `steps` holds what it multiplies
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate, groupby
+
+import torch
+from torch import Tensor
+
+from cogmill.formats.exl2 import WIDTHS
+from cogmill.kernels.layout import Aligned
+
+TILE = 128
+WORDS_PER_BIT = TILE * TILE // 16  # int16 words in a block, for each bit of its width
+
+
+@dataclass(frozen=True)
+class Tiles:
+    words: Tensor  # int16, flat
+    scales: Tensor
+    blocks: int  # in each tile
+    bits: int  # 0 for EXL2, whose widths are in `runs`
+    # EXL2 only
+    steps: Tensor | None = None  # float32 [tiles, blocks, 4]
+    runs: Tensor | None = None  # int32 [tiles, 8]: where the blocks of each of WIDTHS end; the tile's start; unused
+
+    @property
+    def columns(self) -> int:
+        return len(self.scales) * TILE
+
+    @property
+    def units(self) -> int:
+        """Scale words for each block and output."""
+        return self.scales.shape[1] // self.blocks
+
+
+def planes(bits: int) -> tuple[int, int]:
+    low = 4 if bits >= 4 else 2
+    return low, bits - low
+
+
+def pack(parts: Sequence[Aligned]) -> Tiles:
+    """One matrix from parts that `can_join`, each with whole tiles and whole blocks."""
+    blocks = len(parts[0].codes) // TILE
+    words, scales, steps, runs, start = [], [], [], [], 0
+    for part in parts:
+        tiles, codes = part.codes.shape[1] // TILE, part.codes
+        widths = part.bits[:: TILE // part.unit]  # widths fall, so a block's first is its largest
+        if part.multiples is None or part.steps is None:
+            fields = torch.stack([part.scales, part.zeros.half()], -1)
+        else:
+            # A block where the width changes takes the larger one. Its narrower codes move up to the new zero point.
+            lift = 2 ** (widths.repeat_interleave(4) - 1) - 2 ** (part.bits - 1)
+            codes = codes + lift.repeat_interleave(32).to(codes)[:, None]
+            fields = part.multiples.view(blocks, 4, -1).transpose(1, 2).contiguous()
+            steps.append(part.steps.float().view(1, blocks, 4).expand(tiles, -1, -1))
+            ends, size = [int((widths >= width).sum()) for width in WIDTHS], int(widths.sum())
+            runs += [[*ends, start + tile * size, 0] for tile in range(tiles)]
+            start += tiles * size
+        scales.append(fields.view(torch.int32).view(-1, tiles, TILE).transpose(0, 1))
+        by_width = [(width, len(list(run)) * TILE) for width, run in groupby(widths.tolist())]
+        pieces = zip(codes.split([rows for _, rows in by_width]), by_width, strict=True)
+        words.append(torch.cat([_pack_run(piece, width) for piece, (width, _) in pieces], 1).flatten())
+
+    flat, scale_words = torch.cat(words), torch.cat(scales).contiguous()
+    if not runs:
+        return Tiles(flat, scale_words, blocks, int(parts[0].bits[0]))
+    table = torch.tensor(runs, dtype=torch.int32, device=flat.device)
+    return Tiles(flat, scale_words, blocks, 0, torch.cat(steps).contiguous(), table)
+
+
+def _pack_run(codes: Tensor, bits: int) -> Tensor:
+    """int16 [tiles, words] from uint8 [blocks * 128, tiles * 128]."""
+    blocks, tiles, stored = len(codes) // TILE, codes.shape[1] // TILE, []
+    for width, skip in zip(planes(bits), (0, planes(bits)[0]), strict=True):
+        if width:
+            lanes = codes.reshape(blocks, 4, 4 // width, 8 * width, tiles, TILE)  # block, slice, c // 8p, word
+            plane = torch.zeros(lanes[:, 0, 0].shape, dtype=torch.int16, device=codes.device)
+            for j in range(4):
+                for high in range(4 // width):
+                    plane |= ((lanes[:, j, high] >> skip) & (2**width - 1)).short() << (4 * high + j) * width
+            stored.append(plane.permute(2, 0, 3, 1).flatten(2))
+    return torch.cat(stored, 2).flatten(1)
+
+
+def dequantize(tiles: Tiles) -> Tensor:
+    """float16 [N, K'], with the inputs in slot order. The twin of the kernel with this name."""
+    count, blocks = len(tiles.scales), tiles.blocks
+    if tiles.runs is None or tiles.steps is None:
+        fields = tiles.scales[..., None].view(torch.float16).transpose(1, 2).flatten(0, 1)  # [N, units, 2]
+        scales, zeros = fields[..., :1], fields[..., 1:]
+        codes = _unpack_run(tiles.words.view(count, -1), tiles.bits).view(count * TILE, scales.shape[1], -1)
+        return ((codes - zeros) * scales).flatten(1)
+
+    centred = []
+    for (*ends, _, _), run in groupby(tiles.runs.tolist(), key=lambda row: [*row[:6], 0, 0]):
+        rows = list(run)  # neighbouring tiles with the same widths
+        sizes = [(end - start) * width * WORDS_PER_BIT for start, end, width in zip([0, *ends], ends, WIDTHS, strict=False)]
+        words = tiles.words[rows[0][6] * WORDS_PER_BIT :][: len(rows) * sum(sizes)].view(len(rows), -1)
+        spans = zip(accumulate(sizes), sizes, WIDTHS, strict=True)
+        runs = [_unpack_run(words[:, end - size : end], width) - 2 ** (width - 1) for end, size, width in spans if size]
+        centred.append(torch.cat(runs, 1))
+    multiples = tiles.scales[..., None].view(torch.uint8).half() + 1  # [tiles, blocks, 128, 4]
+    scales = (multiples * tiles.steps.half()[:, :, None]).transpose(1, 2).reshape(count * TILE, blocks * 4, 1)
+    return (torch.cat(centred).view(count * TILE, blocks * 4, 32) * scales).flatten(1)
+
+
+def _unpack_run(words: Tensor, bits: int) -> Tensor:
+    """float16 [tiles * 128, blocks * 128] from int16 [tiles, words]."""
+    words = words.unflatten(1, (-1, bits * WORDS_PER_BIT))
+    lane, j = torch.arange(32, device=words.device), torch.arange(4, device=words.device)[:, None]
+    codes = torch.zeros((), dtype=torch.int16, device=words.device)
+    for width, skip in zip(planes(bits), (0, planes(bits)[0]), strict=True):
+        if width:
+            plane = words[..., skip * WORDS_PER_BIT : (skip + width) * WORDS_PER_BIT].unflatten(2, (TILE, 1, -1))
+            shift = ((4 * (lane // (8 * width)) + j) * width).short()
+            codes = codes | ((plane[..., lane % (8 * width)] >> shift) & (2**width - 1)) << skip
+    return codes.transpose(1, 2).reshape(len(words) * TILE, -1).half()

@@ -1,0 +1,163 @@
+"""Turning the words of `tiles.py` into float16 weights, in registers.
+
+No conversion instruction is used. A code is spliced into the mantissa of a float16 constant whose last bit, at that
+place, is worth 1, and the constant is subtracted together with the zero point.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from cogmill.formats.exl2 import WIDTHS
+from cogmill.kernels.card import card_of
+from cogmill.kernels.common_triton import wait
+from cogmill.kernels.tiles import TILE, Tiles, planes
+
+
+@triton.constexpr_function
+def plane_width(bits: int, plane: int) -> int:
+    return planes(bits)[plane]
+
+
+@triton.constexpr_function
+def width_of_run(run: int) -> int:
+    return WIDTHS[run]
+
+
+@triton.constexpr_function
+def _lift(bits: int, j: int) -> int:
+    """The mantissa bit where slice j's code goes: its own place within a byte if it fits there, to save a shift."""
+    place = j * planes(bits)[0] % 8
+    return place if place + bits <= 10 else 0
+
+
+@triton.constexpr_function
+def _splice_ptx(shift: int, mask: int, constant: int | None) -> str:
+    """`(word >> shift) & mask | other` on two int16 at once. Bits that cross between the halves miss the mask."""
+    move = f"shr.u32 t, $1, {shift};" if shift >= 0 else f"shl.b32 t, $1, {-shift};"
+    other = "$2" if constant is None else f"{constant * 0x10001:#x}"
+    return f"{{.reg .b32 t; {move} lop3.b32 $0, t, {mask * 0x10001:#x}, {other}, 0xea;}}"
+
+
+@triton.jit
+def _field(word: tl.tensor, SHIFT: tl.constexpr, MASK: tl.constexpr) -> tl.tensor:
+    return (word >> SHIFT if SHIFT >= 0 else word << -SHIFT) & MASK
+
+
+@triton.jit
+def _load_plane(block: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    """int16 [128 outputs, 32 lanes], with each lane's four fields from bit 0."""
+    n, lane = tl.arange(0, 128)[:, None], tl.arange(0, 32)[None, :]
+    words = tl.load(block + n * (8 * WIDTH) + lane % (8 * WIDTH))
+    if WIDTH < 4:
+        words >>= (lane // (8 * WIDTH) * (4 * WIDTH)).to(tl.int16)
+    return words
+
+
+@triton.jit
+def load_block(block: tl.tensor, BITS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    low = _load_plane(block, plane_width(BITS, 0))
+    high = low
+    if plane_width(BITS, 1) > 0:
+        high = _load_plane(block + plane_width(BITS, 0) * 1024, plane_width(BITS, 1))
+    return low, high
+
+
+@triton.jit
+def centred(
+    low: tl.tensor, high: tl.tensor, zero: tl.tensor, BITS: tl.constexpr, J: tl.constexpr, PTX: tl.constexpr
+) -> tl.tensor:
+    """Slice J's codes less the zero point, exactly: float16 [128, 32]."""
+    LOW: tl.constexpr = plane_width(BITS, 0)
+    HIGH: tl.constexpr = plane_width(BITS, 1)
+    LIFT: tl.constexpr = _lift(BITS, J)
+    BASE: tl.constexpr = 0x6400 - (LIFT << 10)  # the float16 1024 >> LIFT
+    LOW_SHIFT: tl.constexpr = J * LOW - LIFT
+    LOW_MASK: tl.constexpr = ((1 << LOW) - 1) << LIFT
+    HIGH_SHIFT: tl.constexpr = J * HIGH - LIFT - LOW
+    HIGH_MASK: tl.constexpr = ((1 << HIGH) - 1) << (LIFT + LOW)
+    if PTX:  # Triton's own int16 arithmetic takes one weight at a time, which nearly doubles the loop
+        code = tl.inline_asm_elementwise(_splice_ptx(LOW_SHIFT, LOW_MASK, BASE), "=r,r", [low], tl.float16, True, 2)
+        if HIGH > 0:
+            code = tl.inline_asm_elementwise(
+                _splice_ptx(HIGH_SHIFT, HIGH_MASK, None), "=r,r,r", [high, code], tl.float16, True, 2
+            )
+    else:
+        word = _field(low, LOW_SHIFT, LOW_MASK) | _field(high, HIGH_SHIFT, HIGH_MASK) | BASE
+        code = word.to(tl.int16).to(tl.float16, bitcast=True)
+    return code - (zero + (1024 >> LIFT)).to(tl.float16)
+
+
+@triton.jit
+def load_scale(
+    SCALES: tl.tensor, STEPS: tl.tensor, block: tl.tensor, BITS: tl.constexpr, UNITS: tl.constexpr, J: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The float16 scale and zero point of slice J, each [128, 1]. `block` counts from the start of the matrix."""
+    n = tl.arange(0, 128)
+    word = tl.load(SCALES + (block * UNITS + J * UNITS // 4) * 128 + n)[:, None]
+    if STEPS is None:
+        scale = word.to(tl.int16).to(tl.float16, bitcast=True)
+        zero = (word >> 16).to(tl.int16).to(tl.float16, bitcast=True)
+    else:
+        multiple = ((word >> (8 * J)) & 0xFF | 0x6400).to(tl.int16).to(tl.float16, bitcast=True) - 1023.0
+        scale = multiple.to(tl.float16) * tl.load(STEPS + block * 4 + J).to(tl.float16)
+        zero = tl.full((128, 1), 1 << (BITS - 1), tl.float16)
+    return scale, zero
+
+
+@triton.jit
+def _write_block(
+    words: tl.tensor,
+    SCALES: tl.tensor,
+    STEPS: tl.tensor,
+    out: tl.tensor,
+    block: tl.tensor,
+    BITS: tl.constexpr,
+    UNITS: tl.constexpr,
+    PTX: tl.constexpr,
+) -> None:
+    low, high = load_block(words, BITS)
+    for j in tl.static_range(4):
+        scale, zero = load_scale(SCALES, STEPS, block, BITS, UNITS, j)
+        tl.store(out + j * 32, centred(low, high, zero, BITS, j, PTX) * scale)
+
+
+@triton.jit(do_not_specialize=["blocks"])
+def _dequantize(
+    WORDS: tl.tensor,
+    SCALES: tl.tensor,
+    STEPS: tl.tensor,
+    RUNS: tl.tensor,
+    OUT: tl.tensor,
+    blocks: tl.tensor,
+    BITS: tl.constexpr,
+    UNITS: tl.constexpr,
+    PTX: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    k, tile = tl.program_id(0), tl.program_id(1)
+    block = tile * blocks + k
+    n = (tile * 128 + tl.arange(0, 128)).to(tl.int64)
+    out = OUT + (n[:, None] * blocks + k) * 128 + tl.arange(0, 32)[None, :]
+    wait(PDL)
+    if RUNS is None:
+        _write_block(WORDS + block.to(tl.int64) * (BITS * 1024), SCALES, STEPS, out, block, BITS, UNITS, PTX)
+    else:
+        start, offset = 0, tl.load(RUNS + tile * 8 + 6)
+        for run in tl.static_range(6):
+            end = tl.load(RUNS + tile * 8 + run)
+            if (start <= k) & (k < end):
+                words = WORDS + (offset + (k - start) * width_of_run(run)).to(tl.int64) * 1024
+                _write_block(words, SCALES, STEPS, out, block, width_of_run(run), UNITS, PTX)
+            start, offset = end, offset + (end - start) * width_of_run(run)
+
+
+def dequantize(tiles: Tiles) -> Tensor:
+    card = card_of(tiles.words.device)
+    out = torch.empty(tiles.columns, tiles.blocks * TILE, dtype=torch.float16, device=tiles.words.device)
+    _dequantize[tiles.blocks, tiles.columns // TILE](
+        tiles.words, tiles.scales, tiles.steps, tiles.runs, out, tiles.blocks, tiles.bits, tiles.units, card.ptx,
+        **card.launch,
+    )  # fmt: skip
+    return out

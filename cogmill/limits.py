@@ -1,0 +1,30 @@
+"""Bounds on what one request may bring. docs/inputs.md states them for users."""
+
+from cogmill.errors import InputError
+
+PROMPT_BYTES = 4 * 2**20
+MESSAGES = 4096
+STOP_STRINGS = 64
+STOP_LENGTH = 1024
+BIAS_ENTRIES = 4096
+TOP_LOGPROBS = 20
+ANSWERS = 128
+WAITING_REQUESTS = 4096
+BODY_BYTES = 16 * 2**20
+
+
+def check(count: int, limit: int, what: str, param: str) -> None:
+    if count > limit:
+        raise InputError(f"{param} has {count:,} {what}; the limit is {limit:,}", param)
+
+
+def check_text(text: str, param: str) -> int:
+    """The size of `text` in bytes, once it is known to be valid Unicode within the prompt limit."""
+    if len(text) > PROMPT_BYTES:  # refused without making a copy
+        raise InputError(f"{param} has {len(text):,} characters; the limit is {PROMPT_BYTES:,} bytes", param)
+    try:
+        size = len(text.encode())
+    except UnicodeEncodeError as error:
+        raise InputError(f"{param} is not valid Unicode: character {error.start} is a lone surrogate", param) from None
+    check(size, PROMPT_BYTES, "bytes", param)
+    return size

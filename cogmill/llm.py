@@ -1,0 +1,222 @@
+"""The front door: load a model, then generate, stream or batch."""
+
+import gc
+import logging
+import os
+import secrets
+import time
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from cogmill import hardware
+from cogmill.batch.run import Row, run_batch
+from cogmill.engine.job import Drawn, Job, PromptLogits
+from cogmill.engine.loop import Engine, Stats
+from cogmill.errors import EngineError, InputError, brief
+from cogmill.formats.locate import locate_adapters, locate_model
+from cogmill.options import LoadOptions, default_model
+from cogmill.request import Params, Prompt
+from cogmill.result import Completion
+from cogmill.runtimes import choose
+from cogmill.runtimes.base import Variant
+from cogmill.sampling import Sampling
+from cogmill.stream import Source, Stream
+from cogmill.text.prompts import PromptEncoder, checked_ids
+from cogmill.text.sandbox import Sandbox
+
+log = logging.getLogger(__name__)
+
+
+class LLM:
+    """A loaded model with its adapters. Any number of threads may call it, and their requests are decoded together.
+
+    The keywords of the constructor are the fields of `LoadOptions`; those of the generating methods are the fields of
+    `Params`. A prompt is a string (used as it is), a list of token ids, or a list of chat messages.
+    """
+
+    def __init__(self, model: str | os.PathLike[str] | None = None, **options: Any) -> None:
+        started = time.monotonic()
+        self.options = LoadOptions.parse({"model": model, **options})
+        self.device = hardware.pick_device(self.options.device)
+        self.files = locate_model(self.options.model or default_model(self.device.type), self.options)
+        self.name = self.files.name
+        self.runtime = choose.choose(self.files, self.options, self.device)
+        self.loras = locate_adapters(self.options)
+        self._runtime = choose.load(self.runtime, self.files, self.loras, self.options, self.device)
+        self.context_length, self.max_batch = self._runtime.capacity.context, self._runtime.capacity.max_batch
+
+        self._engine, sandbox = Engine(self._runtime), Sandbox()
+        self._close = weakref.finalize(self, _release, self._engine, sandbox)
+        tokenizers = {variant.tokenizer for variant in self._runtime.variants.values()}
+        self._encoders = {tokenizer: PromptEncoder(tokenizer, sandbox) for tokenizer in tokenizers}
+        log.info(
+            "Loaded %s in %.1f s with the %s runtime (%s). Context: %d tokens. Adapters: %s.",
+            *(self.name, time.monotonic() - started, self.runtime, self._runtime.description),
+            *(self.context_length, ", ".join(self.loras) or "none"),
+        )
+
+    def generate(self, prompt: Prompt, **params: Any) -> Completion:
+        return self.stream(prompt, **params).result()
+
+    def stream(self, prompt: Prompt, **params: Any) -> Stream:
+        """Starts at once. Bad input raises here, before any output."""
+        return self.submit(prompt, Params.parse(params))
+
+    def submit(self, prompt: Prompt, params: Params, notify: Callable[[], object] | None = None) -> Stream:
+        """`stream` for servers. `notify` runs on the engine's thread when there is more to `read`, and must be quick."""
+        job, source = self._prepare(prompt, params)
+        job.notify = notify
+        return Stream(self._engine, job, source)
+
+    def batch(self, prompts: Iterable[Prompt], **keywords: Any) -> list[Completion]:
+        """Takes what `iter_batch` takes. Every prompt is checked before the first one runs."""
+        prompts = list(_not_text(prompts))
+        params = Params.parse({key: value for key, value in keywords.items() if key not in _BATCH_KEYWORDS})
+        for number, prompt in enumerate(prompts):
+            try:
+                self._prepare(prompt, params)
+            except InputError as error:
+                raise InputError(f"prompts[{number}]: {error}", error.param) from None
+        return list(self.iter_batch(prompts, **keywords))
+
+    def iter_batch(
+        self,
+        prompts: Iterable[Prompt],
+        *,
+        n: int = 1,
+        progress: bool = False,
+        cache: str | os.PathLike[str] | None = None,
+        force: bool = False,
+        cache_only: bool = False,
+        **params: Any,
+    ) -> Iterator[Completion]:
+        """`n` answers for each prompt, in order, reading only as far ahead as keeps the engine's batch full.
+
+        `cache` names an SQLite file that keeps answers as they finish. `force` recomputes those that it has, and
+        `cache_only` generates nothing and raises `CacheMissError` naming those that it lacks.
+        """
+        shared = Params.parse(params)
+        total = len(prompts) if isinstance(prompts, Sequence) else None
+        rows = (Row(f"prompts[{number}]", prompt, shared) for number, prompt in enumerate(_not_text(prompts)))
+        answers = run_batch(self, rows, total, n=n, progress=progress, cache=cache, force=force, cache_only=cache_only)
+        return (answer.completion() for answer in answers)
+
+    def logits(self, tokens: Sequence[int], lora: str | None = None) -> Tensor:
+        """float32 [tokens, vocabulary], on the CPU."""
+        ids = checked_ids(tokens, self._variant(lora).vocabulary, "tokens")
+        job, _ = self._prepare(ids, Params(max_new_tokens=0, echo=True, temperature=0, lora=lora))
+        job, logits = replace(job, prompt_output="logits", salt=None), torch.empty(len(ids), job.vocabulary)
+        self._engine.submit(job)
+        try:
+            while not isinstance(event := job.events.get(), Drawn):
+                if isinstance(event, EngineError):
+                    raise event
+                if isinstance(event, PromptLogits):
+                    logits[event.start : event.start + len(event.logits)] = event.logits
+        finally:
+            self._engine.cancel(job)
+        return logits
+
+    def tokenize(self, prompt: Prompt, lora: str | None = None) -> list[int]:
+        """The ids that the model would be given, BOS included."""
+        variant = self._variant(lora)
+        return self._encoders[variant.tokenizer].encode(prompt, variant.vocabulary)
+
+    def detokenize(self, tokens: Sequence[int], lora: str | None = None, *, special: bool = False) -> str:
+        """Special tokens are left out, unless `special` asks for their spellings."""
+        variant = self._variant(lora)
+        return variant.tokenizer.decode(checked_ids(tokens, variant.vocabulary, "tokens"), special=special)
+
+    def has_chat_template(self, lora: str | None = None) -> bool:
+        return self._variant(lora).tokenizer.chat_template is not None
+
+    def spells_special_token(self, text: str, lora: str | None = None) -> bool:
+        return self._variant(lora).tokenizer.special_pattern.search(text) is not None
+
+    @property
+    def healthy(self) -> bool:
+        """False once the engine has failed or been closed. Only loading the model again helps then."""
+        return self._engine.healthy
+
+    @property
+    def stats(self) -> Stats:
+        return self._engine.stats
+
+    def close(self) -> None:
+        """End all requests with an `EngineError`, and free the model's memory."""
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _variant(self, lora: str | None) -> Variant:
+        if lora not in self._runtime.variants:
+            raise InputError(f"lora={brief(lora)} is not loaded; the adapters are: {', '.join(self.loras) or 'none'}", "lora")
+        return self._runtime.variants[lora]
+
+    def _prepare(self, prompt: Prompt, params: Params) -> tuple[Job, Source]:
+        variant = self._variant(params.lora)
+        tokenizer, encoder = variant.tokenizer, self._encoders[variant.tokenizer]
+        if params.lora_scale != 1 and not variant.scalable:
+            message = f"lora_scale={params.lora_scale} cannot apply to {params.lora!r}, which replaces whole tensors"
+            raise InputError(message, "lora_scale")
+        checked_ids(list(params.logit_bias), variant.vocabulary, "logit_bias")
+        ids = encoder.encode(prompt, variant.vocabulary)
+        self._check_length(len(ids), room=min(params.max_new_tokens, 1))
+
+        text = ""
+        if params.echo:
+            text = prompt if isinstance(prompt, str) else tokenizer.decode(ids[ids[0] == tokenizer.bos_id :], special=True)
+        heals = params.token_healing and params.max_new_tokens and len(ids) > 1
+        healed = tokenizer.printed(ids[-1]) if heals else b""
+        first_tokens = tokenizer.extensions(ids.pop()) if healed else None
+
+        seed = secrets.randbits(32) if params.seed is None else params.seed
+        scored = params.echo and params.logprobs is not None
+        kind = None if scored else self._runtime.prefix_kind(len(ids))
+        job = Job(
+            tokens=ids,
+            limit=max(len(ids) + 1, min(len(ids) + params.max_new_tokens, self.context_length)),
+            end_ids=encoder.end_ids,
+            salt=None if kind is None else repr((variant.index, params.lora_scale, kind)).encode(),
+            sampling=Sampling(params, seed, encoder.end_ids, min(variant.vocabulary, len(tokenizer.pieces)), first_tokens),
+            adapter=variant.index,
+            vocabulary=variant.vocabulary,
+            prompt_output="scores" if scored else None,
+        )
+        return job, Source(params.lora or self.name, tokenizer, text, len(healed), self)
+
+    def _check_length(self, tokens: int, room: int) -> None:
+        if tokens == 0:
+            raise InputError("the prompt has no tokens, so there is nothing to continue", "prompt")
+        if tokens + room > self.context_length:
+            raise InputError(
+                f"the prompt has {tokens} tokens, and the context holds {self.context_length} with the answer. "
+                "Shorten it, or load the model with a larger max_seq_len",
+                "prompt",
+            )
+
+
+_BATCH_KEYWORDS = ("n", "progress", "cache", "force", "cache_only")
+
+
+def _not_text(prompts: Iterable[Prompt]) -> Iterable[Prompt]:
+    if isinstance(prompts, str | bytes | Mapping):
+        raise InputError(f"prompts should be a list of prompts, not {brief(prompts)}", "prompts")
+    return prompts
+
+
+def _release(engine: Engine, sandbox: Sandbox) -> None:
+    engine.close()
+    sandbox.close()
+    gc.collect()
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()

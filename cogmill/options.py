@@ -1,0 +1,112 @@
+"""How to load a model. Each field is a keyword of `LLM`, a flag of the commands and a `COGMILL_*` variable."""
+
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, PositiveFloat, field_validator
+
+from cogmill.errors import InputError
+from cogmill.record import Settings
+
+RuntimeName = Literal["auto", "native", "exllamav2", "exllama", "llamacpp", "ctransformers"]
+Location = Annotated[str, Field(min_length=1), BeforeValidator(lambda v: os.fspath(v) if isinstance(v, Path) else v)]
+
+
+class LoadOptions(Settings):
+    model: Location | None = Field(default=None, description="A folder, a model file, a Hub id or a tar archive's URL.")
+    loras: dict[str, Location] = Field(default={}, description="The folder that holds the adapters [default: loras].")
+    runtime: RuntimeName = Field(
+        default="auto", description="auto, native, exllamav2, exllama, llamacpp or ctransformers."
+    )
+    device: str = Field(default="auto", description="auto, cpu, cuda or cuda:N.")
+    max_seq_len: int | None = Field(
+        default=None, ge=2, le=2**24, description="Context length [default: the model's, or what fits]."
+    )
+    rope_scale: float | None = Field(default=None, ge=0.01, le=1e4, description="Linear RoPE scaling.")
+    rope_alpha: float | None = Field(default=None, ge=0.01, le=1e4, description="NTK RoPE scaling.")
+    max_batch: int = Field(default=32, ge=1, le=256, description="Requests decoded together.")
+    cache_tokens: int | None = Field(
+        default=None, ge=2, description="Size of the KV cache, shared by all requests [default: what fits]."
+    )
+    revision: str | None = Field(default=None, description="Branch, tag or commit of a Hub id.")
+    model_file: str | None = Field(default=None, description="The weights to take, where there are several.")
+    cache_dir: Location | None = Field(default=None, description="Where downloads are kept.")
+    local_files_only: bool = Field(default=False, description="Use what is downloaded and never the network.")
+    threads: int | None = Field(default=None, ge=1, le=1024, description="CPU threads.")
+    gpu_layers: int | None = Field(default=None, ge=0, description="Layers on the GPU (llamacpp, ctransformers).")
+    gpu_split: tuple[PositiveFloat, ...] | None = Field(
+        default=None, description="GiB of weights on each GPU, such as 20,24 (exllama, exllamav2)."
+    )
+    model_type: str | None = Field(default=None, description="The architecture of a GGML file (ctransformers).")
+
+    @field_validator("loras", mode="before")
+    @classmethod
+    def _no_adapters(cls, loras: Any) -> Any:
+        return {} if loras is None else loras
+
+    @field_validator("device")
+    @classmethod
+    def _known_device(cls, device: str) -> str:
+        if not re.fullmatch(r"auto|cpu|cuda(:[0-9]{1,3})?", device):
+            raise ValueError("should be auto, cpu, cuda or cuda:N")
+        return device
+
+    @field_validator("gpu_split", mode="before")
+    @classmethod
+    def _split_text(cls, split: Any) -> Any:
+        return None if split == "auto" else split.split(",") if isinstance(split, str) else split
+
+
+def default_model(device_type: str) -> str:
+    return "Qwen/Qwen2.5-7B-Instruct-GPTQ-Int4" if device_type == "cuda" else "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def cache_home() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "cogmill"
+
+
+def variable(option: str) -> str:
+    return f"COGMILL_{option.upper()}"
+
+
+def options_from_environment(flags: Mapping[str, Any] | None = None, weights: str | None = None) -> dict[str, Any]:
+    """`LLM`'s keywords for the commands and the container: flags, then variables, then what the folders hold."""
+    values: dict[str, Any] = {name: os.environ.get(variable(name)) or None for name in LoadOptions.model_fields}
+    values |= {name: value for name, value in (flags or {}).items() if value is not None}
+    values["model"] = values["model"] or weights or os.environ.get("COG_WEIGHTS") or _only_model(Path("weights"))
+    values["loras"] = _adapters(values["loras"])
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def _entries(folder: Path) -> list[Path]:
+    """What a folder holds, apart from its README and hidden files such as unfinished downloads."""
+    found = sorted(folder.iterdir()) if folder.is_dir() else []
+    return [path for path in found if not path.name.startswith(".") and path.suffix.lower() != ".md"]
+
+
+def _only_model(folder: Path) -> str | None:
+    if (folder / "config.json").exists():
+        return str(folder)
+    entries = _entries(folder)
+    if len(entries) > 1:
+        names = ", ".join(path.name for path in entries)
+        raise InputError(f"{folder}/ holds several models ({names}): choose one with --model or COGMILL_MODEL", "model")
+    return str(entries[0]) if entries else None
+
+
+def _adapters(given: str | None) -> dict[str, str]:
+    folder = Path(given or "loras").expanduser()
+    if given and not folder.is_dir():
+        raise InputError(f"loras={given!r} is not a folder", "loras")
+    if (folder / "adapter_config.json").exists():
+        return {folder.resolve().name: str(folder)}
+    adapters: dict[str, str] = {}
+    for path in _entries(folder):
+        name = path.name if path.is_dir() else path.stem
+        if name in adapters:
+            raise InputError(f"{adapters[name]} and {path} would both be the adapter {name!r}: rename one", "loras")
+        adapters[name] = str(path)
+    return adapters

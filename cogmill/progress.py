@@ -1,0 +1,37 @@
+"""Progress on stderr: a live bar on a terminal, and an occasional log line elsewhere."""
+
+import logging
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import DownloadColumn, MofNCompleteColumn, Progress
+
+log = logging.getLogger(__name__)
+_LOG_EVERY = 5.0  # seconds
+
+
+@contextmanager
+def progress(
+    title: str, total: int | None, *, show: bool = True, in_bytes: bool = False
+) -> Iterator[Callable[[int], None]]:
+    """Yields a function that takes the amount done since it was last called."""
+    if show and sys.stderr.isatty():
+        columns = (*Progress.get_default_columns(), DownloadColumn() if in_bytes else MofNCompleteColumn())
+        with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
+            task = bar.add_task(title, total=total)
+            yield lambda amount: bar.advance(task, amount)
+        return
+
+    done, logged = 0, time.monotonic()
+
+    def advance(amount: int) -> None:
+        nonlocal done, logged
+        done += amount
+        if show and time.monotonic() - logged > _LOG_EVERY:
+            logged = time.monotonic()
+            log.info("%s: %s%s", title, f"{done:,}", f" of {total:,}" if total else "")
+
+    yield advance

@@ -1,0 +1,39 @@
+"""The base of validated settings."""
+
+import difflib
+from collections.abc import Mapping
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, field_validator
+
+from cogmill.errors import InputError, brief, first_fault
+
+
+class Settings(BaseModel):
+    """A frozen record whose faults become `InputError`s. Numbers may arrive as text, as flags and CSV cells do."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any]) -> Self:
+        for name in values:
+            if name not in cls.model_fields:
+                raise unknown_name(name, list(cls.model_fields))
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            field, message = first_fault(error)
+            raise InputError(message, field) from None
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _no_flags_as_numbers(cls, value: Any, info: ValidationInfo) -> Any:
+        if isinstance(value, bool) and cls.model_fields[str(info.field_name)].annotation is not bool:
+            raise ValueError("should not be true or false")
+        return value
+
+
+def unknown_name(name: object, known: list[str]) -> InputError:
+    close = difflib.get_close_matches(str(name)[:100], known, n=1)
+    hint = f"did you mean {close[0]!r}?" if close else f"the names are {', '.join(known)}"
+    return InputError(f"{brief(name)} is not a known name; {hint}", str(name)[:100])

@@ -1,0 +1,94 @@
+"""What a caller gets back."""
+
+import time
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias
+
+FinishReason: TypeAlias = Literal["stop", "length"]
+
+
+@dataclass(frozen=True, slots=True)
+class TokenLogprob:
+    """A token and its log-probability under the model, before penalties, bias and temperature."""
+
+    id: int
+    piece: bytes  # may be part of a character
+    logprob: float | None  # the first token of a prompt has none
+    offset: int = 0  # where the token starts in the text, in characters
+    top: tuple["TokenLogprob", ...] = ()  # the likeliest tokens at this position, best first
+
+    @property
+    def text(self) -> str:
+        """The token as text. Part of a character is spelt out as in OpenAI's API: `bytes:\\xf0\\x9f`."""
+        try:
+            return self.piece.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in self.piece)
+
+
+@dataclass(frozen=True, slots=True)
+class Chunk:
+    """New text, never empty, with the tokens drawn since the last chunk."""
+
+    text: str
+    token_ids: list[int]
+    logprobs: list[TokenLogprob] | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Completion:
+    """A whole answer. With `echo`, the text, token ids and log-probabilities begin with the prompt's."""
+
+    text: str
+    token_ids: list[int]  # includes the end token, or the tokens of the stop string
+    finish_reason: FinishReason
+    seed: int
+    prompt_tokens: int
+    completion_tokens: int
+    logprobs: list[TokenLogprob] | None = None
+    model: str = ""
+
+    def to_openai(self) -> dict[str, Any]:
+        """This answer as an OpenAI `text_completion` object."""
+        return {
+            "id": f"cmpl-{uuid.uuid4().hex}",
+            "object": "text_completion",
+            "created": int(time.time()),
+            "model": self.model,
+            "choices": [openai_choice(0, self.text, self.logprobs, self.finish_reason)],
+            "usage": openai_usage(self.prompt_tokens, self.completion_tokens),
+        }
+
+
+def openai_choice(
+    index: int, text: str, logprobs: Sequence[TokenLogprob] | None, finish_reason: FinishReason | None
+) -> dict[str, Any]:
+    table = None
+    if logprobs is not None:
+        table = {
+            "tokens": [token.text for token in logprobs],
+            "token_logprobs": [token.logprob for token in logprobs],
+            "top_logprobs": [_alternatives(token) for token in logprobs],
+            "text_offset": [token.offset for token in logprobs],
+        }
+    return {"index": index, "text": text, "logprobs": table, "finish_reason": finish_reason}
+
+
+def openai_usage(prompt_tokens: int, completion_tokens: int) -> dict[str, int]:
+    return {
+        "prompt_tokens": prompt_tokens,
+        "completion_tokens": completion_tokens,
+        "total_tokens": prompt_tokens + completion_tokens,
+    }
+
+
+def _alternatives(token: TokenLogprob) -> dict[str, float | None] | None:
+    """The top tokens and the chosen one, by text. Where two read alike, the likelier stands."""
+    if token.logprob is None:
+        return None
+    table: dict[str, float | None] = {}
+    for other in (*token.top, token):
+        table.setdefault(other.text, other.logprob)
+    return table

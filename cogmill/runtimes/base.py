@@ -1,0 +1,26 @@
+"""What `LLM` needs from a runtime."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Protocol
+
+from cogmill.engine.loop import Runner
+from cogmill.text.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Variant:
+    """The base model, or the model with one adapter."""
+
+    index: int  # 0 is the base
+    tokenizer: Tokenizer
+    vocabulary: int  # the width of its logits
+    scalable: bool = True  # whether `lora_scale` can apply
+
+
+class Runtime(Runner, Protocol):
+    description: str
+    variants: Mapping[str | None, Variant]  # by adapter name
+
+    def prefix_kind(self, prompt_length: int) -> int | None:
+        """Prompts may share pages of the cache only if this is equal. None if the runtime has no such pages."""

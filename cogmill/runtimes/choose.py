@@ -1,0 +1,89 @@
+"""The choice of runtime, from what the files hold, and what each runtime refuses."""
+
+import importlib
+import importlib.util
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from cogmill.errors import InputError, ModelError
+from cogmill.formats.config import ARCHITECTURES, architecture_of
+from cogmill.formats.files import read_json
+from cogmill.formats.locate import ModelFiles
+from cogmill.options import LoadOptions
+from cogmill.runtimes.base import Runtime
+
+_TENSOR_FILES = ("safetensors", "pickle")
+_ROPE = ("rope_scale", "rope_alpha")
+
+
+@dataclass(frozen=True)
+class _Entry:
+    class_name: str
+    reads: tuple[str, ...]
+    takes: tuple[str, ...]  # of the options that only some runtimes have
+    package: str = "torch"
+    install: str = ""
+    needs_cuda: bool = False
+
+
+RUNTIMES = {
+    "native": _Entry("NativeRuntime", _TENSOR_FILES, ("loras", "threads", "cache_tokens", "max_batch", *_ROPE)),
+    "llamacpp": _Entry(
+        "LlamaCppRuntime", ("gguf",), ("loras", "threads", "gpu_layers", *_ROPE),
+        "llama_cpp", "pip install llama-cpp-python",
+    ),
+    "ctransformers": _Entry(
+        "CTransformersRuntime", ("ggml", "gguf"), ("threads", "gpu_layers", "model_type"),
+        "ctransformers", "pip install ctransformers==0.2.27",
+    ),
+    "exllamav2": _Entry(
+        "ExLlamaV2Runtime", ("safetensors",), ("loras", "gpu_split", *_ROPE),
+        "exllamav2", "pip install exllamav2==0.3.2 setuptools", needs_cuda=True,
+    ),
+    "exllama": _Entry(
+        "ExLlamaRuntime", ("safetensors",), ("loras", "gpu_split", *_ROPE),
+        "exllama", "pip install ninja setuptools && pip install --no-deps exllama==0.1.0", needs_cuda=True,
+    ),
+}  # fmt: skip
+
+
+def choose(files: ModelFiles, options: LoadOptions, device: torch.device) -> str:
+    """The runtime's name, once it is known to take these files and options. It need not be installed."""
+    name = _automatic(files, options, device) if options.runtime == "auto" else options.runtime
+    entry = RUNTIMES[name]
+    if files.kind not in entry.reads:
+        able = " or ".join(other for other in RUNTIMES if files.kind in RUNTIMES[other].reads)
+        raise ModelError(f"{files.weights[0]} is a {files.kind} file, which runtime={name!r} cannot read; {able} can")
+    for option in sorted({option for other in RUNTIMES.values() for option in other.takes} - set(entry.takes)):
+        value = getattr(options, option)
+        if value != LoadOptions.model_fields[option].default and (option, value) != ("max_batch", 1):
+            able = ", ".join(other for other in RUNTIMES if option in RUNTIMES[other].takes)
+            raise InputError(f"the {name} runtime does not take {option}={value!r}; these do: {able}", option)
+    if entry.needs_cuda and device.type != "cuda":
+        raise ModelError(f"the {name} runtime needs a CUDA device, and this one is {device}")
+    return name
+
+
+def missing_library(name: str) -> str | None:
+    entry = RUNTIMES[name]
+    if importlib.util.find_spec(entry.package) is None:
+        return f"the {name} runtime is not installed. Run: {entry.install}"
+    return None
+
+
+def load(name: str, files: ModelFiles, loras: Mapping[str, Path], options: LoadOptions, device: torch.device) -> Runtime:
+    if message := missing_library(name):
+        raise ModelError(message)
+    module = importlib.import_module(f"cogmill.runtimes.{name}")
+    runtime: Runtime = getattr(module, RUNTIMES[name].class_name)(files, loras, options, device)
+    return runtime
+
+
+def _automatic(files: ModelFiles, options: LoadOptions, device: torch.device) -> str:
+    if files.kind not in _TENSOR_FILES:
+        return "llamacpp" if files.kind == "gguf" else "ctransformers"
+    known = architecture_of(read_json(files.folder / "config.json")) in ARCHITECTURES
+    return "exllamav2" if device.type == "cuda" and (options.gpu_split or not known) else "native"

@@ -1,0 +1,165 @@
+"""One answer on its way: the engine's tokens become text on the reader's own thread, off the engine's critical path."""
+
+import codecs
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from queue import Empty
+from typing import Self
+
+from cogmill.engine.job import Drawn, Event, Job, PromptScores, Score
+from cogmill.engine.loop import Engine
+from cogmill.errors import EngineError
+from cogmill.result import Chunk, Completion, FinishReason, TokenLogprob
+from cogmill.text.decoder import Decoder
+from cogmill.text.stops import StopMatcher
+from cogmill.text.tokenizer import Tokenizer
+
+_PATIENCE = 5.0  # seconds between a waiting reader's looks at the engine's health
+
+
+@dataclass(frozen=True)
+class Source:
+    """What a stream needs to know besides its job."""
+
+    model: str
+    tokenizer: Tokenizer
+    prompt_text: str  # for `echo`
+    healed_bytes: int  # the start of the first token that was already in the prompt
+    owner: object  # kept alive, so that `LLM(...).stream(...)` does not lose its engine
+
+
+class Stream:
+    """An iterator of `Chunk`s. Closing it, or dropping it, cancels the request. One thread at a time may read it."""
+
+    def __init__(self, engine: Engine, job: Job, source: Source) -> None:
+        self._engine, self._job, self._source, self._params = engine, job, source, job.sampling.params
+        self._decoder = Decoder(source.tokenizer, source.healed_bytes)
+        self._stops = StopMatcher(self._params.stop)
+        self._prompt_scores: list[Score] = []
+        self._texts: list[str] = []
+        self._ids: list[int] = []
+        self._logprobs: list[TokenLogprob] = []
+        self._sent_texts = self._sent_ids = self._characters = 0
+        self.seed, self.prompt_tokens, self.completion_tokens = job.sampling.seed, job.prompt_length, 0
+        self.done = False  # no more chunks will come
+        self.completion: Completion | None = None  # set when the answer has ended; never, if it was cancelled
+        engine.submit(job)
+        self._cancel: Callable[[], object] = weakref.finalize(self, engine.cancel, job)
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Chunk:
+        while not self.done:
+            self._receive(None)
+            if chunk := self._unsent():
+                return chunk
+        raise StopIteration
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def read(self, timeout: float = 0) -> Chunk | None:
+        """All the text that is ready, as one chunk. Waits up to `timeout` seconds for a token if there is none."""
+        while not self.done and self._receive(timeout):
+            timeout = 0
+        return self._unsent()
+
+    def result(self) -> Completion:
+        """Wait for the whole answer."""
+        while not self.done:
+            self._receive(None)
+        if self.completion is None:
+            raise EngineError("the request was cancelled or had failed")
+        return self.completion
+
+    def close(self) -> None:
+        """May be called from any thread."""
+        self.done = True
+        self._cancel()
+        self._job.events.put(None)
+
+    def _receive(self, timeout: float | None) -> bool:
+        """Take one event, and say whether there was one."""
+        try:
+            event = self._job.events.get(timeout != 0, timeout or _PATIENCE)
+        except Empty:
+            return not self._engine.healthy and not self._job.events.empty()
+        except BaseException:  # Ctrl-C
+            self.close()
+            raise
+        self._handle(event)
+        return True
+
+    def _handle(self, event: Event | None) -> None:
+        if isinstance(event, Drawn):
+            if self._params.echo and not self._ids:
+                self._echo()
+            if self._params.max_new_tokens:
+                self._add(event)
+            else:
+                self._finish("length")
+        elif isinstance(event, PromptScores):
+            self._prompt_scores[event.start - 1 :] = event.scores
+        elif isinstance(event, EngineError):
+            self.close()
+            raise event
+
+    def _add(self, drawn: Drawn) -> None:
+        self.completion_tokens += 1
+        self._ids.append(drawn.token)
+        if drawn.score is not None:
+            self._logprobs.append(self._logprob(drawn.token, drawn.score, self._characters))
+        text = "" if drawn.finish == "stop" else self._decoder.push(drawn.token)
+        self._characters += len(text)
+        self._texts.append(self._stops.push(text, armed=self.completion_tokens > self._params.min_new_tokens))
+        if self._stops.stopped:
+            self._finish("stop")
+        elif drawn.finish:
+            self._texts.append(self._stops.flush())
+            self._finish(drawn.finish)
+
+    def _echo(self) -> None:
+        text, tokenizer = self._source.prompt_text, self._source.tokenizer
+        self._ids += self._job.tokens[: self.prompt_tokens]
+        self._texts.append(text)
+        self._characters = len(text)
+        if self._params.logprobs is None:
+            return
+        utf8, offset = codecs.getincrementaldecoder("utf-8")(errors="replace"), 0
+        for token, score in zip(self._ids, [None, *self._prompt_scores], strict=True):
+            self._logprobs.append(self._logprob(token, score, offset))
+            spelt = utf8.decode(tokenizer.piece(token))
+            # The tokenizer may have added BOS or a space that the text does not have.
+            offset += next((len(part) for part in (spelt, spelt[1:]) if text.startswith(part, offset)), 0)
+
+    def _logprob(self, token: int, score: Score | None, offset: int) -> TokenLogprob:
+        piece = self._source.tokenizer.piece
+        if score is None:
+            return TokenLogprob(token, piece(token), None, offset)
+        top = tuple(TokenLogprob(other, piece(other), logprob, offset) for other, logprob in score.top)
+        return TokenLogprob(token, piece(token), score.logprob, offset, top)
+
+    def _finish(self, reason: FinishReason) -> None:
+        self.completion = Completion(
+            text="".join(self._texts),
+            token_ids=self._ids,
+            finish_reason=reason,
+            seed=self.seed,
+            prompt_tokens=self.prompt_tokens,
+            completion_tokens=self.completion_tokens,
+            logprobs=None if self._params.logprobs is None else self._logprobs,
+            model=self._source.model,
+        )
+        self.close()
+
+    def _unsent(self) -> Chunk | None:
+        text, self._sent_texts = "".join(self._texts[self._sent_texts :]), len(self._texts)
+        if not text:
+            return None
+        start, self._sent_ids = self._sent_ids, len(self._ids)
+        return Chunk(text, self._ids[start:], None if self._params.logprobs is None else self._logprobs[start:])

@@ -1,0 +1,78 @@
+"""The process in which chat templates run: one JSON request a line in, one reply a line out.
+
+Jinja's sandbox keeps a template away from Python's objects, but not from time and memory: `'a'.center(10**10)` and
+nested loops pass it. Limits on a process cover every such case. It is run as a script and imports nothing of cogmill.
+"""
+
+import contextlib
+import json
+import resource
+import signal
+import sys
+from datetime import datetime
+from functools import lru_cache
+from typing import Any, NoReturn
+
+from jinja2 import Template, TemplateError, nodes
+from jinja2.ext import Extension
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+CPU_SECONDS = 3
+MEMORY_BYTES = 2**30
+
+
+class _Generation(Extension):
+    """transformers' `{% generation %}` block, which only marks text for training."""
+
+    tags = {"generation"}  # noqa: RUF012 - Jinja's own declaration
+
+    def parse(self, parser: Parser) -> list[nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise TemplateError(message)
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)  # Jinja's own filter escapes for HTML
+
+
+@lru_cache(maxsize=32)
+def _compiled(source: str) -> Template:
+    extensions: list[Any] = ["jinja2.ext.loopcontrols", _Generation]
+    environment = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
+    environment.filters["tojson"] = _to_json
+    environment.globals.update(raise_exception=_refuse, strftime_now=lambda form: datetime.now().strftime(form))
+    return environment.from_string(source)
+
+
+def _render(source: str, variables: dict[str, Any], limit: int) -> str:
+    parts, length = [], 0
+    for part in _compiled(source).generate(variables):
+        parts.append(part)
+        if (length := length + len(part)) > limit:
+            _refuse(f"its output passed the limit of {limit:,} characters")
+    return "".join(parts)
+
+
+def main() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent; this process ends when its input does
+    with contextlib.suppress(ValueError, OSError):  # macOS has no such limit, and a lower one may be in force
+        resource.setrlimit(resource.RLIMIT_AS, (MEMORY_BYTES, MEMORY_BYTES))
+    for line in sys.stdin.buffer:
+        signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)  # its signal ends the process, even inside C code
+        try:
+            reply = {"text": _render(**json.loads(line))}
+        except MemoryError:
+            reply = {"error": f"it needed more than {MEMORY_BYTES // 2**20} MiB"}
+        except Exception as error:
+            reply = {"error": str(error)[:500]}
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        print(json.dumps(reply), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,38 @@
+import os
+
+import pytest
+import torch
+from hypothesis import settings
+
+CUDA = torch.cuda.is_available()
+if not CUDA:
+    os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined, so before any is imported
+for name in [name for name in os.environ if name.startswith("COGMILL_") or name == "COG_WEIGHTS"]:
+    del os.environ[name]
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not CUDA:
+        pytest.skip("needs a CUDA card")
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def llm():
+    """The act-order GPTQ pocket model with both adapters, on the CPU. Tests that share it leave it idle."""
+    from support import pocket
+
+    with pocket.load("gptq-4bit") as loaded:
+        yield loaded

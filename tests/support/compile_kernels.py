@@ -1,0 +1,120 @@
+"""Compile every kernel for a card that is not here, and print what each one needs as JSON.
+
+The kernels are those that real steps launch, with the arguments that they get there. Run as a script, because Triton
+chooses between its compiler and its interpreter when it is imported.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
+
+from bench.synthetic import Shape, gptq_matrix, write_adapter, write_model
+from cogmill.engine.job import Job
+from cogmill.engine.model import Model
+from cogmill.engine.rope import Rope
+from cogmill.engine.runner import ModelRunner
+from cogmill.engine.scheduler import Capacity, Scheduler
+from cogmill.formats.checkpoint import Checkpoint
+from cogmill.formats.peft import Adapter
+from cogmill.kernels import card
+from cogmill.kernels.backend import triton_backend
+from cogmill.request import Params
+from cogmill.sampling import Sampling
+from support.pocket import edit_json, edit_tensors
+
+CARDS = {
+    80: card.Card(108, 163 * 1024, 80),  # A100
+    86: card.Card(82, 99 * 1024, 86),  # RTX 3090
+    89: card.Card(142, 99 * 1024, 89),  # L40S
+    90: card.Card(132, 227 * 1024, 90),  # H100
+}
+SHAPE = Shape(hidden=512, inner=1024, layers=1, heads=4, kv_heads=1, vocabulary=4096)
+
+
+class Driver:
+    def __init__(self, capability):
+        self.get_current_target = lambda: GPUTarget("cuda", capability, 32)
+        self.get_current_device = lambda: 0
+        self.get_current_stream = lambda device: 0
+
+
+def run_steps(folder, adapter, prompts):
+    checkpoint, cpu = Checkpoint(folder, [folder / "model.safetensors"]), torch.device("cpu")
+    config, capacity = checkpoint.config, Capacity(1024, 32, 64, 2048, 2048)
+    adapters = [Adapter(adapter, checkpoint.shapes, config.norms())] if adapter else []
+    model = Model(checkpoint, adapters, triton_backend(cpu, checkpoint.stored_dtype), lambda _: None)
+    runner = ModelRunner(model, Rope(config.rope, config.head_dim, 1024, None, None, cpu), capacity, adapters=bool(adapter))
+    for lengths in prompts:
+        scheduler = Scheduler(capacity)
+        for length in lengths:
+            sampling = Sampling(Params(), 0, (), SHAPE.vocabulary)
+            scheduler.add(Job(tokens=[5] * length, limit=1024, sampling=sampling, adapter=len(adapters), vocabulary=4096))
+        for _ in range(2):
+            runner.launch(scheduler.next())
+
+
+def rare_options(tensors):
+    """Qwen3's norms, a bias, and GPTQ's other widths."""
+    prefix = "model.layers.0.self_attn"
+    for name, outputs, bits, group in [("q", 512, 2, 64), ("k", 128, 3, 128), ("v", 128, 8, 32)]:
+        parts = gptq_matrix(512, outputs, bits, group, None)
+        tensors |= {f"{prefix}.{name}_proj.{suffix}": tensor for suffix, tensor in parts.items()}
+    tensors |= {f"{prefix}.{name}": torch.rand(128) for name in ("q_norm.weight", "k_norm.weight", "k_proj.bias")}
+
+
+def dora_and_norm(tensors):
+    for name in [name for name in tensors if "lora_B" in name]:
+        tensors[name.replace("lora_B.weight", "lora_magnitude_vector")] = torch.rand(len(tensors[name]))
+    tensors["base_model.model.model.norm.weight"] = torch.rand(512)
+
+
+def describe(kernel, scratch):
+    (scratch / "kernel.cubin").write_bytes(kernel.asm["cubin"])
+    dump = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", scratch / "kernel.cubin"]
+    usage = subprocess.run(dump, capture_output=True, text=True, check=True).stdout
+    return {
+        "name": kernel.name,
+        "shared": kernel.metadata.shared,
+        "registers": int(re.search(r"REG:(\d+)", usage)[1]),
+        "stack": int(re.search(r"STACK:(\d+)", usage)[1]),
+        "k_widths": sorted(set(re.findall(r"kWidth = (\d+)", kernel.asm["ttgir"]))),
+        "prefetches": "cp.async" in kernel.asm["ptx"],
+        "waits": "griddepcontrol.wait" in kernel.asm["ptx"],
+        "float_atomics": bool(re.search(r"\b(atom|red)\.[\w.]*\.b?f(16|32)", kernel.asm["ptx"])),
+    }
+
+
+def compile_all(capability, scratch):
+    card.HOST, kernels, run = CARDS[capability], {}, JITFunction.run
+    triton.runtime.driver.set_active(Driver(capability))
+
+    def compile_only(self, *args, grid, warmup, **kwargs):
+        kernel = run(self, *args, grid=grid, warmup=True, **kwargs)
+        kernels[kernel.hash] = kernel
+
+    JITFunction.run = compile_only
+    gptq = write_model(scratch / "gptq", SHAPE, "gptq")
+    run_steps(gptq, write_adapter(scratch / "lora", gptq, 64), [[64], [13] * 32, [192]])
+    run_steps(write_model(scratch / "exl2", SHAPE, "exl2"), None, [[400]])
+    run_steps(write_model(scratch / "bf16", SHAPE, "bfloat16"), None, [[400]])
+
+    edit_tensors(gptq, rare_options)
+    edit_json(gptq / "config.json", architectures=["Qwen3ForCausalLM"], use_sliding_window=True, sliding_window=99, max_window_layers=0)
+    edit_tensors(scratch / "lora", dora_and_norm)
+    edit_json(scratch / "lora/adapter_config.json", use_dora=True)
+    run_steps(gptq, scratch / "lora", [[64]])
+    return list(kernels.values())
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder, torch.inference_mode():
+        kernels = [describe(kernel, Path(folder)) for kernel in compile_all(int(sys.argv[1]), Path(folder))]
+    print(json.dumps({"limit": card.HOST.shared_memory, "kernels": kernels}))

@@ -1,0 +1,67 @@
+"""The pocket model: see tests/fixtures/README.md."""
+
+import json
+import shutil
+import time
+from pathlib import Path
+
+from safetensors.torch import load_file, save_file
+
+from cogmill import LLM
+
+ROOT = Path(__file__).parents[2]
+FIXTURES = ROOT / "tests/fixtures"
+POCKET = FIXTURES / "pocket"
+MODELS = ["fp16", "gptq-4bit", "exl2-2.8bpw", "exl2-6.5bpw"]
+LORAS = {name: POCKET / name for name in ("lora-pirate", "lora-robot")}
+ANSWERS = json.loads((POCKET / "answers.json").read_text())
+GREEDY = {"temperature": 0, "repetition_penalty": 1}
+
+
+def ask(question):
+    return f"USER: {question}\nASSISTANT:"
+
+
+HELLO, STORY, LIST = ask("Hello, who are you?"), ask("Tell me a story."), ask("Write a list.")
+
+
+def load(model, **options):
+    return LLM(POCKET / model, **{"loras": LORAS, "device": "cpu", **options})
+
+
+def expected(model, lora=None):
+    """Token ids, and the logits that transformers and PEFT give for them."""
+    tensors = load_file(POCKET / "expected" / f"{model}.safetensors")
+    return tensors["input_ids"].flatten().tolist(), tensors[f"logits.{lora}" if lora else "logits"].view(-1, 640)
+
+
+def error(got, want):
+    """The relative norm of the difference. NaN compares false with any bound."""
+    return float((got.float().cpu() - want.float().cpu()).norm() / want.float().norm().cpu())
+
+
+def copy(name, folder):
+    return Path(shutil.copytree(POCKET / name, folder / name))
+
+
+def edit_json(path, drop=(), **changes):
+    content = json.loads(path.read_text()) | changes
+    path.write_text(json.dumps({key: value for key, value in content.items() if key not in drop}))
+
+
+def edit_tensors(folder, change):
+    """`change` alters the dict in place, or returns another."""
+    (path,) = folder.glob("*.safetensors")
+    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    save_file({name: tensor.contiguous() for name, tensor in (change(tensors) or tensors).items()}, path)
+
+
+def eventually(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.01)
+
+
+def assert_idle(llm):
+    eventually(lambda: (llm.stats.waiting, llm.stats.running, llm.stats.pages_in_use) == (0, 0, 0))
