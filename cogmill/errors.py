@@ -17,6 +17,10 @@ class InputError(CogmillError, ValueError):
         self.param = param
 
 
+class ContextLengthError(InputError):
+    """The prompt does not fit in the context."""
+
+
 class CacheMissError(InputError):
     """`cache_only` was on, and the cache lacks some answers."""
 

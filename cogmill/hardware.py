@@ -1,5 +1,7 @@
 """What this machine offers, as a container sees it."""
 
+import contextlib
+import ctypes
 import math
 import os
 from pathlib import Path
@@ -28,6 +30,15 @@ def cpu_threads(cgroup: Path = CGROUP) -> int:
         cores = min(cores, len(os.sched_getaffinity(0)))
     quota = _numbers(cgroup / "cpu.max") or _numbers(cgroup / "cpu/cpu.cfs_quota_us", cgroup / "cpu/cpu.cfs_period_us")
     return max(1, min(cores, math.floor(quota[0] / quota[1]))) if quota else cores
+
+
+def release_threads() -> None:
+    """Dismiss the OpenMP workers of the calling thread, which get a new team when they next need one.
+
+    With more workers alive than cores, OpenMP lets them sleep between operations, which halves the speed of decoding.
+    """
+    with contextlib.suppress(AttributeError, OSError):  # not GNU OpenMP
+        ctypes.CDLL(None).omp_pause_resource_all(1)
 
 
 def free_memory(device: torch.device, cgroup: Path = CGROUP) -> int:

@@ -10,7 +10,8 @@ BIAS_ENTRIES = 4096
 TOP_LOGPROBS = 20
 ANSWERS = 128
 WAITING_REQUESTS = 4096
-BODY_BYTES = 16 * 2**20
+QUEUE_DEFAULT = 1024  # of the OpenAI server
+BODY_BYTES = 32 * 2**20  # JSON can spell a byte of the prompt in six
 
 
 def check(count: int, limit: int, what: str, param: str) -> None:

@@ -17,7 +17,7 @@ from cogmill import hardware
 from cogmill.batch.run import Row, run_batch
 from cogmill.engine.job import Drawn, Job, PromptLogits
 from cogmill.engine.loop import Engine, Stats
-from cogmill.errors import EngineError, InputError, brief
+from cogmill.errors import ContextLengthError, EngineError, InputError, brief
 from cogmill.formats.locate import locate_adapters, locate_model
 from cogmill.options import LoadOptions, default_model
 from cogmill.request import Params, Prompt
@@ -50,6 +50,7 @@ class LLM:
         self._runtime = choose.load(self.runtime, self.files, self.loras, self.options, self.device)
         self.context_length, self.max_batch = self._runtime.capacity.context, self._runtime.capacity.max_batch
 
+        hardware.release_threads()  # from here on, the arithmetic runs on the engine's thread
         self._engine, sandbox = Engine(self._runtime), Sandbox()
         self._close = weakref.finalize(self, _release, self._engine, sandbox)
         tokenizers = {variant.tokenizer for variant in self._runtime.variants.values()}
@@ -67,8 +68,11 @@ class LLM:
         """Starts at once. Bad input raises here, before any output."""
         return self.submit(prompt, Params.parse(params))
 
-    def submit(self, prompt: Prompt, params: Params, notify: Callable[[], object] | None = None) -> Stream:
-        """`stream` for servers. `notify` runs on the engine's thread when there is more to `read`, and must be quick."""
+    def submit(self, prompt: Prompt, params: Params, notify: Callable[[bool], object] | None = None) -> Stream:
+        """`stream` for servers. `notify` is called when there is more to `read`, and told whether that is the last.
+
+        It runs on the engine's thread, so it must be quick and must not raise.
+        """
         job, source = self._prepare(prompt, params)
         job.notify = notify
         return Stream(self._engine, job, source)
@@ -198,7 +202,7 @@ class LLM:
         if tokens == 0:
             raise InputError("the prompt has no tokens, so there is nothing to continue", "prompt")
         if tokens + room > self.context_length:
-            raise InputError(
+            raise ContextLengthError(
                 f"the prompt has {tokens} tokens, and the context holds {self.context_length} with the answer. "
                 "Shorten it, or load the model with a larger max_seq_len",
                 "prompt",

@@ -35,3 +35,18 @@ def progress(
             log.info("%s: %s%s", title, f"{done:,}", f" of {total:,}" if total else "")
 
     yield advance
+
+
+class _Stderr(logging.Handler):
+    """Looks the stream up each time, because Cog and the progress bar both replace it."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "" if record.levelno < logging.WARNING else f"{record.levelname.lower()}: "
+        print(prefix + self.format(record), file=sys.stderr, flush=True)
+
+
+def log_to_stderr() -> None:
+    """For the commands and the container. As a library, cogmill leaves logging to its caller."""
+    logger = logging.getLogger("cogmill")
+    logger.handlers, logger.propagate = [_Stderr()], False
+    logger.setLevel(logging.INFO)

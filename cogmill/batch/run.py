@@ -5,7 +5,6 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
-from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Protocol
 
@@ -30,7 +29,7 @@ class Generator(Loaded, Protocol):
 
     def tokenize(self, prompt: Prompt, lora: str | None = None) -> list[int]: ...
 
-    def submit(self, prompt: Prompt, params: Params, notify: Callable[[], object] | None = None) -> Stream: ...
+    def submit(self, prompt: Prompt, params: Params, notify: Callable[[bool], object] | None = None) -> Stream: ...
 
 
 @dataclass(frozen=True)
@@ -138,9 +137,13 @@ class _Window:
         return not self._missing
 
     def _submit(self, answer: Answer, params: Params) -> None:
+        def notify(last: bool) -> None:
+            if last or params.stop:  # a stop string is found only by reading
+                self._ready.put(answer)
+
         while True:
             try:
-                self._streams[answer] = self._llm.submit(answer.row.prompt, params, partial(self._ready.put, answer))
+                self._streams[answer] = self._llm.submit(answer.row.prompt, params, notify)
             except InputError as error:
                 self._settle(answer, error)
             except BusyError:  # other callers fill the queue

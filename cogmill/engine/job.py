@@ -45,11 +45,11 @@ class Job(Sequence):
     adapter: int = 0  # 0 is the base model
     vocabulary: int  # the width of its logits
     prompt_output: Literal["scores", "logits"] | None = None
-    events: SimpleQueue[Event | None] = field(default_factory=SimpleQueue)  # unbounded, so no reader can stall a step
-    notify: Callable[[], object] | None = None  # called on the engine's thread after each event
+    # Unbounded, so that no reader can stall a step. None wakes the reader of a cancelled job.
+    events: SimpleQueue[Event | None] = field(default_factory=SimpleQueue)
+    notify: Callable[[bool], object] | None = None  # called after each event, with whether it was the last
 
-    def send(self, event: Event | None) -> None:
-        """None tells a reader that the job was cancelled."""
+    def send(self, event: Event) -> None:
         self.events.put(event)
         if self.notify is not None:
-            self.notify()
+            self.notify(self.ended or isinstance(event, EngineError))

@@ -6,11 +6,13 @@ The `gguf` package makes an array of every token in the vocabulary, which takes 
 import math
 import mmap
 import struct
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from cogmill.errors import ModelError
+from cogmill.formats.files import kind_of
 
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _LIST = 8, 9
@@ -29,10 +31,53 @@ class GgufHeader:
     def weights(self) -> int:
         return sum(math.prod(shape) for shape in self.shapes.values())
 
-    def number(self, key: str) -> int | None:
+    @property
+    def chat_template(self) -> str | None:
+        template = self.metadata.get("tokenizer.chat_template")
+        return template if isinstance(template, str) else None
+
+    @property
+    def head_size(self) -> int:
+        heads = self.number("attention.head_count") or 1
+        return self.number("attention.key_length") or (self.number("embedding_length") or 128 * heads) // heads
+
+    @property
+    def bytes_per_token(self) -> int:
+        """Of a float16 KV cache."""
+        heads = self.number("attention.head_count_kv") or self.number("attention.head_count") or 1
+        return max(1, (self.number("block_count") or 1) * heads * self.head_size * 4)
+
+    def setting(self, key: str) -> Any:
         """One of the architecture's own settings, such as `context_length`."""
-        value = self.metadata.get(f"{self.architecture}.{key}")
-        return value if isinstance(value, int) and value > 0 else None
+        return self.metadata.get(f"{self.architecture}.{key}")
+
+    def number(self, key: str) -> int | None:
+        return value if isinstance(value := self.setting(key), int) and value > 0 else None
+
+
+def read_model(shards: Sequence[Path]) -> GgufHeader:
+    headers = [read_header(shard) for shard in shards]
+    if headers[0].metadata.get("general.type") == "adapter":
+        raise ModelError(f"{shards[0]} is an adapter, not a model: pass it in loras, with its base as the model")
+    return GgufHeader(headers[0].metadata, {name: shape for header in headers for name, shape in header.shapes.items()})
+
+
+def check_adapter(path: Path, base: GgufHeader) -> None:
+    if path.is_dir() or kind_of(path) != "gguf":
+        raise ModelError(f"{path} is not a GGUF adapter: convert it with llama.cpp's convert_lora_to_gguf.py")
+    header = read_header(path)
+    if header.metadata.get("adapter.type") != "lora" or header.architecture != base.architecture or not header.shapes:
+        raise ModelError(f"{path} is not a LoRA adapter for the {base.architecture} architecture")
+    for name, shape in header.shapes.items():
+        target, _, half = name.rpartition(".")
+        if half not in ("lora_a", "lora_b") or target not in base.shapes:
+            raise ModelError(f"{path}: {name} belongs to no matrix of this model that an adapter can change")
+        axis, wanted = ("lora_a", "lora_b").index(half), base.shapes[target]
+        if target != "token_embd.weight" and shape[axis : axis + 1] != wanted[axis : axis + 1]:  # that one is transposed
+            raise ModelError(
+                f"{path}: {name} has the shape {list(shape)}, and the model's {target} has {list(wanted)}. "
+                "Was the adapter trained on another base?"
+            )
 
 
 def read_header(path: Path) -> GgufHeader:

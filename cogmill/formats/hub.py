@@ -5,11 +5,13 @@ import re
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
 import huggingface_hub as hf
 from huggingface_hub import constants, errors
+from huggingface_hub.utils import build_hf_headers
 
 from cogmill.errors import ModelError
 from cogmill.formats.peft import WEIGHT_FILES
@@ -20,6 +22,7 @@ T = TypeVar("T")
 
 _ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(@\S+)?")
 _SMALL_FILES = ["*.json", "tokenizer.model", "chat_template.jinja"]
+_HEADER_BYTES = 32 * 2**20  # a GGUF header holds the vocabulary
 _PAUSES = (1, 3)  # seconds before each further try; the library itself resumes a file when a connection drops
 
 
@@ -47,6 +50,40 @@ class Repository:
         folder, names = self.listing()
         shards = only_set(weight_sets(folder, names, model_file), self.name)
         return self._fetch(shards), shards
+
+    def outline(self, model_file: str | None, scratch: Path) -> list[str]:
+        """Like `model`, into `scratch`, but weights that are not here yet are sparse files holding only the header."""
+        folder, names = self.listing()
+        shards = only_set(weight_sets(folder, names, model_file), self.name)
+        for file in filter(Path.is_file, folder.rglob("*")):
+            (scratch / file.relative_to(folder)).parent.mkdir(parents=True, exist_ok=True)
+            (scratch / file.relative_to(folder)).symlink_to(file)
+        for shard in shards:
+            if self.offline or (folder / shard).exists():
+                continue
+            if not shard.endswith((".safetensors", ".gguf")):
+                raise ModelError(f"{self.name}: {shard} has no header to read by itself; download it first")
+            start, size = self._retried(partial(self._start_of, shard))
+            (scratch / shard).parent.mkdir(parents=True, exist_ok=True)
+            with (scratch / shard).open("wb") as stand_in:
+                stand_in.write(start)
+                stand_in.truncate(size)
+        return shards
+
+    def _start_of(self, name: str) -> tuple[bytes, int]:
+        url, start = hf.hf_hub_url(self.name, name, revision=self.revision), bytearray()
+        size = hf.get_hf_file_metadata(url).size or 0
+        wanted = min(size, _HEADER_BYTES)
+        headers = build_hf_headers() | {"Range": f"bytes=0-{wanted - 1}"}
+        with hf.get_session().stream("GET", url, headers=headers, follow_redirects=True) as reply:
+            reply.raise_for_status()
+            for block in reply.iter_bytes():
+                start += block
+                if name.endswith(".safetensors") and len(start) >= 8:
+                    wanted = min(wanted, 8 + int.from_bytes(start[:8], "little"))
+                if len(start) >= wanted:
+                    break
+        return bytes(start[:wanted]), size
 
     def adapter(self) -> Path:
         _, names = self.listing()

@@ -22,12 +22,14 @@ class ModelFiles:
     kind: FileKind
 
 
-def locate_model(name: str, options: LoadOptions) -> ModelFiles:
+def locate_model(name: str, options: LoadOptions, outline_in: Path | None = None) -> ModelFiles:
+    """With `outline_in`, a model on the Hub is not downloaded: that folder gets its small files and headers."""
     path = Path(name).expanduser()
     if on_hub(name):
         repository = hub.Repository(name, options.revision, options.cache_dir, options.local_files_only)
-        folder, shards = repository.model(options.model_file)
-        return _files(repository.name, folder, shards)
+        if outline_in is not None:
+            return _files(repository.name, outline_in, repository.outline(options.model_file, outline_in))
+        return _files(repository.name, *repository.model(options.model_file))
     if options.revision is not None:
         raise InputError(f"revision={options.revision!r} applies only to a Hub id", "revision")
     if archive.is_url(name):

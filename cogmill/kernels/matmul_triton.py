@@ -13,7 +13,7 @@ from torch import Tensor
 from cogmill.kernels.card import Card, card_of
 from cogmill.kernels.common_triton import row_tile, wait
 from cogmill.kernels.tiles import TILE, Tiles
-from cogmill.kernels.unpack_triton import centred, dequantize, load_block, load_scale, width_of_run
+from cogmill.kernels.unpack_triton import centred, dequantize, lane_masks, load_block, load_scale, width_of_run
 
 DENSE_ROWS = 384  # from here on, unpacking once costs less than unpacking again for every 64 rows
 
@@ -24,6 +24,7 @@ def _add_blocks(
     x: tl.tensor,
     live: tl.tensor,
     words: tl.tensor,
+    LANES: tl.tensor,
     SCALES: tl.tensor,
     STEPS: tl.tensor,
     tile_block: tl.tensor,
@@ -36,7 +37,7 @@ def _add_blocks(
 ) -> tl.tensor:
     """Add a tile's blocks `first` to `last`, all of one width. `words` is where its block 0 would be at that width."""
     for k in range(first, last):
-        low, high = load_block(words + k * (BITS * 1024), BITS)
+        low, high = load_block(words + k * (BITS * 1024), LANES, BITS, PTX)
         if SCALE_SUMS:  # one scale a block: applying it to the block's sums saves a multiplication a weight
             scale, zero = load_scale(SCALES, STEPS, tile_block + k, BITS, UNITS, 0)
             sums = tl.zeros(acc.shape, tl.float32)
@@ -66,6 +67,7 @@ def _store_plane(
 def _packed(
     X: tl.tensor,
     WORDS: tl.tensor,
+    LANES: tl.tensor,
     SCALES: tl.tensor,
     STEPS: tl.tensor,
     RUNS: tl.tensor,
@@ -91,7 +93,7 @@ def _packed(
     if RUNS is None:
         words = WORDS + (tile * blocks).to(tl.int64) * (BITS * 1024)
         wait(PDL)
-        acc = _add_blocks(acc, x, live, words, SCALES, STEPS, tile * blocks, first, last, BITS, UNITS, SCALE_SUMS, PTX)
+        acc = _add_blocks(acc, x, live, words, LANES, SCALES, STEPS, tile * blocks, first, last, BITS, UNITS, SCALE_SUMS, PTX)
     else:
         start, offset = 0, tl.load(RUNS + tile * 8 + 6)
         wait(PDL)
@@ -101,7 +103,7 @@ def _packed(
             if begin < stop:
                 words = WORDS + (offset - start * width_of_run(run)).to(tl.int64) * 1024
                 acc = _add_blocks(
-                    acc, x, live, words, SCALES, STEPS, tile * blocks, begin, stop, width_of_run(run), 1, False, PTX
+                    acc, x, live, words, LANES, SCALES, STEPS, tile * blocks, begin, stop, width_of_run(run), 1, False, PTX
                 )
             start, offset = end, offset + (end - start) * width_of_run(run)
     _store_plane(acc, BIAS, Y, m, tile * 128 + tl.arange(0, 128), rows, columns)
@@ -162,7 +164,7 @@ def multiply(x: Tensor, weight: Tiles | Tensor, bias: Tensor | None, *, prompt: 
     if isinstance(weight, Tiles):
         scale_sums = not prompt and weight.runs is None and weight.units == 1
         _packed[triton.cdiv(rows, height), columns // TILE, splits](
-            x, weight.words, weight.scales, weight.steps, weight.runs, bias, y, rows, columns, blocks, share,
+            x, weight.words, lane_masks(x.device), weight.scales, weight.steps, weight.runs, bias, y, rows, columns, blocks, share,
             weight.bits, weight.units, scale_sums, height, card.ptx, num_warps=4, num_stages=3, **card.launch,
         )  # fmt: skip
         return y

@@ -1,10 +1,7 @@
 """How quantized weights lie in GPU memory.
 
 A matrix is cut into tiles of 128 outputs, and each tile into blocks of 128 inputs, stored one after another. So one
-program reads one contiguous stretch. A block of width b holds a low plane of bits, then a high one if it has any:
-
-    b            2   3   4   5   6   8
-    low, high    2   2+1 4   4+1 4+2 4+4
+program reads one contiguous stretch. A block holds a plane of its codes' low bits, then one of the high bits if there are any.
 
 A plane of p bits is int16 [128 outputs, 8 p words]. Input 32 j + c of the block (slice j, lane c) is in word
 c % (8 p), from bit 4 p * (c // (8 p)) + j p. With p = 4 that is nibble j of word c. Neighbouring lanes are
@@ -27,6 +24,7 @@ from cogmill.formats.exl2 import WIDTHS
 from cogmill.kernels.layout import Aligned
 
 TILE = 128
+PLANES = {2: (2, 0), 3: (2, 1), 4: (4, 0), 5: (4, 1), 6: (4, 2), 8: (4, 4)}  # width → (low, high)
 WORDS_PER_BIT = TILE * TILE // 16  # int16 words in a block, for each bit of its width
 
 
@@ -48,11 +46,6 @@ class Tiles:
     def units(self) -> int:
         """Scale words for each block and output."""
         return self.scales.shape[1] // self.blocks
-
-
-def planes(bits: int) -> tuple[int, int]:
-    low = 4 if bits >= 4 else 2
-    return low, bits - low
 
 
 def pack(parts: Sequence[Aligned]) -> Tiles:
@@ -88,7 +81,7 @@ def pack(parts: Sequence[Aligned]) -> Tiles:
 def _pack_run(codes: Tensor, bits: int) -> Tensor:
     """int16 [tiles, words] from uint8 [blocks * 128, tiles * 128]."""
     blocks, tiles, stored = len(codes) // TILE, codes.shape[1] // TILE, []
-    for width, skip in zip(planes(bits), (0, planes(bits)[0]), strict=True):
+    for width, skip in zip(PLANES[bits], (0, PLANES[bits][0]), strict=True):
         if width:
             lanes = codes.reshape(blocks, 4, 4 // width, 8 * width, tiles, TILE)  # block, slice, c // 8p, word
             plane = torch.zeros(lanes[:, 0, 0].shape, dtype=torch.int16, device=codes.device)
@@ -126,7 +119,7 @@ def _unpack_run(words: Tensor, bits: int) -> Tensor:
     words = words.unflatten(1, (-1, bits * WORDS_PER_BIT))
     lane, j = torch.arange(32, device=words.device), torch.arange(4, device=words.device)[:, None]
     codes = torch.zeros((), dtype=torch.int16, device=words.device)
-    for width, skip in zip(planes(bits), (0, planes(bits)[0]), strict=True):
+    for width, skip in zip(PLANES[bits], (0, PLANES[bits][0]), strict=True):
         if width:
             plane = words[..., skip * WORDS_PER_BIT : (skip + width) * WORDS_PER_BIT].unflatten(2, (TILE, 1, -1))
             shift = ((4 * (lane // (8 * width)) + j) * width).short()

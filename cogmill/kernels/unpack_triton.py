@@ -2,7 +2,12 @@
 
 No conversion instruction is used. A code is spliced into the mantissa of a float16 constant whose last bit, at that
 place, is worth 1, and the constant is subtracted together with the zero point.
+
+Every operand here must be a constant or a loaded tensor. Given a scalar or an `arange`, Triton unpacks in the layout
+of the load and then sends all the weights through shared memory, which costs half as much again.
 """
+
+from functools import cache
 
 import torch
 import triton
@@ -12,12 +17,12 @@ from torch import Tensor
 from cogmill.formats.exl2 import WIDTHS
 from cogmill.kernels.card import card_of
 from cogmill.kernels.common_triton import wait
-from cogmill.kernels.tiles import TILE, Tiles, planes
+from cogmill.kernels.tiles import PLANES, TILE, Tiles
 
 
 @triton.constexpr_function
 def plane_width(bits: int, plane: int) -> int:
-    return planes(bits)[plane]
+    return PLANES[bits][plane]
 
 
 @triton.constexpr_function
@@ -28,7 +33,7 @@ def width_of_run(run: int) -> int:
 @triton.constexpr_function
 def _lift(bits: int, j: int) -> int:
     """The mantissa bit where slice j's code goes: its own place within a byte if it fits there, to save a shift."""
-    place = j * planes(bits)[0] % 8
+    place = j * PLANES[bits][0] % 8
     return place if place + bits <= 10 else 0
 
 
@@ -45,22 +50,42 @@ def _field(word: tl.tensor, SHIFT: tl.constexpr, MASK: tl.constexpr) -> tl.tenso
     return (word >> SHIFT if SHIFT >= 0 else word << -SHIFT) & MASK
 
 
+@triton.constexpr_function
+def _lower_ptx(shift: int) -> str:
+    """`word >> shift` in those of two int16 whose mask is set."""
+    return f"{{.reg .b32 t; shr.u32 t, $1, {shift}; lop3.b32 $0, $2, t, $1, 0xca;}}"
+
+
 @triton.jit
-def _load_plane(block: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
-    """int16 [128 outputs, 32 lanes], with each lane's four fields from bit 0."""
-    n, lane = tl.arange(0, 128)[:, None], tl.arange(0, 32)[None, :]
-    words = tl.load(block + n * (8 * WIDTH) + lane % (8 * WIDTH))
-    if WIDTH < 4:
-        words >>= (lane // (8 * WIDTH) * (4 * WIDTH)).to(tl.int16)
+def _lowered(words: tl.tensor, masks: tl.tensor, SHIFT: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
+    mask = tl.load(masks + tl.arange(0, 32))[None, :]
+    if PTX:
+        words = tl.inline_asm_elementwise(_lower_ptx(SHIFT), "=r,r,r", [words, mask], tl.int16, True, 2)
+    else:
+        words = (words >> SHIFT) & mask | words & ~mask
     return words
 
 
 @triton.jit
-def load_block(block: tl.tensor, BITS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    low = _load_plane(block, plane_width(BITS, 0))
+def _load_plane(block: tl.tensor, LANES: tl.tensor, WIDTH: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
+    """int16 [128 outputs, 32 lanes], with each lane's four fields from bit 0."""
+    n, lane = tl.arange(0, 128)[:, None], tl.arange(0, 32)[None, :]
+    words = tl.load(block + n * (8 * WIDTH) + lane % (8 * WIDTH))
+    if WIDTH <= 2:
+        words = _lowered(words, LANES, 8, PTX)
+    if WIDTH == 1:
+        words = _lowered(words, LANES + 32, 4, PTX)
+    return words
+
+
+@triton.jit
+def load_block(
+    block: tl.tensor, LANES: tl.tensor, BITS: tl.constexpr, PTX: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    low = _load_plane(block, LANES, plane_width(BITS, 0), PTX)
     high = low
     if plane_width(BITS, 1) > 0:
-        high = _load_plane(block + plane_width(BITS, 0) * 1024, plane_width(BITS, 1))
+        high = _load_plane(block + plane_width(BITS, 0) * 1024, LANES, plane_width(BITS, 1), PTX)
     return low, high
 
 
@@ -101,7 +126,7 @@ def load_scale(
         zero = (word >> 16).to(tl.int16).to(tl.float16, bitcast=True)
     else:
         multiple = ((word >> (8 * J)) & 0xFF | 0x6400).to(tl.int16).to(tl.float16, bitcast=True) - 1023.0
-        scale = multiple.to(tl.float16) * tl.load(STEPS + block * 4 + J).to(tl.float16)
+        scale = multiple.to(tl.float16) * tl.load(STEPS + block * 4 + J + n // 128)[:, None].to(tl.float16)
         zero = tl.full((128, 1), 1 << (BITS - 1), tl.float16)
     return scale, zero
 
@@ -109,6 +134,7 @@ def load_scale(
 @triton.jit
 def _write_block(
     words: tl.tensor,
+    LANES: tl.tensor,
     SCALES: tl.tensor,
     STEPS: tl.tensor,
     out: tl.tensor,
@@ -117,7 +143,7 @@ def _write_block(
     UNITS: tl.constexpr,
     PTX: tl.constexpr,
 ) -> None:
-    low, high = load_block(words, BITS)
+    low, high = load_block(words, LANES, BITS, PTX)
     for j in tl.static_range(4):
         scale, zero = load_scale(SCALES, STEPS, block, BITS, UNITS, j)
         tl.store(out + j * 32, centred(low, high, zero, BITS, j, PTX) * scale)
@@ -126,6 +152,7 @@ def _write_block(
 @triton.jit(do_not_specialize=["blocks"])
 def _dequantize(
     WORDS: tl.tensor,
+    LANES: tl.tensor,
     SCALES: tl.tensor,
     STEPS: tl.tensor,
     RUNS: tl.tensor,
@@ -142,22 +169,28 @@ def _dequantize(
     out = OUT + (n[:, None] * blocks + k) * 128 + tl.arange(0, 32)[None, :]
     wait(PDL)
     if RUNS is None:
-        _write_block(WORDS + block.to(tl.int64) * (BITS * 1024), SCALES, STEPS, out, block, BITS, UNITS, PTX)
+        _write_block(WORDS + block.to(tl.int64) * (BITS * 1024), LANES, SCALES, STEPS, out, block, BITS, UNITS, PTX)
     else:
         start, offset = 0, tl.load(RUNS + tile * 8 + 6)
         for run in tl.static_range(6):
             end = tl.load(RUNS + tile * 8 + run)
             if (start <= k) & (k < end):
                 words = WORDS + (offset + (k - start) * width_of_run(run)).to(tl.int64) * 1024
-                _write_block(words, SCALES, STEPS, out, block, width_of_run(run), UNITS, PTX)
+                _write_block(words, LANES, SCALES, STEPS, out, block, width_of_run(run), UNITS, PTX)
             start, offset = end, offset + (end - start) * width_of_run(run)
+
+
+@cache
+def lane_masks(device: torch.device) -> Tensor:
+    """int16 [2, 32]: all ones in the lanes whose fields lie 8 bits further up their word, and in those 4 bits up."""
+    return -(torch.arange(32) >> torch.tensor([[4], [3]]) & 1).to(device, torch.int16)
 
 
 def dequantize(tiles: Tiles) -> Tensor:
     card = card_of(tiles.words.device)
     out = torch.empty(tiles.columns, tiles.blocks * TILE, dtype=torch.float16, device=tiles.words.device)
     _dequantize[tiles.blocks, tiles.columns // TILE](
-        tiles.words, tiles.scales, tiles.steps, tiles.runs, out, tiles.blocks, tiles.bits, tiles.units, card.ptx,
+        tiles.words, lane_masks(out.device), tiles.scales, tiles.steps, tiles.runs, out, tiles.blocks, tiles.bits, tiles.units, card.ptx,
         **card.launch,
     )  # fmt: skip
     return out

@@ -36,7 +36,7 @@ RUNTIMES = {
         "llama_cpp", "pip install llama-cpp-python",
     ),
     "ctransformers": _Entry(
-        "CTransformersRuntime", ("ggml", "gguf"), ("threads", "gpu_layers", "model_type"),
+        "CTransformersRuntime", ("ggml",), ("threads", "gpu_layers", "model_type"),
         "ctransformers", "pip install ctransformers==0.2.27",
     ),
     "exllamav2": _Entry(

@@ -33,7 +33,7 @@ class NativeRuntime:
         checkpoint = Checkpoint(files.folder, files.weights)
         config, tokenizer = checkpoint.config, load_tokenizer(files.folder)
         adapters = [Adapter(path, checkpoint.shapes, config.norms()) for path in loras.values()]
-        tokenizers = [_tokenizer_of(adapter, tokenizer, config.vocabulary, files.folder) for adapter in adapters]
+        tokenizers = [adapter_tokenizer(adapter, tokenizer, config.vocabulary, files.folder) for adapter in adapters]
         backend = backend_for(device, checkpoint.stored_dtype)
         self._device, self._threads = device, options.threads or hardware.cpu_threads()
         torch.set_num_threads(self._threads)
@@ -77,7 +77,7 @@ class NativeRuntime:
         del self._runner
 
 
-def _tokenizer_of(adapter: Adapter, base: Tokenizer, vocabulary: int, model_folder: Path) -> Tokenizer:
+def adapter_tokenizer(adapter: Adapter, base: Tokenizer, vocabulary: int, model_folder: Path) -> Tokenizer:
     """An adapter that trained new tokens comes with the tokenizer that knows them."""
     if adapter.saves_tokens and has_tokenizer(adapter.folder):
         own = load_tokenizer(adapter.folder, model_folder)

@@ -24,6 +24,7 @@ from cogmill.engine.runner import ModelRunner
 from cogmill.engine.scheduler import Capacity, Scheduler
 from cogmill.formats.checkpoint import Checkpoint
 from cogmill.formats.peft import Adapter
+from cogmill.formats.tensors import Tensors
 from cogmill.kernels import card
 from cogmill.kernels.backend import triton_backend
 from cogmill.request import Params
@@ -101,6 +102,7 @@ def compile_all(capability, scratch):
         kernels[kernel.hash] = kernel
 
     JITFunction.run = compile_only
+    Tensors.read = lambda self, name: self[name].read().clone()  # aligned, as a copy to the card would be
     gptq = write_model(scratch / "gptq", SHAPE, "gptq")
     run_steps(gptq, write_adapter(scratch / "lora", gptq, 64), [[64], [13] * 32, [192]])
     run_steps(write_model(scratch / "exl2", SHAPE, "exl2"), None, [[400]])

@@ -9,7 +9,8 @@ from triton.runtime.interpreter import TensorHandle
 
 def inline_asm_elementwise(asm, constraints, args, dtype, is_pure, pack):
     assert pack == 2 and constraints == ",".join(["=r"] + ["r"] * len(args))
-    values = {f"${n}": np.ascontiguousarray(arg.handle.data).view(np.uint32) for n, arg in enumerate(args, 1)}
+    arrays = np.broadcast_arrays(*(arg.handle.data for arg in args))
+    values = {f"${n}": np.ascontiguousarray(array).view(np.uint32) for n, array in enumerate(arrays, 1)}
     for name, operands in re.findall(r"(?<![.\w])(\w+\.\w+) ([^;]+);", asm):
         target, *sources = operands.split(", ")
         a, b, *rest = (values[source] if source in values else np.uint32(int(source, 0)) for source in sources)
@@ -19,4 +20,4 @@ def inline_asm_elementwise(asm, constraints, args, dtype, is_pure, pack):
             values[target] = np.bitwise_or.reduce(terms)
         else:
             values[target] = {"shr.u32": np.right_shift, "shl.b32": np.left_shift}[name](a, b)
-    return tl.tensor(TensorHandle(values["$0"].view(np.float16), dtype), tl.block_type(dtype, list(args[0].shape)))
+    return tl.tensor(TensorHandle(values["$0"].view(np.float16 if dtype == tl.float16 else np.int16), dtype), tl.block_type(dtype, list(args[0].shape)))

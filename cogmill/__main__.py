@@ -1,0 +1,3 @@
+from cogmill.cli import main
+
+main()

@@ -1,0 +1,170 @@
+"""The `cogmill` command. Each command imports its work late, so that help and mistakes come back at once."""
+
+import functools
+import importlib.util
+import inspect
+import os
+import sys
+import threading
+from collections.abc import Callable
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import cogmill
+from cogmill import limits
+from cogmill.errors import CogmillError, InputError
+from cogmill.options import LoadOptions, options_from_environment, variable
+from cogmill.progress import log_to_stderr
+
+app = typer.Typer(
+    help=cogmill.__doc__, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
+)
+Inputs = Annotated[list[str] | None, typer.Option("--input", "-i", metavar="NAME=VALUE", help="May be repeated.")]
+
+
+class Api(StrEnum):
+    COG = "cog"
+    OPENAI = "openai"
+    RAY = "ray"
+
+
+def with_load_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Gives a command a flag for each load option, and passes it those that were set as `flags`."""
+    own = [parameter for name, parameter in inspect.signature(command).parameters.items() if name != "flags"]
+    added = []
+    for name, field in LoadOptions.model_fields.items():
+        option = typer.Option(f"--{name.replace('_', '-')}", help=f"{field.description} [env: {variable(name)}]")
+        annotation: Any = Annotated[bool | None, option] if field.annotation is bool else Annotated[str | None, option]
+        added.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation))
+
+    @functools.wraps(command)
+    def wrapper(**arguments: Any) -> None:
+        flags = {name: value for name in LoadOptions.model_fields if (value := arguments.pop(name)) is not None}
+        command(flags=flags, **arguments)
+
+    wrapper.__signature__ = inspect.Signature([*own, *added])  # type: ignore[attr-defined]
+    wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in (*own, *added)}
+    return wrapper
+
+
+@app.command()
+@with_load_options
+def predict(flags: dict[str, Any], inputs: Inputs = None) -> None:
+    """One prediction with Cog's inputs and no Docker. Text streams to stdout, and the rest goes to stderr."""
+    from cogmill.serving import cog_bridge, cog_inputs, cog_schema
+    from cogmill.serving.predict import Predictor
+
+    values = cog_schema.parse_inputs(inputs or [], cog_schema.input_properties(Predictor.predict))
+    options, metrics = options_from_environment(flags), dict[str, Any]()
+    cog_inputs.params_of(values, list(options["loras"]))  # a mistake should not wait for the model
+    with cogmill.LLM(**options) as llm:
+        for text in cog_bridge.chunks(llm, values, metrics.__setitem__, threading.Event()):
+            print(text, end="", flush=True)
+    print(flush=True)
+    print(" ".join(f"{k}={v:.4g}" if isinstance(v, float) else f"{k}={v}" for k, v in metrics.items()), file=sys.stderr)
+
+
+@app.command()
+@with_load_options
+def serve(
+    flags: dict[str, Any],
+    api: Annotated[Api, typer.Option(help="Cog's own server, OpenAI's routes, or those on Ray Serve.")] = Api.COG,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=1, max=65535)] = 5000,
+    api_key: Annotated[str | None, typer.Option(envvar="COGMILL_API_KEY", help="Required of clients (openai, ray).")] = None,
+    max_waiting: Annotated[
+        int | None, typer.Option(min=0, max=limits.WAITING_REQUESTS, help="Queued requests before a 429 (openai, ray).")
+    ] = None,
+    replicas: Annotated[int | None, typer.Option(min=1, help="Engines to start (ray).")] = None,
+) -> None:
+    """Serve over HTTP, with no Docker."""
+    if replicas is not None and api != Api.RAY:
+        raise InputError("--replicas needs --api ray")
+    if api == Api.COG:
+        if api_key is not None or max_waiting is not None:
+            raise InputError("Cog's server has no API key and no queue: those need --api openai or --api ray")
+        from cogmill.serving import cog_server
+
+        cog_server.run(flags, host, port)
+
+    packages = ["fastapi", "uvicorn", "prometheus_client", *["ray"] * (api == Api.RAY)]
+    if not all(map(importlib.util.find_spec, packages)):
+        raise InputError(f"--api {api} is not installed. In the checkout, run: pip install '.[{api}]'")
+    max_waiting = limits.QUEUE_DEFAULT if max_waiting is None else max_waiting
+    if api == Api.RAY:
+        # Ray reads these when it is imported. The first keeps a local Ray on the loopback address.
+        os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+        os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+        from cogmill.serving import ray
+
+        ray.run(flags, host, port, replicas or 1, api_key, max_waiting)
+    else:
+        from cogmill.serving.openai import app as openai
+
+        with cogmill.LLM(**options_from_environment(flags)) as llm:
+            openai.run(llm, host, port, api_key, max_waiting)
+
+
+@app.command()
+@with_load_options
+def batch(
+    flags: dict[str, Any],
+    source: Annotated[Path, typer.Argument(metavar="IN", help="JSONL, CSV or plain lines.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="A .jsonl or .csv file.")],
+    inputs: Inputs = None,
+    n: Annotated[int, typer.Option("-n", min=1, max=limits.ANSWERS, help="Answers for each prompt.")] = 1,
+    cache: Annotated[Path | None, typer.Option(help="Where finished answers are kept [default: OUT.cache].")] = None,
+    force: Annotated[bool, typer.Option("--force", help="Recompute answers that the cache has.")] = False,
+    cache_only: Annotated[bool, typer.Option("--cache-only", help="Generate nothing, and name what is missing.")] = False,
+    kind: Annotated[str | None, typer.Option("--format", help="jsonl, csv or lines [default: by the name].")] = None,
+    encoding: Annotated[str | None, typer.Option(help="Of the input [default: UTF-8 or UTF-16].")] = None,
+) -> None:
+    """Answer a file of prompts. Run it again to resume. Exits with 1 if any row failed."""
+    from cogmill.batch.rows import RowFile
+    from cogmill.commands import batch as job
+
+    rows, options = RowFile(source, job.NAMES, kind, encoding), options_from_environment(flags)
+    if job.run(rows, output, inputs or [], options, cache, n=n, force=force, cache_only=cache_only):
+        raise typer.Exit(1)
+
+
+@app.command("inspect")
+@with_load_options
+def inspect_model(flags: dict[str, Any], name: Annotated[str | None, typer.Argument(metavar="[MODEL]")] = None) -> None:
+    """Format, bits, context, memory, runtime, adapters and faults, from headers alone. Exits with 1 on a fault."""
+    from cogmill.commands import inspect as inspection
+
+    if name is not None and flags.setdefault("model", name) != name:
+        raise InputError(f"{name!r} and --model {flags['model']!r} are two models; give one")
+    report = inspection.run(LoadOptions.parse(options_from_environment(flags)))
+    lines = [*report.facts.items(), *(("Fault", fault) for fault in report.faults)]
+    width = max(len(label) for label, _ in lines)
+    for label, text in lines:
+        print(f"{label:{width}}  {text}")
+    if report.faults:
+        raise typer.Exit(1)
+
+
+@app.command()
+def download(
+    name: Annotated[str, typer.Argument(metavar="ID", help="owner/name, or owner/name@revision.")],
+    lora: Annotated[bool, typer.Option("--lora", help="It is an adapter.")] = False,
+    revision: Annotated[str | None, typer.Option(help=LoadOptions.model_fields["revision"].description)] = None,
+    model_file: Annotated[str | None, typer.Option(help=LoadOptions.model_fields["model_file"].description)] = None,
+) -> None:
+    """Fetch a model from the Hugging Face Hub into weights/, or an adapter into loras/."""
+    from cogmill.commands import download as fetch
+
+    print(fetch.run(name, revision, model_file, lora=lora))
+
+
+def main() -> None:
+    log_to_stderr()
+    try:
+        app(prog_name="cogmill")
+    except (CogmillError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, InputError) else 1)

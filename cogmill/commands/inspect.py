@@ -1,0 +1,134 @@
+"""`cogmill inspect`: what a model is and whether it would load, from its headers."""
+
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+
+from cogmill import hardware
+from cogmill.engine import memory
+from cogmill.engine.rope import natural_length
+from cogmill.errors import CogmillError, ModelError
+from cogmill.formats import ggml, gguf, gptq
+from cogmill.formats.checkpoint import HEAD, Checkpoint, layout_of
+from cogmill.formats.config import ARCHITECTURES, architecture_of
+from cogmill.formats.files import read_json
+from cogmill.formats.locate import ModelFiles, locate_adapter, locate_model, on_hub
+from cogmill.formats.peft import Adapter
+from cogmill.formats.tensors import Tensors
+from cogmill.options import LoadOptions, default_model
+from cogmill.runtimes import choose, exllamav2_config
+from cogmill.runtimes.native import adapter_tokenizer
+from cogmill.text.folder import load_tokenizer
+
+AdapterCheck = Callable[[Path], object]
+
+
+@dataclass
+class Report:
+    facts: dict[str, str] = field(default_factory=dict)
+    faults: list[str] = field(default_factory=list)
+
+    @contextmanager
+    def noting_faults(self) -> Iterator[None]:
+        try:
+            yield
+        except CogmillError as error:
+            self.faults.append(str(error))
+
+
+def run(options: LoadOptions) -> Report:
+    report, device = Report(), hardware.pick_device(options.device)
+    name = report.facts["Model"] = options.model or default_model(device.type)
+    with tempfile.TemporaryDirectory() as scratch, report.noting_faults():
+        files = locate_model(name, options, outline_in=Path(scratch))
+        size = sum(file.stat().st_size for file in files.weights)
+        report.facts["Files"] = f"{', '.join(file.name for file in files.weights)} ({_size(size)})"
+        with report.noting_faults():
+            runtime = report.facts["Runtime"] = choose.choose(files, options, device)
+            if message := choose.missing_library(runtime):
+                raise ModelError(message)
+
+        check: AdapterCheck | None = None
+        if files.kind == "gguf":
+            check = _gguf(files, size, options, report)
+        elif files.kind == "ggml":
+            report.facts["Format"] = f"GGML, {ggml.model_type(files.weights[0], options.model_type)}"
+            report.facts["Memory"] = f"{_size(size)} of weights, and the cache"
+        elif architecture_of(read_json(files.folder / "config.json")) in ARCHITECTURES:
+            check = _native(files, size, options, device, report, whole=not on_hub(name))
+        else:
+            _exllamav2(files, size, report)
+        for adapter, where in options.loras.items():
+            report.facts[f"Adapter {adapter}"] = "does not fit" if check else "checked only when the model loads"
+            with report.noting_faults():
+                if check:
+                    check(locate_adapter(where, options))
+                    report.facts[f"Adapter {adapter}"] = "fits"
+    report.faults = [fault.replace(scratch, name) for fault in report.faults]
+    return report
+
+
+def _native(
+    files: ModelFiles, size: int, options: LoadOptions, device: torch.device, report: Report, *, whole: bool
+) -> AdapterCheck:
+    checkpoint = Checkpoint(files.folder, files.weights)
+    config, on_cpu = checkpoint.config, device.type == "cpu"
+    context = options.max_seq_len or natural_length(config.rope, options.rope_scale)
+    if on_cpu and checkpoint.layout != "plain" and checkpoint.bits > 4:  # unpacked to float16
+        size = 2 * sum(inputs * outputs for inputs, outputs in (*checkpoint.shapes.values(), checkpoint.shapes[HEAD]))
+    per_token = memory.bytes_per_token(config, torch.float32 if on_cpu else torch.float16)
+    report.facts |= {
+        "Format": f"{_layout_name(checkpoint.layout)}, {config.architecture}, {config.layers} layers",
+        "Bits": f"{checkpoint.bits:.3g} for each weight of the projections",
+        "Context": f"{context:,} tokens, {config.rope.kind} RoPE",
+        "Memory": _needs(size, per_token * context, memory.working_bytes(config, options.max_batch, device)),
+    }
+    if whole:
+        checkpoint.check_indices()
+    tokenizer = load_tokenizer(files.folder)
+    report.facts["Chat template"] = "yes" if tokenizer.chat_template else "no"
+    return lambda path: adapter_tokenizer(Adapter(path, checkpoint.shapes, config.norms()), tokenizer, config.vocabulary, files.folder)
+
+
+def _exllamav2(files: ModelFiles, size: int, report: Report) -> None:
+    layout = layout_of(Tensors(files.weights))
+    config, text = exllamav2_config.rewritten(files.folder, gptq.read_settings(files.folder))
+    report.facts |= {
+        "Format": f"{_layout_name(layout)}, {config['architectures'][0]}",
+        "Bits": str((text.get("quantization_config") or {}).get("bits", "not declared")),
+        "Context": f"{text.get('max_position_embeddings', 'undeclared')} tokens",
+        "Memory": f"{_size(size)} of weights, and the cache",
+    }
+    if report.facts.get("Runtime") == "native":
+        report.facts["Runtime"] = "exllamav2"
+        raise ModelError(f"{config['architectures'][0]} runs on the exllamav2 runtime only, which needs CUDA")
+
+
+def _gguf(files: ModelFiles, size: int, options: LoadOptions, report: Report) -> AdapterCheck:
+    header = gguf.read_model(files.weights)
+    context = options.max_seq_len or int((header.number("context_length") or 0) * (options.rope_scale or 1))
+    report.facts |= {
+        "Format": f"GGUF, {header.architecture}, {header.number('block_count')} layers",
+        "Bits": f"{8 * size / max(header.weights, 1):.3g} for each weight",
+        "Context": f"{context:,} tokens",
+        "Memory": _needs(size, header.bytes_per_token * context, 0),
+        "Chat template": "yes" if header.chat_template else "no",
+    }
+    return lambda path: gguf.check_adapter(path, header)
+
+
+def _layout_name(layout: str) -> str:
+    return "unquantized" if layout == "plain" else layout.upper()
+
+
+def _needs(weights: int, cache: int, working: int) -> str:
+    parts = {"weights": weights, "cache for one full context": cache, "working room": working}
+    return f"about {_size(sum(parts.values()))}: " + ", ".join(f"{_size(n)} of {what}" for what, n in parts.items() if n)
+
+
+def _size(count: int) -> str:
+    return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.1f} MiB"

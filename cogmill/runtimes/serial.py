@@ -1,0 +1,84 @@
+"""The engine's steps on a library that holds one sequence at a time and only supplies logits."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
+
+import torch
+from torch import Tensor
+
+from cogmill.engine.job import Job
+from cogmill.engine.pages import pages_for
+from cogmill.engine.readout import Readout
+from cogmill.engine.scheduler import Capacity, Step
+from cogmill.kernels.backend import cpu_backend
+from cogmill.runtimes.base import Variant
+from cogmill.sampling import Sampler
+from cogmill.text.tokenizer import Tokenizer
+
+
+class SerialRuntime(ABC):
+    """Requests queue and run in turn. A prompt reuses what it shares with the one before.
+
+    A library's rounding depends on how a prompt is cut. So it is always cut at multiples of `chunk`, and only whole
+    chunks are reused: a warm start then gives the same bits as a cold one.
+    """
+
+    runs_ahead = False
+    description: str
+    variants: Mapping[str | None, Variant]
+
+    def __init__(self, tokenizer: Tokenizer, vocabulary: int, context: int, chunk: int, adapters: Iterable[str]) -> None:
+        self.capacity = Capacity(context, 1, pages_for(context), chunk, chunk)
+        self.variants = {name: Variant(n, tokenizer, vocabulary) for n, name in enumerate([None, *adapters])}
+        self._sampler = Sampler(cpu_backend(), 1, vocabulary)
+        self._slots, self._position = torch.zeros(2, 1, dtype=torch.int32)
+        self._adapter = (0, 1.0)
+        self._held: list[int] = []  # the whole chunks of prompt that the library's cache begins with
+
+    @abstractmethod
+    def evaluate(self, tokens: list[int], start: int, *, every_row: bool) -> Tensor:
+        """Append `tokens` at position `start`. Returns float32 logits on the CPU, valid until the next call."""
+
+    @abstractmethod
+    def select_adapter(self, index: int, scale: float) -> None: ...
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def rewind(self, length: int) -> int:
+        """Forget the positions from `length` on, or more. Returns how many are kept."""
+        return length
+
+    def prefix_kind(self, prompt_length: int) -> int | None:
+        return None
+
+    def bind_thread(self) -> None:  # noqa: B027 - most libraries keep nothing by thread
+        pass
+
+    def launch(self, step: Step[Job]) -> Readout:
+        ((job, start, stop, draws),), readout = step.pieces, Readout()
+        if step.admitted:
+            self._begin(job)
+        if stop <= len(self._held):
+            return readout
+        every_row = step.prompt and job.prompt_output is not None
+        logits = self.evaluate(job.tokens[start:stop], start, every_row=every_row)
+        if step.prompt and stop - start == self.capacity.chunk:
+            self._held += job.tokens[start:stop]
+        if every_row:
+            readout.add_prompt(job, start, logits)
+        if draws:
+            last = logits[-1:]
+            readout.add_draws([(0, job)], last, self._sampler(last, self._slots, self._position.fill_(stop)))
+        return readout
+
+    def _begin(self, job: Job) -> None:
+        self._sampler.assign(0, job.sampling, job.tokens, job.prompt_length)
+        adapter, chunk, shared = (job.adapter, job.sampling.params.lora_scale), self.capacity.chunk, 0
+        if adapter != self._adapter:
+            self.select_adapter(*adapter)
+            self._adapter = adapter
+        elif job.prompt_output is None:
+            while (end := shared + chunk) < job.prompt_length and self._held[shared:end] == job.tokens[shared:end]:
+                shared = end
+        del self._held[self.rewind(shared) :]

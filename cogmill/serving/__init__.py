@@ -1,0 +1,1 @@
+"""Front doors over HTTP: Cog, OpenAI's protocol and Ray Serve. They translate, and do nothing else."""

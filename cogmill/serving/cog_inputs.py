@@ -1,0 +1,94 @@
+"""From Cog's inputs to a prompt and `Params`."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from cogmill import limits
+from cogmill.errors import InputError, brief
+from cogmill.request import Params, Prompt
+
+if TYPE_CHECKING:
+    from cogmill.llm import LLM
+
+DEFAULT_PROMPT = "USER: Hello, who are you?\nASSISTANT:"
+ALIASES = {"max_tokens": "max_new_tokens", "min_tokens": "min_new_tokens", "stop_sequences": "stop"}
+
+_CUES = ("assistant:", "### response:", "[/inst]", "<|assistant|>")
+_PLACEHOLDER = re.compile(r"\{(prompt|system_prompt)\}")
+
+
+@dataclass(frozen=True)
+class Translation:
+    prompt: Prompt
+    params: Params
+    note: str  # how the prompt was formatted, for the prediction's log
+
+
+def translate(llm: "LLM", inputs: Mapping[str, Any]) -> Translation:
+    """`inputs` are those of `Predictor.predict`, or fields of `Params`. Forms send "" for one that is not set."""
+    params = params_of(inputs, list(llm.loras))
+    prompt, note = _prompt(llm, inputs, params.lora)
+    return Translation(prompt, params, note)
+
+
+def params_of(inputs: Mapping[str, Any], adapters: list[str]) -> Params:
+    values = {name: inputs[name] for name in Params.model_fields if name in inputs}
+    if isinstance(stops := inputs.get("stop_sequences"), str):
+        stops = stops.split(",", limits.STOP_STRINGS) if stops else None
+    aliased = {**inputs, "stop_sequences": stops}
+    for alias, ours in ALIASES.items():
+        if (value := aliased.get(alias)) is not None:
+            if ours in values and values[ours] not in (value, Params.model_fields[ours].default):
+                raise InputError(f"{ours}={brief(values[ours])} and {alias}={brief(value)} disagree; give one", alias)
+            values[ours] = value
+
+    lora = inputs.get("lora") or None
+    if inputs.get("use_lora") and lora is None:
+        if len(adapters) != 1:
+            found = f"{', '.join(adapters)}: name one in lora" if adapters else "none: put one in loras/"
+            raise InputError(f"use_lora=true needs exactly one adapter, and there are {found}", "use_lora")
+        lora = adapters[0]
+    return Params.parse(values | {"lora": lora, "seed": None if inputs.get("seed") == -1 else inputs.get("seed")})
+
+
+def _prompt(llm: "LLM", inputs: Mapping[str, Any], lora: str | None) -> tuple[Prompt, str]:
+    prompt, system, template = (inputs.get(name) or "" for name in ("prompt", "system_prompt", "prompt_template"))
+    for name, text in (("prompt", prompt), ("system_prompt", system), ("prompt_template", template)):
+        if not isinstance(text, str):
+            raise InputError(f"{name}={brief(text)}: should be text", name)
+        limits.check_text(text, name)
+    opening = [{"role": "system", "content": system}] if system else []
+
+    if inputs.get("messages"):
+        if not isinstance(inputs["messages"], list) or not isinstance(inputs["messages"][0], dict):
+            raise InputError(f"messages={brief(inputs['messages'])}: should be a list of objects", "messages")
+        if template or prompt not in ("", DEFAULT_PROMPT):
+            raise InputError(f"messages and {'prompt_template' if template else 'prompt'} cannot both be given", "messages")
+        return [*opening, *inputs["messages"]], "The model's chat template was applied to the messages."
+    if template:
+        return _filled(template, {"prompt": prompt, "system_prompt": system}), "prompt_template was applied."
+
+    if llm.spells_special_token(prompt, lora):
+        if system:
+            raise InputError("system_prompt has no place in a prompt that holds special tokens; write it in", "system_prompt")
+        reason = "it holds a special token"
+    elif prompt.rstrip()[-20:].lower().endswith(_CUES):
+        reason = "it ends in a cue for the answer"
+    elif not llm.has_chat_template(lora):
+        reason = "the model has no chat template"
+    else:
+        return [*opening, {"role": "user", "content": prompt}], "The model's chat template was applied to the prompt."
+    if system:
+        return f"{system}\n\n{prompt}", f"The prompt went in as it is, after system_prompt: {reason}."
+    return prompt, f"The prompt went in as it is: {reason}."
+
+
+def _filled(template: str, texts: dict[str, str]) -> str:
+    used = _PLACEHOLDER.findall(template)
+    for name, text in texts.items():
+        if name not in used and (text or name == "prompt"):
+            raise InputError(f"prompt_template has no {{{name}}}, so {name} would be lost", "prompt_template")
+    limits.check(sum(len(texts[name]) for name in used), limits.PROMPT_BYTES, "characters once filled", "prompt_template")
+    return _PLACEHOLDER.sub(lambda match: texts[match[1]], template)

@@ -1,0 +1,1 @@
+"""OpenAI's completion and chat routes."""
