@@ -106,7 +106,9 @@ def write_model(folder: Path, shape: Shape, layout: str, seed: int = 0) -> Path:
         elif layout == "gptq" and kind != "lm_head":
             parts = gptq_matrix(inputs, outputs, 4, 128, order)
         else:
-            parts = {"weight": (torch.randn(outputs, inputs) * (2 if kind == "lm_head" else _SPREAD) / inputs**0.5).to(dtype)}
+            parts = {
+                "weight": (torch.randn(outputs, inputs) * (2 if kind == "lm_head" else _SPREAD) / inputs**0.5).to(dtype)
+            }
         tensors |= {f"{module}.{suffix}": tensor for suffix, tensor in parts.items()}
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     return folder

@@ -20,7 +20,11 @@ from cogmill.options import LoadOptions, options_from_environment, variable
 from cogmill.progress import log_to_stderr
 
 app = typer.Typer(
-    help=cogmill.__doc__, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
+    help=cogmill.__doc__,
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
 )
 Inputs = Annotated[list[str] | None, typer.Option("--input", "-i", metavar="NAME=VALUE", help="May be repeated.")]
 
@@ -74,7 +78,9 @@ def serve(
     api: Annotated[Api, typer.Option(help="Cog's own server, OpenAI's routes, or those on Ray Serve.")] = Api.COG,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=1, max=65535)] = 5000,
-    api_key: Annotated[str | None, typer.Option(envvar="COGMILL_API_KEY", help="Required of clients (openai, ray).")] = None,
+    api_key: Annotated[
+        str | None, typer.Option(envvar="COGMILL_API_KEY", help="Required of clients (openai, ray).")
+    ] = None,
     max_waiting: Annotated[
         int | None, typer.Option(min=0, max=limits.WAITING_REQUESTS, help="Queued requests before a 429 (openai, ray).")
     ] = None,
@@ -118,7 +124,9 @@ def batch(
     n: Annotated[int, typer.Option("-n", min=1, max=limits.ANSWERS, help="Answers for each prompt.")] = 1,
     cache: Annotated[Path | None, typer.Option(help="Where finished answers are kept [default: OUT.cache].")] = None,
     force: Annotated[bool, typer.Option("--force", help="Recompute answers that the cache has.")] = False,
-    cache_only: Annotated[bool, typer.Option("--cache-only", help="Generate nothing, and name what is missing.")] = False,
+    cache_only: Annotated[
+        bool, typer.Option("--cache-only", help="Generate nothing, and name what is missing.")
+    ] = False,
     kind: Annotated[str | None, typer.Option("--format", help="jsonl, csv or lines [default: by the name].")] = None,
     encoding: Annotated[str | None, typer.Option(help="Of the input [default: UTF-8 or UTF-16].")] = None,
 ) -> None:

@@ -163,7 +163,9 @@ class LLM:
 
     def _variant(self, lora: str | None) -> Variant:
         if lora not in self._runtime.variants:
-            raise InputError(f"lora={brief(lora)} is not loaded; the adapters are: {', '.join(self.loras) or 'none'}", "lora")
+            raise InputError(
+                f"lora={brief(lora)} is not loaded; the adapters are: {', '.join(self.loras) or 'none'}", "lora"
+            )
         return self._runtime.variants[lora]
 
     def _prepare(self, prompt: Prompt, params: Params) -> tuple[Job, Source]:
@@ -178,7 +180,9 @@ class LLM:
 
         text = ""
         if params.echo:
-            text = prompt if isinstance(prompt, str) else tokenizer.decode(ids[ids[0] == tokenizer.bos_id :], special=True)
+            text = (
+                prompt if isinstance(prompt, str) else tokenizer.decode(ids[ids[0] == tokenizer.bos_id :], special=True)
+            )
         heals = params.token_healing and params.max_new_tokens and len(ids) > 1
         healed = tokenizer.printed(ids[-1]) if heals else b""
         first_tokens = tokenizer.extensions(ids.pop()) if healed else None
@@ -191,7 +195,9 @@ class LLM:
             limit=max(len(ids) + 1, min(len(ids) + params.max_new_tokens, self.context_length)),
             end_ids=encoder.end_ids,
             salt=None if kind is None else repr((variant.index, params.lora_scale, kind)).encode(),
-            sampling=Sampling(params, seed, encoder.end_ids, min(variant.vocabulary, len(tokenizer.pieces)), first_tokens),
+            sampling=Sampling(
+                params, seed, encoder.end_ids, min(variant.vocabulary, len(tokenizer.pieces)), first_tokens
+            ),
             adapter=variant.index,
             vocabulary=variant.vocabulary,
             prompt_output="scores" if scored else None,
@@ -221,6 +227,6 @@ def _not_text(prompts: Iterable[Prompt]) -> Iterable[Prompt]:
 def _release(engine: Engine, sandbox: Sandbox) -> None:
     engine.close()
     sandbox.close()
-    gc.collect()
     if torch.cuda.is_initialized():
+        gc.collect()  # the exllamas' models are full of cycles
         torch.cuda.empty_cache()

@@ -28,7 +28,7 @@ class Params(Settings):
     repetition_range: int = Field(default=256, ge=0, le=_INT32_MAX)
     presence_penalty: float = Field(default=0.0, ge=-2, le=2)
     frequency_penalty: float = Field(default=0.0, ge=-2, le=2)
-    logit_bias: dict[Annotated[int, Field(ge=0)], Annotated[float, Field(ge=-100, le=100)]] = {}
+    logit_bias: dict[Annotated[int, Field(ge=0)], Annotated[float, Field(ge=-100, le=100)]] = Field(default={})
     seed: int | None = Field(default=None, ge=0, lt=SEEDS)
     stop: tuple[str, ...] = ()
     lora: str | None = None

@@ -76,7 +76,9 @@ class AnswerCache:
         elif application != _APPLICATION:
             raise InputError(f"cache={str(self._path)!r} is another program's database; it was left as it is", "cache")
         elif version != FORMAT:
-            raise InputError(f"cache={str(self._path)!r} has format {version}, and this cogmill reads {FORMAT}", "cache")
+            raise InputError(
+                f"cache={str(self._path)!r} has format {version}, and this cogmill reads {FORMAT}", "cache"
+            )
         db.execute("COMMIT")
 
     @contextmanager
@@ -88,4 +90,5 @@ class AnswerCache:
 
 
 def _logprob(entry: dict[str, Any]) -> TokenLogprob:
-    return TokenLogprob(**entry | {"piece": bytes.fromhex(entry["piece"]), "top": tuple(map(_logprob, entry["top"]))})
+    entry.update(piece=bytes.fromhex(entry["piece"]), top=tuple(map(_logprob, entry["top"])))
+    return TokenLogprob(**entry)

@@ -56,10 +56,14 @@ class Keys:
             return [cache.digest(file) for file in (*weights, *beside) if file.exists()]
 
         self._adapters: dict[str | None, list[str]] = {
-            name: identity([path / file for file in WEIGHT_FILES], path) if path.is_dir() else identity([path], path.parent)
+            name: identity([path / file for file in WEIGHT_FILES], path)
+            if path.is_dir()
+            else identity([path], path.parent)
             for name, path in llm.loras.items()
         }
-        options = llm.options.model_dump(include={"rope_scale", "rope_alpha", "gpu_layers", "model_type"}, exclude_none=True)
+        options = llm.options.model_dump(
+            include={"rope_scale", "rope_alpha", "gpu_layers", "model_type"}, exclude_none=True
+        )
         model = identity(llm.files.weights, llm.files.folder)
         self._model = digest_of([model, llm.runtime, llm.device.type, llm.context_length, options]).hex()
         self._unseeded: Counter[bytes] = Counter()

@@ -14,7 +14,9 @@ from cogmill.errors import InputError
 
 SUFFIXES = (".jsonl", ".ndjson", ".csv", ".tsv")
 # What a spreadsheet would not leave as text: a formula, a truth value, and anything that could be a number or a date.
-_NOT_TEXT = re.compile(r"\s*[=+\-@'].*|[\t\r].*|\s*(true|false)\s*|(?=.*\d)(.{1,24}|[\d\s.,eE]+)", re.IGNORECASE | re.DOTALL)
+_NOT_TEXT = re.compile(
+    r"\s*[=+\-@'].*|[\t\r].*|\s*(true|false)\s*|(?=.*\d)(.{1,24}|[\d\s.,eE]+)", re.IGNORECASE | re.DOTALL
+)
 
 
 def check_name(path: Path) -> None:
@@ -36,7 +38,10 @@ def writer(path: Path, columns: Sequence[str]) -> Iterator[Callable[[dict[str, A
     except Timeout:
         raise InputError(f"{path} is being written by another run", "output") from None
     table = suffix in (".csv", ".tsv")
-    with lock, unfinished.open("w", encoding="utf-8-sig" if table else "utf-8", errors="backslashreplace", newline="") as file:
+    with (
+        lock,
+        unfinished.open("w", encoding="utf-8-sig" if table else "utf-8", errors="backslashreplace", newline="") as file,
+    ):
         if table:
             rows = csv.writer(file, delimiter="\t" if suffix == ".tsv" else ",")
             rows.writerow(map(as_text, columns))

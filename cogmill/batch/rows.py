@@ -33,7 +33,9 @@ class FileRow:
 class RowFile:
     """May be iterated more than once. A row that cannot be read comes with an error, and the rest follow."""
 
-    def __init__(self, path: Path, names: Collection[str], kind: str | None = None, encoding: str | None = None) -> None:
+    def __init__(
+        self, path: Path, names: Collection[str], kind: str | None = None, encoding: str | None = None
+    ) -> None:
         if not path.is_file():
             raise InputError(f"{path} is not a file")
         self.path, self._names, self.kind = path, names, kind or FORMATS.get(path.suffix.lower())
@@ -97,7 +99,9 @@ class RowFile:
         csv.field_size_limit(limits.BODY_BYTES)
         for at, line in enumerate(lines):
             for delimiter in _NO_DELIMITER + _DELIMITERS:
-                header = [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])]
+                header = [
+                    cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+                ]
                 if {"prompt", "messages"} & set(map(_plain, header)):
                     if error := self._naming_fault([name for name in header if name]):
                         raise InputError(f"{self.path}, line {at + 1}: {error}")

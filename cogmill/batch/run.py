@@ -85,7 +85,13 @@ def run_batch(
 
 class _Window:
     def __init__(
-        self, llm: Generator, cache: AnswerCache | None, advance: Callable[[int], None], *, force: bool, cache_only: bool
+        self,
+        llm: Generator,
+        cache: AnswerCache | None,
+        advance: Callable[[int], None],
+        *,
+        force: bool,
+        cache_only: bool,
     ) -> None:
         self._llm, self._cache, self._advance, self._force, self._cache_only = llm, cache, advance, force, cache_only
         self._keys = None if cache is None else Keys(llm, cache)

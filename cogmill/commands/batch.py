@@ -32,14 +32,14 @@ _COLUMNS = ("line", "answer", *_RESULTS, "logprobs", "error")
 def run(
     source: RowFile, target: Path, pairs: Sequence[str], options: Mapping[str, Any], cache: Path | None, **settings: Any
 ) -> int:
-    """Returns the number of answers that failed. The whole output is written each time, from the cache and the model."""
+    """Returns how many answers failed. The whole output is written each time, from the cache and the model."""
     output.check_name(target)
     cache = cache or target.with_name(f"{target.name}.cache")
     if len({path.resolve() for path in (source.path, target, cache)}) < 3:
         raise InputError("the input, the output and the cache should be three different files", "output")
     defaults = _defaults(pairs)
     params_of(defaults, list(options.get("loras", ())))
-    total, carried = 0, {}
+    total, carried = 0, dict[str, None]()
     for file_row in source:
         total += 1
         carried |= dict.fromkeys(map(_carried_name, file_row.carried))
@@ -52,7 +52,9 @@ def run(
 
     failed, pending = 0, deque[FileRow]()
     with output.writer(target, [_COLUMNS[0], *carried, *_COLUMNS[1:]]) as write, LLM(**options) as llm:
-        for answer in run_batch(llm, _rows(llm, source, defaults, pending), total, progress=True, cache=cache, **settings):
+        for answer in run_batch(
+            llm, _rows(llm, source, defaults, pending), total, progress=True, cache=cache, **settings
+        ):
             if answer.index == 0:
                 file_row = pending.popleft()
             if not isinstance(answer.outcome, Completion):
@@ -133,7 +135,11 @@ def _carried_name(name: str) -> str:
 
 
 def _record(row: FileRow, answer: Answer) -> dict[str, Any]:
-    record = {"line": row.line, **{_carried_name(name): value for name, value in row.carried.items()}, "answer": answer.index}
+    record = {
+        "line": row.line,
+        **{_carried_name(name): value for name, value in row.carried.items()},
+        "answer": answer.index,
+    }
     if not isinstance(done := answer.outcome, Completion):
         return record | {"error": str(done)}
     record |= {name: getattr(done, name) for name in _RESULTS}

@@ -91,7 +91,9 @@ def _native(
         checkpoint.check_indices()
     tokenizer = load_tokenizer(files.folder)
     report.facts["Chat template"] = "yes" if tokenizer.chat_template else "no"
-    return lambda path: adapter_tokenizer(Adapter(path, checkpoint.shapes, config.norms()), tokenizer, config.vocabulary, files.folder)
+    return lambda path: adapter_tokenizer(
+        Adapter(path, checkpoint.shapes, config.norms()), tokenizer, config.vocabulary, files.folder
+    )
 
 
 def _exllamav2(files: ModelFiles, size: int, report: Report) -> None:
@@ -127,7 +129,9 @@ def _layout_name(layout: str) -> str:
 
 def _needs(weights: int, cache: int, working: int) -> str:
     parts = {"weights": weights, "cache for one full context": cache, "working room": working}
-    return f"about {_size(sum(parts.values()))}: " + ", ".join(f"{_size(n)} of {what}" for what, n in parts.items() if n)
+    return f"about {_size(sum(parts.values()))}: " + ", ".join(
+        f"{_size(n)} of {what}" for what, n in parts.items() if n
+    )
 
 
 def _size(count: int) -> str:

@@ -44,7 +44,9 @@ class Linear:
         columns = [_columns(part.shape[1], outputs, backend.column_multiple) for part in parts]
         self.starts = (0, *accumulate(map(len, columns[:-1])))
         prepared = [backend.prepare(_select(part.matrix, index)) for part, index in zip(parts, columns, strict=True)]
-        biases = [_or_zeros(part.bias, part)[index].to(backend.device) for part, index in zip(parts, columns, strict=True)]
+        biases = [
+            _or_zeros(part.bias, part)[index].to(backend.device) for part, index in zip(parts, columns, strict=True)
+        ]
 
         groups = [range(len(parts))] if can_join(prepared) else [[n] for n in range(len(parts))]
         self._products = [
@@ -65,7 +67,9 @@ class Linear:
             weight, bias, _ = self._products[0]
             planes = multiply(x, weight, bias, prompt=prompt, split=split)
         else:  # rare: the parts were quantized differently
-            each = [multiply(ordered(x, order), w, bias, prompt=prompt, split=split) for w, bias, order in self._products]
+            each = [
+                multiply(ordered(x, order), w, bias, prompt=prompt, split=split) for w, bias, order in self._products
+            ]
             planes = torch.cat([total(part) for part in each], 1)[None]
         if lora is not None and self._lora is not None:
             self._backend.add_lora(planes, x, self._lora, lora, prompt=prompt)
@@ -77,7 +81,7 @@ def dora_factor(weight: Tensor, pair: Pair) -> Tensor:
     if pair.magnitude is None:
         return torch.ones(len(pair.b))
     updated = torch.addmm(weight.float(), pair.b.to(weight.device), pair.a.to(weight.device))
-    return pair.magnitude / updated.norm(dim=1).cpu()
+    return pair.magnitude.div(updated.norm(dim=1).cpu())
 
 
 def _columns(count: int, order: Order | None, multiple: int) -> Tensor:
@@ -125,7 +129,9 @@ def _stack(
                 b[entry, own, : len(pair.a)] = (pair.b * factor[:, None])[index]
                 bias = bias + factor * _or_zeros(pair.bias, part)
             gains[entry, own] = (factor - 1)[index]
-            biases[entry, own] = (bias - factor * base_bias)[index]  # the base's bias is in the planes, and so is scaled
+            biases[entry, own] = (bias - factor * base_bias)[
+                index
+            ]  # the base's bias is in the planes, and so is scaled
 
     return LoraStack(
         a=(a if order is None else order.place(a)).flatten(1, 2),

@@ -74,7 +74,9 @@ class Engine:
             if self._ended_by is not None:
                 raise EngineError(self._ended_by)
             if len(self._jobs) >= limits.WAITING_REQUESTS + self._scheduler.capacity.max_batch:
-                raise BusyError(f"{limits.WAITING_REQUESTS:,} requests are waiting, which is the limit; try again later")
+                raise BusyError(
+                    f"{limits.WAITING_REQUESTS:,} requests are waiting, which is the limit; try again later"
+                )
             self._jobs.add(job)
             self._mail.put((job, True))
 

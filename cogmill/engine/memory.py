@@ -23,7 +23,9 @@ def bytes_per_token(config: ModelConfig, dtype: torch.dtype) -> int:
 
 def working_bytes(config: ModelConfig, max_batch: int, device: torch.device) -> int:
     """Room for a step: a chunk's activations, one dequantized matrix, the sampler, logits, graphs and slack."""
-    activations = _CHUNKS[device.type][0] * 4 * (4 * config.inner + 6 * config.hidden + 3 * config.heads * config.head_dim)
+    activations = (
+        _CHUNKS[device.type][0] * 4 * (4 * config.inner + 6 * config.hidden + 3 * config.heads * config.head_dim)
+    )
     vocabulary_rows = (24 * max_batch + 512) * 4 * config.vocabulary
     return activations + vocabulary_rows + (4 * config.inner * config.hidden + 2**29 if device.type == "cuda" else 0)
 

@@ -43,10 +43,18 @@ class Rope:
     """
 
     def __init__(
-        self, config: RopeConfig, size: int, context: int, scale: float | None, alpha: float | None, device: torch.device
+        self,
+        config: RopeConfig,
+        size: int,
+        context: int,
+        scale: float | None,
+        alpha: float | None,
+        device: torch.device,
     ) -> None:
         self._config = config
-        frequencies, self._amplitude = _frequencies(config, size, context, ntk_base(config.rope_theta, alpha or 1, size))
+        frequencies, self._amplitude = _frequencies(
+            config, size, context, ntk_base(config.rope_theta, alpha or 1, size)
+        )
         linear = scale or (config.factor if config.kind == "linear" else None) or 1
         self._frequencies = (frequencies / linear).to(device, torch.float32)
 
@@ -78,7 +86,9 @@ def _frequencies(config: RopeConfig, size: int, context: int, theta: float) -> t
         kept = ((original * base / math.tau - low) / (high - low)).clamp(0, 1)
         return base * (kept + (1 - kept) / factor), 1.0
     if config.kind == "yarn":
-        low, high = (size * math.log(original / (math.tau * turns), theta) / 2 for turns in (config.beta_fast, config.beta_slow))
+        low, high = (
+            size * math.log(original / (math.tau * turns), theta) / 2 for turns in (config.beta_fast, config.beta_slow)
+        )
         if config.truncate:
             low, high = math.floor(low), math.ceil(high)
         low, high = max(low, 0), min(high, size - 1)

@@ -57,11 +57,11 @@ class ModelRunner:
         self._inputs = _Buffer.make(capacity.max_batch, width, self._device)
 
         self._sizes: Sequence[int] = range(1, capacity.max_batch + 1)
-        self._decode: graphs.Decode = self._run_decode
+        self._replay: graphs.Decode | None = None
         if backend.capturable:
             self._sizes = graphs.batch_sizes(capacity.max_batch)
             self._upload([], capacity.max_batch)
-            self._decode = graphs.capture(self._run_decode, self._sizes, adapters=adapters)
+            self._replay = graphs.capture(self._run_decode, self._sizes, adapters=adapters)
             self._compile_prompts(adapters)
 
     def launch(self, step: Step[Job]) -> Readout:
@@ -74,12 +74,14 @@ class ModelRunner:
         if not step.prompt:
             rows = graphs.padded_size(self._sizes, ends[-1])
             self._upload(pieces, rows)
-            readout.add_draws(drawing, *self._decode(rows, adapted))
+            readout.add_draws(drawing, *(self._replay or self._run_decode)(rows, adapted))
             return readout
 
         fields = self._fields_to_device([row for piece in pieces for row in self._describe(piece)])
         spans = [Span(piece.start, piece.stop, piece.sequence.pages) for piece in pieces]
-        hidden = self._forward(fields, fields[TOKEN], self._backend.prompt_attention(spans, self._device), True, adapted)
+        hidden = self._forward(
+            fields, fields[TOKEN], self._backend.prompt_attention(spans, self._device), True, adapted
+        )
         for end, (job, start, stop, _) in zip(ends, pieces, strict=True):
             for first in range(start, stop, _SCORED_ROWS) if job.prompt_output else ():
                 rows_at = slice(end - stop + first, end - stop + min(stop, first + _SCORED_ROWS))
@@ -87,8 +89,12 @@ class ModelRunner:
                 readout.add_prompt(job, first, self._model.head(hidden[rows_at], lora))
         if drawing:
             last = to_device([row for row, _ in drawing], torch.int64, self._device)
-            chosen = self._fields_to_device([self._describe(p._replace(start=p.stop - 1))[0] for p in pieces if p.draws])
-            readout.add_draws([(n, job) for n, (_, job) in enumerate(drawing)], *self._draw(hidden[last], chosen, adapted))
+            chosen = self._fields_to_device(
+                [self._describe(p._replace(start=p.stop - 1))[0] for p in pieces if p.draws]
+            )
+            readout.add_draws(
+                [(n, job) for n, (_, job) in enumerate(drawing)], *self._draw(hidden[last], chosen, adapted)
+            )
         return readout
 
     def _describe(self, piece: Piece[Job]) -> list[tuple[int, ...]]:
@@ -114,7 +120,7 @@ class ModelRunner:
         return 0, position, position + 1, 0, -1, self._spare_page * PAGE + position % PAGE, 0, 0, 0
 
     def _upload(self, pieces: Sequence[Piece[Job]], rows: int) -> None:
-        table, described = self._host.table.numpy(), []
+        table, described = self._host.table.numpy(), list[tuple[int, ...]]()
         for piece in pieces:
             pages = piece.sequence.pages
             table[len(described) : len(described) + piece.stop - piece.start, : len(pages)] = pages

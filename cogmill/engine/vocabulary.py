@@ -38,7 +38,9 @@ class Embedding:
 
 
 class Head:
-    def __init__(self, backend: Backend, checkpoint: Checkpoint, embedding: Tensor, adapters: Sequence[Adapter]) -> None:
+    def __init__(
+        self, backend: Backend, checkpoint: Checkpoint, embedding: Tensor, adapters: Sequence[Adapter]
+    ) -> None:
         matrix = embedding if checkpoint.tied else checkpoint.matrix(HEAD, backend.device)
         base, changes = Projection(matrix, checkpoint.bias(HEAD)), []
         self.width = max([checkpoint.config.vocabulary, *(adapter.vocabulary for adapter in adapters)])
@@ -92,7 +94,9 @@ def _adapted_head(base: Projection, adapter: Adapter, *, tied: bool) -> Projecti
     weight, pair = _saved(adapter, HEAD, base.matrix), adapter.pair(HEAD)
     if tied and not adapter.has(HEAD, "weight") and not adapter.has(HEAD, "rows") and not adapter.unties_embedding:
         follows_lora = adapter.ties_head and pair is None
-        weight = _adapted_embedding(dense(base.matrix), adapter) if follows_lora else _saved(adapter, EMBEDDING, base.matrix)
+        weight = (
+            _adapted_embedding(dense(base.matrix), adapter) if follows_lora else _saved(adapter, EMBEDDING, base.matrix)
+        )
     if weight is None:
         if adapter.vocabulary > base.shape[1]:
             raise _too_few_tokens(adapter, HEAD)

@@ -55,6 +55,10 @@ class GgufHeader:
         return value if isinstance(value := self.setting(key), int) and value > 0 else None
 
 
+def is_adapter(path: Path) -> bool:
+    return kind_of(path) == "gguf" and read_header(path).metadata.get("general.type") == "adapter"
+
+
 def read_model(shards: Sequence[Path]) -> GgufHeader:
     headers = [read_header(shard) for shard in shards]
     if headers[0].metadata.get("general.type") == "adapter":
@@ -73,7 +77,9 @@ def check_adapter(path: Path, base: GgufHeader) -> None:
         if half not in ("lora_a", "lora_b") or target not in base.shapes:
             raise ModelError(f"{path}: {name} belongs to no matrix of this model that an adapter can change")
         axis, wanted = ("lora_a", "lora_b").index(half), base.shapes[target]
-        if target != "token_embd.weight" and shape[axis : axis + 1] != wanted[axis : axis + 1]:  # that one is transposed
+        if (
+            target != "token_embd.weight" and shape[axis : axis + 1] != wanted[axis : axis + 1]
+        ):  # that one is transposed
             raise ModelError(
                 f"{path}: {name} has the shape {list(shape)}, and the model's {target} has {list(wanted)}. "
                 "Was the adapter trained on another base?"

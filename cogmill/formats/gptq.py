@@ -135,4 +135,4 @@ def _zero_points(words: Tensor, bits: int, outputs: int, settings: GptqSettings)
         return stored
     if settings.word_offset and bits in _ONE_IN_EACH_FIELD:
         return fields(words + _ONE_IN_EACH_FIELD[bits])  # wraps modulo 2^32
-    return (stored + 1) & (2**bits - 1)
+    return (stored + 1).bitwise_and(2**bits - 1)

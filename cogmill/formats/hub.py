@@ -23,6 +23,7 @@ T = TypeVar("T")
 _ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(@\S+)?")
 _SMALL_FILES = ["*.json", "tokenizer.model", "chat_template.jinja"]
 _HEADER_BYTES = 32 * 2**20  # a GGUF header holds the vocabulary
+_TIMEOUT = 10
 _PAUSES = (1, 3)  # seconds before each further try; the library itself resumes a file when a connection drops
 
 
@@ -94,17 +95,15 @@ class Repository:
 
     def listing(self) -> tuple[Path, list[str]]:
         """Fetch the small files. Returns their folder, and the names of all the files that can be had."""
-        names = None
         if not self.offline:
             try:
-                names = self._retried(lambda: hf.list_repo_files(self.name, revision=self.revision))
+                info = self._retried(lambda: hf.model_info(self.name, revision=self.revision, timeout=_TIMEOUT))
+                return self._fetch(_SMALL_FILES, literal=False), [file.rfilename for file in info.siblings or ()]
             except _UnreachableError as error:
                 log.warning("%s; looking among earlier downloads", error)
                 self.offline = True
         folder = self._fetch(_SMALL_FILES, literal=False)
-        if names is None:
-            names = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
-        return folder, names
+        return folder, [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
 
     def _fetch(self, patterns: list[str], *, literal: bool = True) -> Path:
         folder = self._retried(
@@ -134,12 +133,15 @@ class Repository:
         try:
             return call()
         except errors.GatedRepoError:
-            raise ModelError(f"{self.name} is gated: accept its terms at huggingface.co/{self.name}, and {login}") from None
+            raise ModelError(
+                f"{self.name} is gated: accept its terms at huggingface.co/{self.name}, and {login}"
+            ) from None
         except errors.RevisionNotFoundError:
             raise ModelError(f"{self.name} has no branch, tag or commit {self.revision!r}") from None
         except (errors.RepositoryNotFoundError, errors.HFValidationError):
             raise ModelError(
-                f"{self.name} is neither a path here nor a repository on the Hub. Check the name; if it is private, {login}"
+                f"{self.name} is neither a path here nor a repository on the Hub. "
+                f"Check the name; if it is private, {login}"
             ) from None
         except Exception as error:
             if self.offline:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from cogmill.errors import InputError, ModelError
-from cogmill.formats import archive, hub
+from cogmill.formats import archive, gguf, hub
 from cogmill.formats.files import FileKind, kind_of
 from cogmill.formats.tensors import Tensors
 from cogmill.formats.weight_files import only_set, weight_sets
@@ -69,6 +69,8 @@ def _in_folder(name: str, folder: Path, model_file: str | None) -> ModelFiles:
     if model_file is not None and "/" in model_file and (inner := (folder / model_file).parent).is_dir():
         names += [f"{model_file.rpartition('/')[0]}/{path.name}" for path in inner.iterdir()]
     sets = weight_sets(folder, names, model_file)
+    if len(sets) > 1:
+        sets = [shards for shards in sets if not gguf.is_adapter(folder / shards[0])] or sets
     if not sets and "adapter_config.json" in names:
         raise ModelError(f"{folder} is an adapter, not a model: pass it in loras, with its base as the model")
     if len(sets) > 1 and _are_parts(folder, sets):

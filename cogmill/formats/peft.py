@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
+import torch
 from pydantic import BaseModel, ConfigDict, Field
 from torch import Tensor
 
@@ -83,7 +84,9 @@ class Adapter:
             elif module in norms and "self_attn" not in module and keys.keys() == {"weight"}:
                 self._expect(keys["weight"], norms[module])
             else:
-                raise self.tensors.fault(next(iter(keys.values())), "belongs to no module that adapters can change here")
+                raise self.tensors.fault(
+                    next(iter(keys.values())), "belongs to no module that adapters can change here"
+                )
 
     def has(self, module: str, role: str) -> bool:
         return role in self.keys.get(module, {})
@@ -134,8 +137,9 @@ class Adapter:
                 raise self.tensors.fault(name, "is not a LoRA tensor that can be applied")
             if role != "original":
                 keys = modules.setdefault(HEAD if key["module"] == HEAD else f"model.{key['module']}", {})
-                if keys.setdefault(role, name) != name:
-                    raise self.tensors.fault(name, f"repeats {keys[role]}")
+                first = keys.setdefault(role, name)  # PEFT saves a resized head under two names
+                if first != name and not torch.equal(self.tensors.read(first), self.tensors.read(name)):
+                    raise self.tensors.fault(name, f"contradicts {first}")
         if not modules:
             raise ModelError(f"{self.tensors.files[0]} holds no adapter tensors")
         return modules

@@ -68,7 +68,9 @@ class StepAttention:
 
     @staticmethod
     def _attend(queries: Tensor, cache: Tensor, group: _Group) -> Tensor:
-        seen = _gather(cache, group.pages).index_fill_(0, group.unwritten, 0)  # leftovers may be NaN, and 0 * NaN is NaN
+        seen = _gather(cache, group.pages).index_fill_(
+            0, group.unwritten, 0
+        )  # leftovers may be NaN, and 0 * NaN is NaN
         keys, values = seen.view(len(queries), -1, *cache.shape[1:]).permute(2, 0, 3, 1, 4)
         return functional.scaled_dot_product_attention(queries.float(), keys, values, group.mask).to(cache.dtype)
 
@@ -82,7 +84,9 @@ class StepAttention:
             rows, firsts = torch.tensor(pairs, device=device).T
             pages = self._table[rows[:, None], firsts[:, None] + torch.arange(count, device=device)]
             age = self._positions[rows, None] - (firsts[:, None] * PAGE + torch.arange(count * PAGE, device=device))
-            groups.append(_Group(rows, pages.flatten(), _mask(age, window)[:, None, None], (age < 0).flatten().nonzero()[:, 0]))
+            groups.append(
+                _Group(rows, pages.flatten(), _mask(age, window)[:, None, None], (age < 0).flatten().nonzero()[:, 0])
+            )
         return groups
 
 

@@ -24,7 +24,15 @@ Flash: TypeAlias = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, int, int, f
 
 
 def torch_flash(
-    q: Tensor, k: Tensor, v: Tensor, q_starts: Tensor, k_starts: Tensor, most_q: int, most_k: int, scale: float, back: int
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    q_starts: Tensor,
+    k_starts: Tensor,
+    most_q: int,
+    most_k: int,
+    scale: float,
+    back: int,
 ) -> Tensor:
     out: Tensor = torch.ops.aten._flash_attention_forward(
         q, k, v, q_starts, k_starts, most_q, most_k, 0.0, True, False,
@@ -34,7 +42,15 @@ def torch_flash(
 
 
 def package_flash(
-    q: Tensor, k: Tensor, v: Tensor, q_starts: Tensor, k_starts: Tensor, most_q: int, most_k: int, scale: float, back: int
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    q_starts: Tensor,
+    k_starts: Tensor,
+    most_q: int,
+    most_k: int,
+    scale: float,
+    back: int,
 ) -> Tensor:
     from flash_attn import flash_attn_varlen_func
 
@@ -68,5 +84,7 @@ class PromptAttention:
         if size % 8:
             queries, seen = functional.pad(queries, (0, -size % 8)), functional.pad(seen, (0, -size % 8))
         back = -1 if window is None else window - 1
-        out = self._flash(queries, seen[:, 0], seen[:, 1], self._starts[0], self._starts[1], *self._most, size**-0.5, back)
+        out = self._flash(
+            queries, seen[:, 0], seen[:, 1], self._starts[0], self._starts[1], *self._most, size**-0.5, back
+        )
         return ordered(out[..., :size].flatten(1), order)

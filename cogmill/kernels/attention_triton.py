@@ -112,5 +112,7 @@ class StepAttention:
             queries, cache, self._positions, self._table, out, lse, self._table.stride(0), kv_heads, heads // kv_heads,
             size, window, PAGE, parts, num_warps=4, num_stages=3 if size <= 128 else 2, **card.launch,
         )  # fmt: skip
-        _merge[heads, rows](out, lse, self._positions, scatter, x, heads, size, slots, window, PAGE, parts, **card.launch)
+        _merge[heads, rows](
+            out, lse, self._positions, scatter, x, heads, size, slots, window, PAGE, parts, **card.launch
+        )
         return x

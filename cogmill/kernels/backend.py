@@ -31,7 +31,9 @@ class Backend:
     gate: Callable[..., Tensor] = gate.gate
     add_lora: Callable[..., None] = lora.add_lora
     step_attention: Callable[[Tensor, Tensor], attention.Attention] = attention.StepAttention
-    prompt_attention: Callable[[Sequence[attention.Span], torch.device], attention.Attention] = attention.PromptAttention
+    prompt_attention: Callable[[Sequence[attention.Span], torch.device], attention.Attention] = (
+        attention.PromptAttention
+    )
     sample: Callable[[Tensor, SamplerState, Tensor, Tensor], Tensor] = sample.sample
 
 

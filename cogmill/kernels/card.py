@@ -32,5 +32,5 @@ def card_of(device: torch.device) -> Card:
 
 @cache
 def _cuda_card(device: torch.device) -> Card:
-    facts = torch.cuda.get_device_properties(device)
+    facts: Any = torch.cuda.get_device_properties(device)
     return Card(facts.multi_processor_count, facts.shared_memory_per_block_optin, facts.major * 10 + facts.minor)

@@ -93,7 +93,9 @@ def _packed(
     if RUNS is None:
         words = WORDS + (tile * blocks).to(tl.int64) * (BITS * 1024)
         wait(PDL)
-        acc = _add_blocks(acc, x, live, words, LANES, SCALES, STEPS, tile * blocks, first, last, BITS, UNITS, SCALE_SUMS, PTX)
+        acc = _add_blocks(
+            acc, x, live, words, LANES, SCALES, STEPS, tile * blocks, first, last, BITS, UNITS, SCALE_SUMS, PTX
+        )
     else:
         start, offset = 0, tl.load(RUNS + tile * 8 + 6)
         wait(PDL)
@@ -103,7 +105,20 @@ def _packed(
             if begin < stop:
                 words = WORDS + (offset - start * width_of_run(run)).to(tl.int64) * 1024
                 acc = _add_blocks(
-                    acc, x, live, words, LANES, SCALES, STEPS, tile * blocks, begin, stop, width_of_run(run), 1, False, PTX
+                    acc,
+                    x,
+                    live,
+                    words,
+                    LANES,
+                    SCALES,
+                    STEPS,
+                    tile * blocks,
+                    begin,
+                    stop,
+                    width_of_run(run),
+                    1,
+                    False,
+                    PTX,
                 )
             start, offset = end, offset + (end - start) * width_of_run(run)
     _store_plane(acc, BIAS, Y, m, tile * 128 + tl.arange(0, 128), rows, columns)
@@ -164,8 +179,9 @@ def multiply(x: Tensor, weight: Tiles | Tensor, bias: Tensor | None, *, prompt: 
     if isinstance(weight, Tiles):
         scale_sums = not prompt and weight.runs is None and weight.units == 1
         _packed[triton.cdiv(rows, height), columns // TILE, splits](
-            x, weight.words, lane_masks(x.device), weight.scales, weight.steps, weight.runs, bias, y, rows, columns, blocks, share,
-            weight.bits, weight.units, scale_sums, height, card.ptx, num_warps=4, num_stages=3, **card.launch,
+            x, weight.words, lane_masks(x.device), weight.scales, weight.steps, weight.runs, bias, y,
+            rows, columns, blocks, share, weight.bits, weight.units, scale_sums, height, card.ptx,
+            num_warps=4, num_stages=3, **card.launch,
         )  # fmt: skip
         return y
 

@@ -35,6 +35,6 @@ def rotate(planes: Tensor, heads: Heads, turns: Tensor, slots: Tensor, cache: Te
         turned = torch.rms_norm(turned, (size,), None, heads.eps) * gains
     (first, second), (cos, sin) = turned.chunk(2, 2), turns.chunk(2, 1)
     turned = torch.cat([first * cos - second * sin, second * cos + first * sin], 2)
-    queries, keys_and_values = narrow(torch.cat([turned, values], 1), cache.dtype).split([count, 2 * kv_heads], 1)
-    cache[slots] = keys_and_values.view(rows, 2, kv_heads, size)
-    return queries
+    every_head = narrow(torch.cat([turned, values], 1), cache.dtype)
+    cache[slots] = every_head[:, count:].view(rows, 2, kv_heads, size)
+    return every_head[:, :count]

@@ -6,6 +6,7 @@ probabilities, and neither the batch nor a restart can change it.
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,7 +21,9 @@ NEVER = 2**31 - 1
 class SamplerState:
     """One row for each slot, which a sequence keeps while it runs."""
 
-    reals: Tensor  # float32 [slots, 6]: temperature, top_p, log(min_p), and the repetition, presence, frequency penalties
+    reals: (
+        Tensor  # float32 [slots, 6]: temperature, top_p, log(min_p), and the repetition, presence, frequency penalties
+    )
     wholes: Tensor  # int32 [slots, 4]: top_k (0 for none), the repetition range, and the two words of the noise key
     last_seen: Tensor  # int32 [slots, vocabulary]: the position where each token last stood, or -1
     counts: Tensor  # float32 [slots, vocabulary]: how often each was drawn
@@ -48,7 +51,8 @@ def _draw(logits: Tensor, state: SamplerState, slot: int, position: int) -> int:
     top_k, reach, *key = state.wholes[slot].tolist()
     # One row at a time is a dozen small operations, for which NumPy's overhead is a fraction of PyTorch's.
     scores, last_seen, counts, bias, opens = (
-        row.cpu().numpy() for row in (logits, state.last_seen[slot], state.counts[slot], state.bias[slot], state.opens[slot])
+        row.cpu().numpy()
+        for row in (logits, state.last_seen[slot], state.counts[slot], state.bias[slot], state.opens[slot])
     )
     scores = scores[: len(bias)].copy()
     if repetition != 1:
@@ -78,7 +82,7 @@ def survivors(
         falling = -np.sort(-relative)
         mass = np.cumsum(np.exp(falling), dtype=np.float64)
         floor = max(floor, falling[np.searchsorted(mass, top_p * mass[-1])])  # the token that crosses top_p stays
-    return tokens[relative >= floor]
+    return np.compress(relative >= floor, tokens)
 
 
 def gumbel(key: list[int], position: int, tokens: NDArray[np.intp]) -> NDArray[np.float32]:
@@ -90,8 +94,8 @@ def gumbel(key: list[int], position: int, tokens: NDArray[np.intp]) -> NDArray[n
     return noise
 
 
-def _mix(h: NDArray[np.uint32]) -> NDArray[np.uint32]:
-    """MurmurHash3's finalizer: every input bit flips every output bit half the time."""
+def _mix(h: NDArray[Any]) -> NDArray[Any]:
+    """MurmurHash3's finalizer, on uint32: every input bit flips every output bit half the time."""
     h = (h ^ (h >> 16)) * np.uint32(0x85EBCA6B)
     h = (h ^ (h >> 13)) * np.uint32(0xC2B2AE35)
     return h ^ (h >> 16)

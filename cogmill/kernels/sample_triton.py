@@ -232,7 +232,11 @@ def sample(logits: Tensor, state: SamplerState, slots: Tensor, positions: Tensor
     blocks = triton.cdiv(vocabulary, _BLOCK)
     groups = blocks * _BLOCK // 128
     scores, listed, peaks = (logits.new_empty(rows, width) for width in (vocabulary, vocabulary, groups))
-    ids, tokens, tally = slots.new_empty(rows, vocabulary), slots.new_empty(rows), slots.new_empty(rows, 2, dtype=torch.int64)
+    ids, tokens, tally = (
+        slots.new_empty(rows, vocabulary),
+        slots.new_empty(rows),
+        slots.new_empty(rows, 2, dtype=torch.int64),
+    )
     _score[blocks, rows](
         logits, state.reals, state.wholes, state.last_seen, state.counts, state.bias, state.opens, slots, positions,
         scores, peaks, tally, logits.stride(0), vocabulary, _BLOCK, **launch,

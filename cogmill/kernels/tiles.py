@@ -1,7 +1,8 @@
 """How quantized weights lie in GPU memory.
 
 A matrix is cut into tiles of 128 outputs, and each tile into blocks of 128 inputs, stored one after another. So one
-program reads one contiguous stretch. A block holds a plane of its codes' low bits, then one of the high bits if there are any.
+program reads one contiguous stretch. A block holds a plane of its codes' low bits, then one of the high
+bits if there are any.
 
 A plane of p bits is int16 [128 outputs, 8 p words]. Input 32 j + c of the block (slice j, lane c) is in word
 c % (8 p), from bit 4 p * (c // (8 p)) + j p. With p = 4 that is nibble j of word c. Neighbouring lanes are
@@ -104,7 +105,9 @@ def dequantize(tiles: Tiles) -> Tensor:
     centred = []
     for (*ends, _, _), run in groupby(tiles.runs.tolist(), key=lambda row: [*row[:6], 0, 0]):
         rows = list(run)  # neighbouring tiles with the same widths
-        sizes = [(end - start) * width * WORDS_PER_BIT for start, end, width in zip([0, *ends], ends, WIDTHS, strict=False)]
+        sizes = [
+            (end - start) * width * WORDS_PER_BIT for start, end, width in zip([0, *ends], ends, WIDTHS, strict=False)
+        ]
         words = tiles.words[rows[0][6] * WORDS_PER_BIT :][: len(rows) * sum(sizes)].view(len(rows), -1)
         spans = zip(accumulate(sizes), sizes, WIDTHS, strict=True)
         runs = [_unpack_run(words[:, end - size : end], width) - 2 ** (width - 1) for end, size, width in spans if size]

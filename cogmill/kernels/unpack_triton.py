@@ -190,7 +190,7 @@ def dequantize(tiles: Tiles) -> Tensor:
     card = card_of(tiles.words.device)
     out = torch.empty(tiles.columns, tiles.blocks * TILE, dtype=torch.float16, device=tiles.words.device)
     _dequantize[tiles.blocks, tiles.columns // TILE](
-        tiles.words, lane_masks(out.device), tiles.scales, tiles.steps, tiles.runs, out, tiles.blocks, tiles.bits, tiles.units, card.ptx,
-        **card.launch,
+        tiles.words, lane_masks(out.device), tiles.scales, tiles.steps, tiles.runs, out,
+        tiles.blocks, tiles.bits, tiles.units, card.ptx, **card.launch,
     )  # fmt: skip
     return out

@@ -74,7 +74,9 @@ def missing_library(name: str) -> str | None:
     return None
 
 
-def load(name: str, files: ModelFiles, loras: Mapping[str, Path], options: LoadOptions, device: torch.device) -> Runtime:
+def load(
+    name: str, files: ModelFiles, loras: Mapping[str, Path], options: LoadOptions, device: torch.device
+) -> Runtime:
     if message := missing_library(name):
         raise ModelError(message)
     module = importlib.import_module(f"cogmill.runtimes.{name}")

@@ -2,10 +2,10 @@
 
 import ctypes
 import logging
-import os
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -30,11 +30,13 @@ log = logging.getLogger(__name__)
 _CHUNK = 64
 _GPU_TYPES = ("llama", "falcon", "mpt", "starcoder")
 _LEARNED_POSITIONS = ("gpt2", "starcoder")  # their context cannot grow, and naming one misreads the file
-_TRIAL = "import sys, ctransformers as c; c.LLM(sys.argv[1], sys.argv[2]).eval([0], threads=1)"
+_TRIAL = "import sys, ctransformers as c; c.LLM(sys.argv[1], sys.argv[2], lib=sys.argv[3]).eval([0], threads=1)"
 
 
 class CTransformersRuntime(SerialRuntime):
-    def __init__(self, files: ModelFiles, loras: Mapping[str, Path], options: LoadOptions, device: torch.device) -> None:
+    def __init__(
+        self, files: ModelFiles, loras: Mapping[str, Path], options: LoadOptions, device: torch.device
+    ) -> None:
         path = files.weights[0]
         kind = ggml.model_type(path, options.model_type)
         layers = _gpu_layers(kind, options, device)
@@ -43,7 +45,8 @@ class CTransformersRuntime(SerialRuntime):
         declared = read_json(files.folder / "config.json", optional=True).get("max_position_embeddings")
         natural = (declared if isinstance(declared, int) else 2048) if kind in ("llama", "falcon") else -1
         asked = -1 if kind in _LEARNED_POSITIONS else options.max_seq_len or natural
-        self._model: Any = lib.LLM(str(path), kind, config=lib.Config(context_length=asked, gpu_layers=layers))
+        config = lib.Config(context_length=asked, gpu_layers=layers)
+        self._model: Any = lib.LLM(str(path), kind, config=config, lib=None if layers else _cpu_library())
         context = options.max_seq_len or self._model.context_length
         if context > self._model.context_length:
             raise InputError(f"max_seq_len={context} is past this model's {self._model.context_length}", "max_seq_len")
@@ -100,9 +103,11 @@ class GgmlTokenizer(Tokenizer):
         buffer = (ctypes.c_int * (len(data) + 1))()  # `model.tokenize` sizes this by characters, and overflows
         ids = list(buffer[: model.ctransformers_llm_tokenize(data, False, buffer)])
         if (kept := b"".join(map(self.piece, ids))) != data:  # the library drops what it cannot encode
-            at = len(data[: len(os.path.commonprefix([kept, data]))].decode(errors="ignore"))
+            same = next((n for n, (a, b) in enumerate(zip(kept, data, strict=False)) if a != b), len(kept))
+            at = len(data[:same].decode(errors="ignore"))
             raise InputError(
-                f"ctransformers cannot encode {text[at : at + 1]!r}; put the model's tokenizer.json beside its file", "prompt"
+                f"ctransformers cannot encode {text[at : at + 1]!r}; put the model's tokenizer.json beside its file",
+                "prompt",
             )
         return ids
 
@@ -131,9 +136,16 @@ def _gpu_obstacle(kind: str, device: torch.device) -> str | None:
     return None
 
 
+@cache
+def _cpu_library() -> str:
+    return str(lib.llm.find_library())  # it takes seconds to ask the processor
+
+
 def _try_in_another_process(path: Path, kind: str) -> None:
     """On a damaged file or the wrong type, the library aborts the process that it is in."""
-    trial = subprocess.run([sys.executable, "-P", "-c", _TRIAL, path, kind], capture_output=True, check=False)
+    trial = subprocess.run(
+        [sys.executable, "-P", "-c", _TRIAL, path, kind, _cpu_library()], capture_output=True, check=False
+    )
     if trial.returncode:
         lines = trial.stderr.decode(errors="replace").splitlines() or [f"exit status {trial.returncode}"]
         raise ModelError(f"{path} is damaged, or is not of model_type={kind!r}: {lines[0][:300]}")

@@ -25,7 +25,9 @@ _in_use = threading.Lock()
 
 
 class ExLlamaRuntime(SerialRuntime):
-    def __init__(self, files: ModelFiles, loras: Mapping[str, Path], options: LoadOptions, device: torch.device) -> None:
+    def __init__(
+        self, files: ModelFiles, loras: Mapping[str, Path], options: LoadOptions, device: torch.device
+    ) -> None:
         checkpoint, tokenizer = Checkpoint(files.folder, files.weights), load_tokenizer(files.folder)
         check_checkpoint(checkpoint, files.folder)
         shape, natural = checkpoint.config, natural_length(checkpoint.config.rope, options.rope_scale)
@@ -42,7 +44,9 @@ class ExLlamaRuntime(SerialRuntime):
         try:
             self._model = model = library.ExLlama(config)
             self._cache = library.ExLlamaCache(model)
-            self._adapters = [LibraryAdapter(path, checkpoint.shapes, config.device_map.map, {}, {}) for path in loras.values()]
+            self._adapters = [
+                LibraryAdapter(path, checkpoint.shapes, config.device_map.map, {}, {}) for path in loras.values()
+            ]
         except BaseException as error:
             library.cuda_ext.exllama_ext.cleanup()
             _in_use.release()
@@ -60,7 +64,9 @@ class ExLlamaRuntime(SerialRuntime):
 
     def evaluate(self, tokens: list[int], start: int, *, every_row: bool) -> Tensor:
         self._cache.current_seq_len = start
-        logits: Tensor = self._model.forward(torch.tensor([tokens]), self._cache, last_id_only=not every_row, lora=self._active)
+        logits: Tensor = self._model.forward(
+            torch.tensor([tokens]), self._cache, last_id_only=not every_row, lora=self._active
+        )
         return logits[0]
 
     def select_adapter(self, index: int, scale: float) -> None:
@@ -84,7 +90,8 @@ def check_checkpoint(checkpoint: Checkpoint, folder: Path) -> None:
         "a model in several shards": len(tensors.files) > 1,
         "a tied or quantized head": f"{HEAD}.weight" not in tensors,
         "biases": any(checkpoint.bias(module) is not None for module in checkpoint.shapes),
-        f"a head size of {shape.head_dim}": shape.head_dim not in (64, 100, 128) or shape.heads * shape.head_dim != shape.hidden,
+        f"a head size of {shape.head_dim}": shape.head_dim not in (64, 100, 128)
+        or shape.heads * shape.head_dim != shape.hidden,
     }
     for what, present in obstacles.items():
         if present:

@@ -43,7 +43,9 @@ def check_gptq(tensors: Tensors, settings: GptqSettings, runtime: str) -> None:
             raise tensors.fault(name, "is in the gptq_v2 format, but the config does not say so: set checkpoint_format")
 
 
-def rope_tables(config: RopeConfig, size: int, context: int, options: LoadOptions, where: Path) -> tuple[Tensor, Tensor]:
+def rope_tables(
+    config: RopeConfig, size: int, context: int, options: LoadOptions, where: Path
+) -> tuple[Tensor, Tensor]:
     """Sines and cosines as both libraries hold them: float16 [1, 1, context, size].
 
     One table serves all requests, so longrope takes its long factors throughout if the context is a long one.
@@ -78,11 +80,15 @@ class LibraryAdapter:
             pair = adapter.pair(module)
             if pair is None or module == HEAD or module not in matrices or keys.keys() != {"a", "b"}:
                 name = next((name for role, name in keys.items() if role not in ("a", "b")), next(iter(keys.values())))
-                raise adapter.tensors.fault(name, f"is more than plain LoRA on a projection, all that the exllamas apply; {ADVICE}")
+                raise adapter.tensors.fault(
+                    name, f"is more than plain LoRA on a projection, all that the exllamas apply; {ADVICE}"
+                )
             a, b = pair.a[:, input_orders.get(module, slice(None))], pair.b[output_orders.get(module, slice(None))]
             self._unscaled[f"{module}.lora_B.weight"] = b.T
             for half, tensor in (("A", a), ("B", b)):
-                self.tensors[f"{module}.lora_{half}.weight"] = tensor.T.contiguous().to(device_of(module), torch.float16)
+                self.tensors[f"{module}.lora_{half}.weight"] = tensor.T.contiguous().to(
+                    device_of(module), torch.float16
+                )
 
     def set_scale(self, scale: float) -> None:
         """In place, because exllamav2's extension keeps the addresses."""

@@ -32,8 +32,14 @@ DEFAULT_CONTEXT = 32768  # at most: the library allocates its whole cache before
 
 
 class ExLlamaV2Runtime(SerialRuntime):
-    def __init__(self, files: ModelFiles, loras: Mapping[str, Path], options: LoadOptions, device: torch.device) -> None:
-        tensors, settings, tokenizer = Tensors(files.weights), gptq.read_settings(files.folder), load_tokenizer(files.folder)
+    def __init__(
+        self, files: ModelFiles, loras: Mapping[str, Path], options: LoadOptions, device: torch.device
+    ) -> None:
+        tensors, settings, tokenizer = (
+            Tensors(files.weights),
+            gptq.read_settings(files.folder),
+            load_tokenizer(files.folder),
+        )
         layout = layout_of(tensors)
         check_gptq(tensors, settings, "exllamav2")
         for_library, text_config = rewritten(files.folder, settings)
@@ -69,7 +75,9 @@ class ExLlamaV2Runtime(SerialRuntime):
 
     def evaluate(self, tokens: list[int], start: int, *, every_row: bool) -> Tensor:
         self._cache.current_seq_len = start
-        logits: Tensor = self._model.forward(torch.tensor([tokens]), self._cache, last_id_only=not every_row, loras=self._active)
+        logits: Tensor = self._model.forward(
+            torch.tensor([tokens]), self._cache, last_id_only=not every_row, loras=self._active
+        )
         return logits[0].float().cpu()
 
     def select_adapter(self, index: int, scale: float) -> None:
@@ -151,7 +159,10 @@ def _configure(
     warn_if_unscaled(context, natural, scaled=bool(options.rope_scale or options.rope_alpha))
 
     config.max_seq_len, config.max_input_len = context, min(CHUNK, context)
-    config.scale_pos_emb, config.scale_alpha_value = options.rope_scale or config.scale_pos_emb, options.rope_alpha or 1.0
+    config.scale_pos_emb, config.scale_alpha_value = (
+        options.rope_scale or config.scale_pos_emb,
+        options.rope_alpha or 1.0,
+    )
     if rope.kind in ("default", "linear"):
         return flash, None
     if config.arch.lm.rope_style.name != "NEOX":

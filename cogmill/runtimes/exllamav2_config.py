@@ -40,7 +40,7 @@ def rewritten(folder: Path, settings: GptqSettings) -> tuple[dict[str, Any], dic
     rope = text.get("rope_scaling") or text.get("rope_parameters") or {}
     if not isinstance(rope, dict) or any(isinstance(value, dict) for value in rope.values()):
         raise ModelError(f"{path}: exllamav2 cannot apply the RoPE settings {brief(rope)}")
-    kind = rope.get("rope_type", rope.get("type", "default"))
+    kind = str(rope.get("rope_type", rope.get("type", "default")))
     kind = {"su": "longrope", "mrope": "default"}.get(kind, kind)  # for text alone, mrope is plain RoPE
 
     for_library = {key: value for key, value in content.items() if key not in ("rope_scaling", "rope_parameters")}

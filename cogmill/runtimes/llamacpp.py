@@ -39,7 +39,9 @@ _log_callback = lib.llama_log_callback(_on_log)
 
 
 class LlamaCppRuntime(SerialRuntime):
-    def __init__(self, files: ModelFiles, loras: Mapping[str, Path], options: LoadOptions, device: torch.device) -> None:
+    def __init__(
+        self, files: ModelFiles, loras: Mapping[str, Path], options: LoadOptions, device: torch.device
+    ) -> None:
         path, header = files.weights[0], gguf.read_model(files.weights)
         for adapter in loras.values():
             gguf.check_adapter(adapter, header)
@@ -157,7 +159,9 @@ def _context_params(header: gguf.GgufHeader, options: LoadOptions, chunk: int, *
     params.offload_kqv = params.op_offload = on_gpu
     if options.rope_scale:
         if (kind := header.setting("rope.scaling.type")) not in (None, "none", "linear"):
-            raise InputError(f"rope_scale={options.rope_scale} cannot be added to this file's {kind} RoPE", "rope_scale")
+            raise InputError(
+                f"rope_scale={options.rope_scale} cannot be added to this file's {kind} RoPE", "rope_scale"
+            )
         params.rope_scaling_type, params.rope_freq_scale = lib.LLAMA_ROPE_SCALING_TYPE_LINEAR, 1 / options.rope_scale
     if options.rope_alpha:
         size = header.number("rope.dimension_count") or header.head_size

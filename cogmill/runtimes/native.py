@@ -29,7 +29,9 @@ from cogmill.text.tokenizer import Tokenizer
 class NativeRuntime:
     variants: Mapping[str | None, Variant]
 
-    def __init__(self, files: ModelFiles, loras: Mapping[str, Path], options: LoadOptions, device: torch.device) -> None:
+    def __init__(
+        self, files: ModelFiles, loras: Mapping[str, Path], options: LoadOptions, device: torch.device
+    ) -> None:
         checkpoint = Checkpoint(files.folder, files.weights)
         config, tokenizer = checkpoint.config, load_tokenizer(files.folder)
         adapters = [Adapter(path, checkpoint.shapes, config.norms()) for path in loras.values()]
@@ -50,8 +52,8 @@ class NativeRuntime:
                 self._runner = ModelRunner(model, self._rope, self.capacity, adapters=bool(adapters))
             except torch.OutOfMemoryError:
                 raise ModelError(
-                    f"{files.folder} does not fit in the free memory of {device}. `cogmill inspect` tells what it needs; "
-                    "runtime='exllamav2' can split a model over several GPUs"
+                    f"{files.folder} does not fit in the free memory of {device}. `cogmill inspect` tells what it "
+                    "needs; runtime='exllamav2' can split a model over several GPUs"
                 ) from None
         warn_if_unscaled(context, natural, scaled=bool(options.rope_scale or options.rope_alpha))
 

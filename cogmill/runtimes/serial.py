@@ -27,7 +27,9 @@ class SerialRuntime(ABC):
     description: str
     variants: Mapping[str | None, Variant]
 
-    def __init__(self, tokenizer: Tokenizer, vocabulary: int, context: int, chunk: int, adapters: Iterable[str]) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, vocabulary: int, context: int, chunk: int, adapters: Iterable[str]
+    ) -> None:
         self.capacity = Capacity(context, 1, pages_for(context), chunk, chunk)
         self.variants = {name: Variant(n, tokenizer, vocabulary) for n, name in enumerate([None, *adapters])}
         self._sampler = Sampler(cpu_backend(), 1, vocabulary)

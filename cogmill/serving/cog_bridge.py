@@ -80,6 +80,7 @@ def chunks(
             record_metric("output_token_count", stream.completion_tokens)
         record_metric("tokens_per_second", stream.completion_tokens / (time.perf_counter() - started))
         record_metric("finish_reason", stream.result().finish_reason)
+        record_metric("cache_pages_in_use", llm.stats.pages_in_use)
 
 
 def _in_context(context: contextvars.Context, steps: Generator[str, None, None]) -> Generator[str, None, None]:

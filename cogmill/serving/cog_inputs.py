@@ -65,14 +65,18 @@ def _prompt(llm: "LLM", inputs: Mapping[str, Any], lora: str | None) -> tuple[Pr
         if not isinstance(inputs["messages"], list) or not isinstance(inputs["messages"][0], dict):
             raise InputError(f"messages={brief(inputs['messages'])}: should be a list of objects", "messages")
         if template or prompt not in ("", DEFAULT_PROMPT):
-            raise InputError(f"messages and {'prompt_template' if template else 'prompt'} cannot both be given", "messages")
+            raise InputError(
+                f"messages and {'prompt_template' if template else 'prompt'} cannot both be given", "messages"
+            )
         return [*opening, *inputs["messages"]], "The model's chat template was applied to the messages."
     if template:
         return _filled(template, {"prompt": prompt, "system_prompt": system}), "prompt_template was applied."
 
     if llm.spells_special_token(prompt, lora):
         if system:
-            raise InputError("system_prompt has no place in a prompt that holds special tokens; write it in", "system_prompt")
+            raise InputError(
+                "system_prompt has no place in a prompt that holds special tokens; write it in", "system_prompt"
+            )
         reason = "it holds a special token"
     elif prompt.rstrip()[-20:].lower().endswith(_CUES):
         reason = "it ends in a cue for the answer"
@@ -90,5 +94,7 @@ def _filled(template: str, texts: dict[str, str]) -> str:
     for name, text in texts.items():
         if name not in used and (text or name == "prompt"):
             raise InputError(f"prompt_template has no {{{name}}}, so {name} would be lost", "prompt_template")
-    limits.check(sum(len(texts[name]) for name in used), limits.PROMPT_BYTES, "characters once filled", "prompt_template")
+    limits.check(
+        sum(len(texts[name]) for name in used), limits.PROMPT_BYTES, "characters once filled", "prompt_template"
+    )
     return _PLACEHOLDER.sub(lambda match: texts[match[1]], template)

@@ -39,7 +39,12 @@ def openapi(predict: Callable[..., Any]) -> dict[str, Any]:
     request = {"id": {"type": "string"}, "input": {"$ref": "#/components/schemas/Input"}}
     response = request | dict.fromkeys(("status", "error", "logs"), {"type": "string"})  # noqa: RUF024 - never changed
     response |= {"output": {"$ref": "#/components/schemas/Output"}, "metrics": {"type": "object"}}
-    output = {"type": "array", "items": {"type": "string"}, "x-cog-array-type": "iterator", "x-cog-array-display": "concatenate"}
+    output = {
+        "type": "array",
+        "items": {"type": "string"},
+        "x-cog-array-type": "iterator",
+        "x-cog-array-display": "concatenate",
+    }
     schemas = {
         "Input": {"type": "object", "properties": input_properties(predict)},
         "Output": output,
@@ -95,7 +100,11 @@ def _value(name: str, text: str, schema: dict[str, Any]) -> Any:
         wanted = {"integer": "a whole number", "number": "a number", "boolean": "true or false", "array": "a JSON list"}
         raise InputError(f"{name}={brief(text)}: should be {wanted[kind]}", name)
     if "minimum" in schema and not schema["minimum"] <= value <= schema.get("maximum", value):
-        limit = f"from {schema['minimum']} to {schema['maximum']}" if "maximum" in schema else f"{schema['minimum']} or more"
+        limit = (
+            f"from {schema['minimum']} to {schema['maximum']}"
+            if "maximum" in schema
+            else f"{schema['minimum']} or more"
+        )
         raise InputError(f"{name}={brief(value)}: should be {limit}", name)
     return value
 

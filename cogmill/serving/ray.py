@@ -2,7 +2,9 @@
 
 import os
 import signal
+import site
 import threading
+from pathlib import Path
 from typing import Any
 
 import ray
@@ -13,7 +15,7 @@ from ray import serve
 from cogmill import hardware, limits
 from cogmill.errors import EngineError, InputError
 from cogmill.llm import LLM
-from cogmill.options import LoadOptions, options_from_environment
+from cogmill.options import LoadOptions, cache_home, options_from_environment
 from cogmill.progress import log_to_stderr
 from cogmill.record import Settings
 from cogmill.serving.openai.app import GRACE_SECONDS, create_app
@@ -75,7 +77,7 @@ def run(flags: dict[str, Any], host: str, port: int, replicas: int, api_key: str
     if api_key:
         os.environ["COGMILL_API_KEY"] = api_key  # Ray's workers inherit it
 
-    ray.init(address="local", num_cpus=replicas * int(values.get("threads", 1)), include_dashboard=False)
+    _start_ray(cpus=replicas * int(values.get("threads", 1)))
     try:
         if values.get("device") != "cpu" and (gpus := ray.cluster_resources().get("GPU", 0)) < replicas:
             raise InputError(f"replicas={replicas} needs a GPU for each, and this machine has {gpus:g}", "replicas")
@@ -87,3 +89,20 @@ def run(flags: dict[str, Any], host: str, port: int, replicas: int, api_key: str
     finally:
         serve.shutdown()
         ray.shutdown()
+
+
+def _start_ray(cpus: int) -> None:
+    """Even with usage statistics off, Ray probes the clouds' metadata addresses unless its home has a cluster config.
+
+    So its daemons get a home that has one. The replicas keep the user's, where the downloads are.
+    """
+    home, real = cache_home() / "ray", str(Path.home())
+    home.mkdir(parents=True, exist_ok=True)
+    (home / "ray_bootstrap_config.yaml").write_text("{}")
+    token = os.environ.get("RAY_AUTH_TOKEN_PATH") or str(home / ".ray/auth_token")  # where the daemons will make it
+    for_workers = {"env_vars": {"HOME": real, "RAY_AUTH_TOKEN_PATH": token}}
+    os.environ.update(HOME=str(home), PYTHONUSERBASE=site.getuserbase())
+    try:
+        ray.init(address="local", num_cpus=cpus, include_dashboard=False, runtime_env=for_workers)
+    finally:
+        os.environ["HOME"] = real

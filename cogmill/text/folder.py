@@ -16,6 +16,8 @@ from cogmill.text.tokenizer import Tokenizer, sentencepiece_bytes
 FILES = ("tokenizer.json", "tokenizer.model")
 _ROLES = ("bos_token", "eos_token", "unk_token", "pad_token")
 _MAX_TOKENS = 2**24
+# A protobuf's later fields override its earlier ones. This one is `normalizer_spec { add_dummy_prefix: false }`.
+_NO_DUMMY_PREFIX = b"\x1a\x02\x18\x00"
 
 
 def has_tokenizer(folder: Path) -> bool:
@@ -110,12 +112,12 @@ class SentencePieceTokenizer(Tokenizer):
     def __init__(self, path: Path, added: dict[int, tuple[str, bool]], config: dict[str, Any]) -> None:
         first_bytes(path)
         try:
-            self._library = library = sentencepiece.SentencePieceProcessor(model_proto=path.read_bytes())
+            library = sentencepiece.SentencePieceProcessor(model_proto=(proto := path.read_bytes()))
             spellings = [library.id_to_piece(n) for n in range(library.get_piece_size())]
-            self.adds_space = "".join(library.encode("a", out_type=str)).startswith("▁")
+            self.adds_space = "".join(map(library.id_to_piece, library.encode("a"))).startswith("▁")
+            self._library = sentencepiece.SentencePieceProcessor(model_proto=proto + _NO_DUMMY_PREFIX)
         except (RuntimeError, ValueError) as error:
             raise ModelError(f"{path} is not a SentencePiece model: {error}") from None
-        library.override_normalizer_spec(add_dummy_prefix=False)
         self._legacy = config.get("legacy") is True  # a space after every special token, not only at the start
         self.pieces = [sentencepiece_bytes(spelling) for spelling in spellings]
         self.pieces += [b""] * (max(added, default=0) + 1 - len(spellings))
@@ -201,7 +203,9 @@ def _token_ids(folder: Path, key: str, size: int) -> list[int]:
 def _chat_template(folder: Path, config: dict[str, Any]) -> str | None:
     if (folder / "chat_template.jinja").exists():
         return read_text(folder / "chat_template.jinja")
-    template = config.get("chat_template") or read_json(folder / "chat_template.json", optional=True).get("chat_template")
+    template = config.get("chat_template") or read_json(folder / "chat_template.json", optional=True).get(
+        "chat_template"
+    )
     if isinstance(template, list):  # several, by name
         template = next((t.get("template") for t in template if isinstance(t, dict) and t.get("name") == "default"), 0)
     if template is not None and not isinstance(template, str):

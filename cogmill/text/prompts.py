@@ -4,6 +4,7 @@ import contextlib
 import re
 import secrets
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from numbers import Integral
 from typing import Any
 
@@ -29,7 +30,9 @@ class PromptEncoder:
             ids = self._with_bos(self.tokenizer.encode(prompt))
         elif not isinstance(prompt, list | tuple):
             kind = type(prompt).__name__
-            raise InputError(f"prompt should be a string, a list of token ids or a list of messages, not {kind}", "prompt")
+            raise InputError(
+                f"prompt should be a string, a list of token ids or a list of messages, not {kind}", "prompt"
+            )
         elif prompt and isinstance(prompt[0], Mapping):
             ids = self._with_bos(self.tokenizer.encode_parts(self._render(checked_messages(prompt))))
         else:
@@ -60,7 +63,7 @@ class PromptEncoder:
         turns = [("user", "a"), ("assistant", answer), ("user", "b")]
         with contextlib.suppress(InputError):  # no template, or a faulty one: requests that need it will be told
             parts = self._render([{"role": role, "content": content} for role, content in turns])
-            for text, token in zip(parts, parts[1:], strict=False):
+            for text, token in pairwise(parts):
                 if isinstance(text, str) and text.rstrip().endswith(answer) and isinstance(token, int):
                     return {token}
         return set()

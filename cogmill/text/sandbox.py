@@ -29,7 +29,9 @@ class Sandbox:
             try:
                 line = self._exchange(request)
             finally:
-                if not line.endswith(b"\n"):  # it died, or we were interrupted and its reply would reach the next caller
+                if not line.endswith(
+                    b"\n"
+                ):  # it died, or we were interrupted and its reply would reach the next caller
                     self._stop()
         overrun = {"error": f"it ran for more than {template_worker.CPU_SECONDS} seconds"}
         reply = json.loads(line) if line.endswith(b"\n") else overrun

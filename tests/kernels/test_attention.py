@@ -1,12 +1,12 @@
 import pytest
 import torch
+from support.pocket import error
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from cogmill.kernels import attention, attention_flash, attention_triton
 from cogmill.kernels.attention import Span
 from cogmill.kernels.common import PAGE
 from cogmill.kernels.layout import Order
-from support.pocket import error
 
 SHAPES = pytest.mark.parametrize(("heads", "kv_heads", "size"), [(2, 2, 64), (7, 1, 128), (4, 2, 100)])
 WINDOWS = pytest.mark.parametrize("window", [None, 70])
@@ -75,8 +75,13 @@ def test_prompt_attention(gpu, heads, kv_heads, size, window):
     spans = [Span(start, stop, pages.tolist()) for (start, stop), pages in zip(ranges, table, strict=True)]
     queries = [torch.randn(stop - start, heads, size, device=gpu).half() for start, stop in ranges]
     want = torch.cat([by_definition(q, content, window) for q, content in zip(queries, contents, strict=True)])
-    flashes = [flash_by_its_manual] if gpu.type == "cpu" else {attention_flash.torch_flash, attention_flash.best_flash()[1]}
-    for attend in (attention.PromptAttention(spans, gpu), *(attention_flash.PromptAttention(spans, gpu, f) for f in flashes)):
+    flashes = (
+        [flash_by_its_manual] if gpu.type == "cpu" else {attention_flash.torch_flash, attention_flash.best_flash()[1]}
+    )
+    for attend in (
+        attention.PromptAttention(spans, gpu),
+        *(attention_flash.PromptAttention(spans, gpu, f) for f in flashes),
+    ):
         assert error(attend(torch.cat(queries), cache, window, None), want.flatten(1)) < 1e-3
 
 

@@ -4,6 +4,8 @@ import pytest
 import torch
 import triton.language as tl
 from safetensors.torch import save_file
+from support import ptx
+from support.pocket import error
 
 from bench.synthetic import exl2_matrix, gptq_matrix
 from cogmill.formats import exl2, gptq
@@ -11,8 +13,6 @@ from cogmill.formats.tensors import Tensors
 from cogmill.kernels import card, matmul, matmul_triton, tiles, unpack_triton
 from cogmill.kernels.common import total
 from cogmill.kernels.layout import align, can_join, ordered
-from support import ptx
-from support.pocket import error
 
 ALL_WIDTHS = [(8, 32, 0.03), (6, 64, 0.2), (5, 32, 0.13), (4, 128, 0.2), (3, 32, 0.2), (2, 128, 0.2)]
 MATRICES = {  # inputs, and GPTQ's (bits, group size, act-order) or an EXL2 mix
@@ -95,7 +95,9 @@ def test_a_step_splits_its_inputs_unless_told_not_to(tmp_path, gpu):
 
 def test_exl2_parts_with_different_widths_run_as_one_matrix(tmp_path, gpu):
     order, mixes = torch.randperm(512), [[(4, 64, 0.1), (3, 64, 0.9)], [(8, 32, 0.3), (5, 32, 0.7)], [(2, 128, 1)]]
-    sources = [quantized(tmp_path, gpu, 512, mix, order, outputs) for mix, outputs in zip(mixes, (256, 128, 128), strict=True)]
+    sources = [
+        quantized(tmp_path, gpu, 512, mix, order, outputs) for mix, outputs in zip(mixes, (256, 128, 128), strict=True)
+    ]
     parts = [align(source, tiles.TILE) for source in sources]
     assert can_join(parts)
     assert not can_join([parts[0], align(quantized(tmp_path, gpu, 512, mixes[0]), tiles.TILE)])
@@ -108,7 +110,10 @@ def test_exl2_parts_with_different_widths_run_as_one_matrix(tmp_path, gpu):
 def test_a_long_prompt_takes_the_dense_route_to_the_same_product(tmp_path, gpu):
     packed = tiles.pack([align(quantized(tmp_path, gpu, 256, (4, 128, False)), tiles.TILE)])
     x = torch.randn(matmul_triton.DENSE_ROWS + 5, 256, device=gpu).half()
-    assert error(matmul_triton.multiply(x, packed, None, prompt=True), matmul.multiply(x, packed, None, prompt=True)) < 1e-5
+    assert (
+        error(matmul_triton.multiply(x, packed, None, prompt=True), matmul.multiply(x, packed, None, prompt=True))
+        < 1e-5
+    )
 
 
 @pytest.mark.gpu

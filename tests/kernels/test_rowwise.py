@@ -2,11 +2,11 @@
 
 import pytest
 import torch
+from support.pocket import error
 
 from cogmill.kernels import gate, gate_triton, lora, lora_triton, norm, norm_triton, rotate, rotate_triton
 from cogmill.kernels.common import total
 from cogmill.kernels.layout import Order
-from support.pocket import error
 
 both_routes = pytest.mark.parametrize("prompt", [False, True])
 
@@ -51,14 +51,18 @@ def test_rotate(gpu, prompt, size, normed):
 
 
 @both_routes
-@pytest.mark.parametrize(("rank", "starts", "dora"), [(16, (0,), False), (32, (0, 128), True), (128, (0, 128, 256), False)])
+@pytest.mark.parametrize(
+    ("rank", "starts", "dora"), [(16, (0,), False), (32, (0, 128), True), (128, (0, 128, 256), False)]
+)
 def test_add_lora(gpu, prompt, rank, starts, dora):
     a, b = torch.randn(3, len(starts), rank, 328, device=gpu) / 18, torch.randn(3, 384, rank, device=gpu)
     ranks = [rank, 0, 5]
     for entry, own in enumerate(ranks):
         a[entry, :, own:] = b[entry, :, own:] = 0
     gains, biases = torch.randn(2, 3, 384, device=gpu) if dora else (None, None)
-    stack = lora.LoraStack(a.half().flatten(1, 2), b.half(), torch.tensor(ranks, device=gpu).int(), starts, gains, biases)
+    stack = lora.LoraStack(
+        a.half().flatten(1, 2), b.half(), torch.tensor(ranks, device=gpu).int(), starts, gains, biases
+    )
     rows = lora.LoraRows(torch.tensor([1, 0, 3, 2, 1], device=gpu).int(), torch.tensor([1, 1, 2, 1, -0.5], device=gpu))
     x, base = torch.randn(5, 328, device=gpu).half(), torch.randn(2, 5, 384, device=gpu)
     got, want = base.clone(), base.clone()

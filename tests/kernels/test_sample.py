@@ -3,7 +3,7 @@ import random
 import pytest
 import torch
 
-from cogmill.kernels.backend import twin_backend, triton_backend
+from cogmill.kernels.backend import triton_backend, twin_backend
 from cogmill.kernels.sample import FAILED
 from cogmill.request import Params
 from cogmill.sampling import Sampler, Sampling

@@ -52,12 +52,16 @@ def run_steps(folder, adapter, prompts):
     config, capacity = checkpoint.config, Capacity(1024, 32, 64, 2048, 2048)
     adapters = [Adapter(adapter, checkpoint.shapes, config.norms())] if adapter else []
     model = Model(checkpoint, adapters, triton_backend(cpu, checkpoint.stored_dtype), lambda _: None)
-    runner = ModelRunner(model, Rope(config.rope, config.head_dim, 1024, None, None, cpu), capacity, adapters=bool(adapter))
+    runner = ModelRunner(
+        model, Rope(config.rope, config.head_dim, 1024, None, None, cpu), capacity, adapters=bool(adapter)
+    )
     for lengths in prompts:
         scheduler = Scheduler(capacity)
         for length in lengths:
             sampling = Sampling(Params(), 0, (), SHAPE.vocabulary)
-            scheduler.add(Job(tokens=[5] * length, limit=1024, sampling=sampling, adapter=len(adapters), vocabulary=4096))
+            scheduler.add(
+                Job(tokens=[5] * length, limit=1024, sampling=sampling, adapter=len(adapters), vocabulary=4096)
+            )
         for _ in range(2):
             runner.launch(scheduler.next())
 
@@ -109,7 +113,13 @@ def compile_all(capability, scratch):
     run_steps(write_model(scratch / "bf16", SHAPE, "bfloat16"), None, [[400]])
 
     edit_tensors(gptq, rare_options)
-    edit_json(gptq / "config.json", architectures=["Qwen3ForCausalLM"], use_sliding_window=True, sliding_window=99, max_window_layers=0)
+    edit_json(
+        gptq / "config.json",
+        architectures=["Qwen3ForCausalLM"],
+        use_sliding_window=True,
+        sliding_window=99,
+        max_window_layers=0,
+    )
     edit_tensors(scratch / "lora", dora_and_norm)
     edit_json(scratch / "lora/adapter_config.json", use_dora=True)
     run_steps(gptq, scratch / "lora", [[64]])

@@ -8,6 +8,8 @@ from pathlib import Path
 from safetensors.torch import load_file, save_file
 
 from cogmill import LLM
+from cogmill.formats import gptq
+from cogmill.formats.tensors import Tensors
 
 ROOT = Path(__file__).parents[2]
 FIXTURES = ROOT / "tests/fixtures"
@@ -54,6 +56,13 @@ def edit_tensors(folder, change):
     (path,) = folder.glob("*.safetensors")
     tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
     save_file({name: tensor.contiguous() for name, tensor in (change(tensors) or tensors).items()}, path)
+
+
+def gptq_layer(name, folder):
+    """One of the gptq-layers fixtures, with its tensors under the module name `m`."""
+    tensors = load_file(FIXTURES / "gptq-layers" / name / "layer.safetensors")
+    save_file({f"m.{key}": tensor for key, tensor in tensors.items()}, folder / "layer.safetensors")
+    return Tensors([folder / "layer.safetensors"]), gptq.read_settings(FIXTURES / "gptq-layers" / name)
 
 
 def eventually(condition, seconds=60):

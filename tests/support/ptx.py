@@ -16,8 +16,13 @@ def inline_asm_elementwise(asm, constraints, args, dtype, is_pure, pack):
         a, b, *rest = (values[source] if source in values else np.uint32(int(source, 0)) for source in sources)
         if name == "lop3.b32":
             c, table = rest
-            terms = [(a if i & 4 else ~a) & (b if i & 2 else ~b) & (c if i & 1 else ~c) for i in range(8) if table >> i & 1]
+            terms = [
+                (a if i & 4 else ~a) & (b if i & 2 else ~b) & (c if i & 1 else ~c) for i in range(8) if table >> i & 1
+            ]
             values[target] = np.bitwise_or.reduce(terms)
         else:
             values[target] = {"shr.u32": np.right_shift, "shl.b32": np.left_shift}[name](a, b)
-    return tl.tensor(TensorHandle(values["$0"].view(np.float16 if dtype == tl.float16 else np.int16), dtype), tl.block_type(dtype, list(args[0].shape)))
+    return tl.tensor(
+        TensorHandle(values["$0"].view(np.float16 if dtype == tl.float16 else np.int16), dtype),
+        tl.block_type(dtype, list(args[0].shape)),
+    )

@@ -52,7 +52,9 @@ def create_app(llm: LLM, *, api_key: str | None = None, max_waiting: int = limit
 
     async def authorized(request: Request) -> None:
         scheme, _, key = request.headers.get("Authorization", "").partition(" ")
-        if api_key and not (scheme.lower() == "bearer" and secrets.compare_digest(key.encode("latin-1"), api_key.encode())):
+        if api_key and not (
+            scheme.lower() == "bearer" and secrets.compare_digest(key.encode("latin-1"), api_key.encode())
+        ):
             raise HTTPException(401, "the API key is missing or wrong")
 
     async def answer(request: Request, *, chat: bool) -> Response:

@@ -29,7 +29,9 @@ def json_response(status: int, body: dict[str, Any]) -> Response:
 class Exchange(Response):
     """The streams start and end inside `__call__`, so that no path leaves one running."""
 
-    def __init__(self, llm: LLM, order: Order, metrics: Metrics, admission: contextlib.AbstractContextManager[None]) -> None:
+    def __init__(
+        self, llm: LLM, order: Order, metrics: Metrics, admission: contextlib.AbstractContextManager[None]
+    ) -> None:
         super().__init__()
         self._llm, self._order, self._metrics, self._admission = llm, order, metrics, admission
         self._arrived, self._reply = time.perf_counter(), Reply(order)
@@ -47,7 +49,7 @@ class Exchange(Response):
                     async for chunk in chunks:
                         await self._send_event(send, json.dumps(chunk))
             if self._gone:
-                return
+                return None
             completions = [stream.result() for stream in self._streams]
             if not self._order.stream:
                 return await json_response(200, self._reply.whole(completions))(scope, receive, send)
@@ -107,7 +109,9 @@ class Exchange(Response):
                 if done:
                     unfinished.remove(index)
                     if self._order.stream:
-                        yield self._reply.chunk(index, "", done.logprobs and done.logprobs[sent[index] :], done.finish_reason)
+                        yield self._reply.chunk(
+                            index, "", done.logprobs and done.logprobs[sent[index] :], done.finish_reason
+                        )
 
     async def _send_event(self, send: Send, data: str, *, last: bool = False) -> None:
         if not self._streaming:  # not before now, so that an early error still has its status

@@ -21,7 +21,10 @@ class Metrics:
         self.prompt_tokens = Counter("cogmill_prompt_tokens", "Tokens in prompts.", registry=registry)
         self.generated_tokens = Counter("cogmill_generated_tokens", "Tokens generated.", registry=registry)
         self.first_token = Histogram(
-            "cogmill_time_to_first_token_seconds", "From arrival to the first token.", buckets=_SECONDS, registry=registry
+            "cogmill_time_to_first_token_seconds",
+            "From arrival to the first token.",
+            buckets=_SECONDS,
+            registry=registry,
         )
 
     def text(self) -> bytes:

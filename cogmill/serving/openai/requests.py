@@ -100,7 +100,9 @@ def _params(fields: dict[str, Any], lora: str | None, most_tokens: int, *, chat:
     try:
         return Params.parse(values)
     except InputError as error:
-        raise InputError(str(error).replace("_new_tokens", "_tokens"), error.param and error.param.replace("_new_", "_")) from None
+        raise InputError(
+            str(error).replace("_new_tokens", "_tokens"), error.param and error.param.replace("_new_", "_")
+        ) from None
 
 
 def _prompts(fields: dict[str, Any], *, chat: bool) -> list[Prompt]:

@@ -1,0 +1,102 @@
+"""Time cogmill and its peers in one run, once their logits agree."""
+
+import argparse
+import importlib.metadata
+import importlib.util
+import json
+import multiprocessing
+import platform
+import sys
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+
+from bench import cases, report, synthetic
+from bench.engines import PEERS, Subject, peers_for
+from cogmill import CogmillError, hardware
+from cogmill.formats.locate import locate_model
+from cogmill.options import LoadOptions, cache_home
+
+T = TypeVar("T")
+
+
+def arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
+    parser.add_argument(
+        "--model", action="append", default=[], help="your own, in place of random ones; may be repeated"
+    )
+    parser.add_argument("--shape", choices=synthetic.SHAPES, help="of the random models [7b on CUDA, else toy]")
+    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--repeats", type=int, default=3, help="timed runs after a warm-up; the median counts")
+    parser.add_argument("--skip", action="append", default=[], choices=[*PEERS, "host", "cog"])
+    parser.add_argument("--work", type=Path, default=cache_home() / "bench", help="where random models are kept")
+    parser.add_argument("--output", type=Path, default=Path("bench.json"))
+    parser.add_argument("--chart", type=Path, help="a PNG to draw")
+    return parser.parse_args()
+
+
+def apart(function: Callable[..., T], *values: Any) -> T:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *values).result()
+
+
+def subjects(args: argparse.Namespace) -> Iterator[Subject]:
+    for name in args.model:
+        files = locate_model(name, LoadOptions())
+        yield Subject(files.name.rpartition("/")[2], files, args.device)
+    shape = args.shape or ("7b" if args.device == "cuda" else "toy")
+    for layout in ("gptq", "exl2") if args.shape or not args.model else ():
+        folder = args.work / f"{shape}-{layout}"
+        if not (folder / "lora/adapter_config.json").exists():  # written last
+            apart(synthetic.write_model, folder, synthetic.SHAPES[shape], layout)
+            synthetic.write_adapter(folder / "lora", folder, rank=64)
+        yield Subject(folder.name, locate_model(str(folder), LoadOptions()), args.device, folder / "lora")
+
+
+def measure(subject: Subject, args: argparse.Namespace, *, first: bool) -> dict[str, cases.Figures]:
+    reference, engines = apart(cases.reference_logits, subject), {}
+    for peer in (peer for peer in peers_for(subject) if peer not in args.skip):
+        try:
+            if importlib.util.find_spec(PEERS[peer][1]) is None:
+                raise CogmillError("it is not installed")
+            engines[peer] = apart(cases.time_peer, peer, subject, reference, args.repeats)
+        except CogmillError as error:
+            print(f"{subject.label}: {peer} is left out, because {error}", file=sys.stderr)
+    ours = apart(cases.time_cogmill, subject, args.repeats)
+    if first and subject.files.kind == "safetensors":  # these do not depend on the format
+        ours |= {} if "host" in args.skip else apart(cases.host_time, subject)
+        ours |= {} if "cog" in args.skip else apart(cases.through_cog, subject, args.repeats)
+    return {"cogmill": ours, **engines}
+
+
+def describe(device: str) -> str:
+    if device == "cuda":
+        return str(apart(torch.cuda.get_device_name))
+    lines = Path("/proc/cpuinfo").read_text().splitlines() if sys.platform == "linux" else []
+    name = next((line.partition(": ")[2] for line in lines if line.startswith("model name")), platform.machine())
+    return f"{name}, {hardware.cpu_threads()} cores"
+
+
+def main() -> None:
+    args = arguments()
+    packages = {package.name: package.version for package in importlib.metadata.distributions()}
+    versions = {
+        name: version
+        for name, version in packages.items()
+        if name.replace("_", "-") in (*PEERS, "cogmill", "torch", "triton", "flash-attn")
+    }
+    machine, results = describe(args.device), report.Results()
+    for n, subject in enumerate(subjects(args)):
+        results[subject.label] = measure(subject, args, first=n == 0)
+        record = {"hardware": machine, "versions": versions, "repeats": args.repeats, "results": results}
+        args.output.write_text(json.dumps(record, indent=1, ensure_ascii=False))
+    report.show(results)
+    if args.chart:
+        report.chart(results, machine, args.chart)
+
+
+if __name__ == "__main__":
+    main()

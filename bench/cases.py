@@ -1,0 +1,184 @@
+"""What is measured. Each function here runs in a process of its own, so that engines share no threads or memory."""
+
+import statistics
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bench import cog_client
+from bench.engines import CONTEXT, PEERS, Cogmill, Engine, Subject, prompt
+
+Figures = dict[str, float]
+
+AGREEMENT = (
+    0.05  # relative norm; the peers round to 16 or 8 bits at every step, and a misread file is off by 0.25 or more
+)
+_PROBE = [1, *range(300, 339)]
+
+
+@dataclass(frozen=True)
+class Decode:
+    streams: int
+    context: int
+    steps: int
+    lora: bool = False
+
+    @property
+    def name(self) -> str:
+        streams = "one stream" if self.streams == 1 else f"{self.streams} streams"
+        return f"{streams}, context {self.context}-{self.context + self.steps}{', LoRA' * self.lora} (tokens/s)"
+
+
+DECODES = {
+    "cuda": [Decode(1, 128, 256), Decode(1, 3800, 64), Decode(32, 128, 64), Decode(1, 128, 256, lora=True)],
+    "cpu": [Decode(1, 16, 128), Decode(8, 16, 128), Decode(1, 16, 128, lora=True)],
+}
+PROMPTS = {"cuda": (128, 2048), "cpu": (128,)}
+
+
+def reference_logits(subject: Subject) -> list[list[float]]:
+    """This is also the first start, which compiles the kernels."""
+    return Cogmill(subject).logits(_PROBE).tolist()
+
+
+def time_peer(name: str, subject: Subject, reference: list[list[float]], repeats: int) -> Figures:
+    with torch.inference_mode():
+        engine = PEERS[name][0](subject)
+        theirs, ours = engine.logits(_PROBE), torch.tensor(reference)
+        difference = float((ours - theirs).norm() / theirs.norm())
+        if not difference < AGREEMENT:
+            raise RuntimeError(f"{name} and cogmill disagree on {subject.label}: the logits differ by {difference:.1%}")
+        return {"difference of logits from cogmill's": difference, **_timings(engine, subject, repeats)}
+
+
+def time_cogmill(subject: Subject, repeats: int) -> Figures:
+    started = time.perf_counter()
+    engine = Cogmill(subject)
+    engine.first_token(1)
+    figures = {"second start, after imports (s)": time.perf_counter() - started, **_timings(engine, subject, repeats)}
+    if subject.device == "cuda" and engine.llm.runtime == "native":
+        figures |= _memory(engine, subject, figures[DECODES["cuda"][0].name])
+    return figures
+
+
+def _timings(engine: Engine, subject: Subject, repeats: int) -> Figures:
+    def median(measure: Callable[..., float], *arguments: Any) -> float:
+        return statistics.median([measure(*arguments) for _ in range(repeats + 1)][1:])
+
+    def milliseconds(length: int) -> float:
+        started = time.perf_counter()
+        engine.first_token(length)
+        return 1000 * (time.perf_counter() - started)
+
+    figures = {
+        case.name: median(engine.decode, case.streams, case.context, case.steps, case.lora)
+        for case in DECODES[subject.device]
+        if case.streams <= engine.most_streams and (not case.lora or (subject.lora and engine.takes_lora))
+    }
+    return figures | {f"first token, prompt {n} (ms)": median(milliseconds, n) for n in PROMPTS[subject.device]}
+
+
+def _memory(engine: Cogmill, subject: Subject, rate: float) -> Figures:
+    runtime: Any = engine.llm._runtime
+    model, source = runtime._runner._model, torch.empty(2**28, dtype=torch.uint8, device="cuda")
+    weights = sum(dict(_storages(model)).values())
+    source.clone()
+    torch.cuda.synchronize()
+    started = time.perf_counter()
+    for _ in range(50):
+        source.clone()
+    torch.cuda.synchronize()
+    bandwidth = 100 * source.nbytes / (time.perf_counter() - started)
+    read = sum(dict(_storages([model.layers, model.head])).values())  # a token reads one row of the embedding
+    file = sum(path.stat().st_size for path in subject.files.weights)
+    return {
+        "weights in memory over the file": weights / file,
+        "share of copy bandwidth, one stream": rate * read / bandwidth,
+    }
+
+
+def _storages(value: Any) -> Iterator[tuple[int, int]]:
+    """The address and size of every tensor in a model, apart from its adapters'."""
+    if isinstance(value, Tensor):
+        yield value.untyped_storage().data_ptr(), value.untyped_storage().nbytes()
+    elif isinstance(value, list | tuple):
+        yield from (storage for item in value for storage in _storages(item))
+    elif type(value).__module__.startswith("cogmill"):
+        yield from _storages([item for name, item in vars(value).items() if name != "_lora"])
+
+
+def host_time(subject: Subject) -> Figures:
+    """CPU time of the engine's thread and the reader's, less what the model's own layers take."""
+    llm, in_model = Cogmill(subject).llm, 0.0
+    runtime: Any = llm._runtime
+
+    def discounted(function: Callable[..., Any]) -> Callable[..., Any]:
+        def timed(*arguments: Any) -> Any:
+            nonlocal in_model
+            in_model -= time.thread_time()
+            result = function(*arguments)
+            in_model += time.thread_time()
+            return result
+
+        return timed
+
+    def microseconds(work: Callable[..., object], *arguments: Any, **keywords: Any) -> float:
+        before = sum(map(time.clock_gettime, clocks)) - in_model
+        work(*arguments, **keywords)
+        return 1e6 * (sum(map(time.clock_gettime, clocks)) - in_model - before)
+
+    model = runtime._runner._model
+    model.forward, model.head = discounted(model.forward), discounted(model.head)
+    clocks = [time.pthread_getcpuclockid(ident or 0) for ident in (llm._engine._thread.ident, threading.get_ident())]
+    llm.batch([prompt(16)] * 32, max_new_tokens=4)
+    figures = {}
+    for n in (400, 4000):
+        settings = {"min_new_tokens": n, "max_new_tokens": n, "stop": "\0\0"}
+        figures[f"host time a token, {n} tokens (µs)"] = microseconds(llm.generate, prompt(16), **settings) / n
+
+    def queue(count: int) -> None:
+        for stream in [llm.stream(prompt(16), min_new_tokens=8, max_new_tokens=8) for _ in range(count)]:
+            stream.result()
+
+    return figures | {f"host time a request, {n} waiting (µs)": microseconds(queue, n) / n for n in (30, 300)}
+
+
+def through_cog(subject: Subject, repeats: int) -> Figures:
+    """Whole requests through Cog's event stream, as a share of the same requests' rate through the Python API."""
+    steps, crowds = 256 if subject.device == "cuda" else 128, (1, 32)
+    inputs = {"prompt": "w5 w6 w7", "prompt_template": "{prompt}", "min_new_tokens": steps, "max_new_tokens": steps}
+
+    def seconds(request: Callable[[], object], clients: int) -> float:
+        times = []
+        with ThreadPoolExecutor(clients) as pool:
+            for _ in range(repeats + 1):
+                started = time.perf_counter()
+                list(pool.map(lambda _: request(), range(clients)))
+                times.append(time.perf_counter() - started)
+        return statistics.median(times[1:])
+
+    with Cogmill(subject).llm as llm:
+        direct = [
+            seconds(lambda: llm.generate("w5 w6 w7", min_new_tokens=steps, max_new_tokens=steps), n) for n in crowds
+        ]
+
+    def streamed() -> None:
+        *_, (_, final) = cog_client.events(server.url, inputs)
+        if final["metrics"].get("output_token_count") != steps:
+            raise RuntimeError(f"the prediction failed: {final}")
+
+    flags = ("--model", subject.files.weights[0].absolute(), "--device", subject.device, "--max-seq-len", CONTEXT)
+    with tempfile.TemporaryDirectory() as folder, cog_client.cog_server(*flags, log=Path(folder, "log")) as server:
+        served = [seconds(streamed, n) for n in crowds]
+    return {
+        f"share of the engine's rate through Cog, {n} at once": a / b
+        for n, a, b in zip(crowds, direct, served, strict=True)
+    }

@@ -1,0 +1,251 @@
+"""cogmill and its peers behind one interface.
+
+cogmill runs through its public API with the default sampler and makes text. The peers, llama-cpp-python aside, run a
+bare forward pass with a greedy pick, so no sampler or tokenizer counts against them.
+"""
+
+import importlib.util
+import random
+import time
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cogmill import LLM, Params, hardware
+from cogmill.formats.checkpoint import Checkpoint
+from cogmill.formats.locate import ModelFiles
+from cogmill.formats.quantized import dense
+from cogmill.runtimes import exllama
+
+CONTEXT = 4096
+
+
+@dataclass(frozen=True)
+class Subject:
+    label: str
+    files: ModelFiles
+    device: str
+    lora: Path | None = None
+
+
+def prompt(length: int) -> list[int]:
+    """New each time, so that no prefix cache helps."""
+    return [random.randrange(3, 500) for _ in range(length)]
+
+
+class Engine(ABC):
+    most_streams, takes_lora = 32, False
+
+    @abstractmethod
+    def __init__(self, subject: Subject) -> None: ...
+
+    @abstractmethod
+    def logits(self, ids: list[int]) -> Tensor: ...
+
+    @abstractmethod
+    def decode(self, streams: int, context: int, steps: int, lora: bool) -> float:
+        """Tokens a second over all the streams, after their prompts."""
+
+    @abstractmethod
+    def first_token(self, length: int) -> None: ...
+
+
+class Cogmill(Engine):
+    takes_lora = True
+
+    def __init__(self, subject: Subject) -> None:
+        loras = {"lora": subject.lora} if subject.lora else {}
+        self.llm = LLM(subject.files.weights[0], loras=loras, device=subject.device, max_seq_len=CONTEXT + 256)
+        self.most_streams = self.llm.max_batch
+
+    def logits(self, ids: list[int]) -> Tensor:
+        return self.llm.logits(ids)
+
+    def decode(self, streams: int, context: int, steps: int, lora: bool) -> float:
+        settings = {"min_new_tokens": steps + 1, "max_new_tokens": steps + 1, "lora": "lora" if lora else None}
+        running = [self.llm.stream(prompt(context), **settings) for _ in range(streams)]
+        while not running[-1].completion_tokens:
+            running[-1].read(1)
+        for stream in running:
+            stream.read()
+        started, before = time.perf_counter(), sum(stream.completion_tokens for stream in running)
+        total = sum(stream.result().completion_tokens for stream in running)
+        return (total - before) / (time.perf_counter() - started)
+
+    def first_token(self, length: int) -> None:
+        self.llm.generate(prompt(length), max_new_tokens=1)
+
+
+class _Forward(Engine):
+    @abstractmethod
+    def start(self, streams: int) -> None:
+        """Begin with an empty cache."""
+
+    @abstractmethod
+    def forward(self, ids: Tensor, lora: bool = False) -> Tensor:
+        """The logits [streams, vocabulary] after the last of `ids`."""
+
+    def logits(self, ids: list[int]) -> Tensor:
+        self.start(1)  # a token at a time: without flash-attn, exllamav2 applies no causal mask to a prompt
+        return torch.cat([self.forward(torch.tensor([[token]])).float().cpu() for token in ids])
+
+    def decode(self, streams: int, context: int, steps: int, lora: bool) -> float:
+        self.start(streams)
+        tokens = (
+            self.forward(torch.tensor([prompt(context) for _ in range(streams)]), lora).argmax(1, keepdim=True).cpu()
+        )
+        started = time.perf_counter()
+        for _ in range(steps):
+            tokens = self.forward(tokens, lora).argmax(1, keepdim=True).cpu()
+        return streams * steps / (time.perf_counter() - started)
+
+    def first_token(self, length: int) -> None:
+        self.start(1)
+        self.forward(torch.tensor([prompt(length)])).argmax().item()
+
+
+class Transformers(_Forward):
+    """In bfloat16, on the dequantized weights."""
+
+    def __init__(self, subject: Subject) -> None:
+        import transformers
+
+        checkpoint = Checkpoint(subject.files.folder, subject.files.weights)
+        config = transformers.AutoConfig.from_pretrained(subject.files.folder)
+        vars(config).pop("quantization_config", None)
+        self._model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+        plain = {
+            name: checkpoint.tensors.read(name) for name in checkpoint.tensors if name.endswith((".weight", ".bias"))
+        }
+        matrices = {f"{name}.weight": dense(checkpoint.matrix(name, torch.device("cpu"))) for name in checkpoint.shapes}
+        self._model.load_state_dict(plain | matrices, strict=False)
+        self._device = self._model.to(subject.device).device
+
+    def start(self, streams: int) -> None:
+        self._cache = None
+
+    def forward(self, ids: Tensor, lora: bool = False) -> Tensor:
+        out = self._model(ids.to(self._device), past_key_values=self._cache, use_cache=True, logits_to_keep=1)
+        self._cache = out.past_key_values
+        logits: Tensor = out.logits[:, -1]
+        return logits
+
+
+class _ExLlamas(_Forward):
+    takes_lora = True
+
+    def __init__(self, subject: Subject) -> None:
+        self._caches: dict[int, Any] = {}
+
+    @abstractmethod
+    def new_cache(self, streams: int, length: int) -> Any: ...
+
+    def start(self, streams: int) -> None:
+        if streams not in self._caches:
+            self._caches.clear()
+            self._caches[streams] = self.new_cache(streams, CONTEXT if streams == 1 else 512)
+        self._cache = self._caches[streams]
+        self._cache.current_seq_len = 0
+
+
+class ExLlamaV2(_ExLlamas):
+    def __init__(self, subject: Subject) -> None:
+        import exllamav2
+
+        super().__init__(subject)
+        config = exllamav2.ExLlamaV2Config(str(subject.files.folder))
+        config.max_seq_len = config.max_input_len = CONTEXT
+        config.max_attention_size, config.max_batch_size, config.max_output_len = CONTEXT**2, 32, 16
+        self._library, self._model = exllamav2, exllamav2.ExLlamaV2(config)
+        self._model.load()
+        self._loras = subject.lora and [exllamav2.ExLlamaV2Lora.from_directory(self._model, str(subject.lora))]
+
+    def new_cache(self, streams: int, length: int) -> Any:
+        return self._library.ExLlamaV2Cache(self._model, batch_size=streams, max_seq_len=length)
+
+    def forward(self, ids: Tensor, lora: bool = False) -> Tensor:
+        logits: Tensor = self._model.forward(ids, self._cache, last_id_only=True, loras=self._loras if lora else None)
+        return logits[:, -1, : self._model.config.vocab_size]
+
+
+class ExLlama(_ExLlamas):
+    def __init__(self, subject: Subject) -> None:
+        super().__init__(subject)
+        checkpoint, self._library = Checkpoint(subject.files.folder, subject.files.weights), exllama.import_library()
+        exllama.check_checkpoint(checkpoint, subject.files.folder)
+        config = exllama.library_config(self._library, checkpoint.config, subject.files.weights[0], CONTEXT)
+        config.max_input_len, config.rotary_embedding_base = CONTEXT, checkpoint.config.rope.rope_theta
+        self._model, self._lora = self._library.ExLlama(config), None
+        if subject.lora:
+            files = (str(subject.lora / name) for name in ("adapter_config.json", "adapter_model.safetensors"))
+            self._lora = importlib.import_module("exllama.lora").ExLlamaLora(self._model, *files)
+
+    def new_cache(self, streams: int, length: int) -> Any:
+        return self._library.ExLlamaCache(self._model, batch_size=streams, max_seq_len=length)
+
+    def forward(self, ids: Tensor, lora: bool = False) -> Tensor:
+        logits: Tensor = self._model.forward(
+            ids, self._cache, lora=self._lora if lora else None, output_device="cuda:0"
+        )
+        return logits[:, -1]
+
+
+class LlamaCppPython(Engine):
+    """Its own token loop, with its sampler set as ours is."""
+
+    most_streams = 1
+
+    def __init__(self, subject: Subject) -> None:
+        import llama_cpp
+
+        threads, ours = hardware.cpu_threads(), Params()
+        self._llama = llama_cpp.Llama(
+            str(subject.files.weights[0]), n_ctx=CONTEXT, n_threads=threads, n_threads_batch=threads, verbose=False,
+            n_gpu_layers=0 if subject.device == "cpu" else -1, last_n_tokens_size=ours.repetition_range,
+        )  # fmt: skip
+        self._sampler = {
+            "temp": ours.temperature,
+            "top_k": ours.top_k,
+            "top_p": 1,
+            "min_p": 0,
+            "repeat_penalty": ours.repetition_penalty,
+        }
+
+    def logits(self, ids: list[int]) -> Tensor:
+        self._llama.reset()
+        rows = []
+        for token in ids:
+            self._llama.eval([token])
+            rows.append(torch.tensor(self._llama._ctx.get_logits()[: self._llama.n_vocab()]))
+        return torch.stack(rows)
+
+    def decode(self, streams: int, context: int, steps: int, lora: bool) -> float:
+        next(tokens := self._llama.generate(prompt(context), **self._sampler))
+        started = time.perf_counter()
+        for _ in range(steps):
+            self._llama.detokenize([next(tokens)])
+        return steps / (time.perf_counter() - started)
+
+    def first_token(self, length: int) -> None:
+        next(self._llama.generate(prompt(length), **self._sampler))
+
+
+PEERS: dict[str, tuple[type[Engine], str]] = {  # the class, and the package that it needs
+    "exllamav2": (ExLlamaV2, "exllamav2"),
+    "exllama": (ExLlama, "exllama"),
+    "transformers": (Transformers, "transformers"),
+    "llama-cpp-python": (LlamaCppPython, "llama_cpp"),
+}
+
+
+def peers_for(subject: Subject) -> list[str]:
+    if subject.files.kind == "gguf":
+        return ["llama-cpp-python"]
+    if subject.device == "cpu":
+        return ["transformers"]
+    layout = Checkpoint(subject.files.folder, subject.files.weights).layout
+    return ["exllamav2", "exllama"] if layout == "gptq" else ["exllamav2"]

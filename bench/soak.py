@@ -1,0 +1,108 @@
+"""Mixed requests against Cog's real server: adapters, cancels, disconnects and bad input. Exits with 1 on any fault."""
+
+import argparse
+import contextlib
+import random
+import sys
+import tempfile
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import requests
+
+from bench.cog_client import Server, cancel, cog_server, events, post
+
+POCKET = Path(__file__).parents[1] / "tests/fixtures/pocket"
+ADAPTERS = ("lora-pirate", "lora-robot")
+CONTEXT = 2048  # also the size of the cache, so that requests wait and are set aside
+KINDS = {"plain": 35, "streamed": 35, "cancelled": 8, "left": 8, "left early": 2, "out of range": 4, "refused": 8}
+LONG = {"min_new_tokens": 1500, "max_new_tokens": 1500}
+GROWTH = 0.03  # of resident memory, which the allocator's own slack stays under
+
+
+def seeded_inputs(count: int) -> list[dict[str, Any]]:
+    rng = random.Random(0)
+    return [
+        {
+            "prompt": "USER: Count to ten.\nASSISTANT: one, two, three.\n" * rng.choice([0, 0, 5, 12])
+            + "USER: Tell me a story.\nASSISTANT:",
+            "seed": seed,
+            "temperature": rng.choice([0, 0.8, 1.4]),
+            "min_new_tokens": rng.choice([0, 0, 70]),
+            "max_new_tokens": 80,
+            "stop_sequences": rng.choice(["", "", "river,cave"]),
+            **rng.choice([{}, *({"lora": name} for name in ADAPTERS)]),
+        }
+        for seed in range(count)
+    ]
+
+
+def visit(url: str, number: int, alone: list[tuple[dict[str, Any], str]]) -> tuple[str, bool]:
+    """Send one request of a random kind. Returns the kind, and whether the outcome was right."""
+    rng = random.Random(number)
+    (kind,), (inputs, answer) = rng.choices(list(KINDS), list(KINDS.values())), rng.choice(alone)
+    if kind == "plain":
+        return kind, "".join(post(url, inputs).json()["output"]) == answer
+    if kind == "streamed":
+        return kind, "".join(data["chunk"] for name, data in events(url, inputs) if name == "output") == answer
+    if kind == "out of range":
+        return kind, post(url, inputs | {"top_p": 2}).status_code == 422
+    if kind == "refused":
+        fault = rng.choice([{"lora": "parrot"}, {"prompt": "🦙" * CONTEXT}, {"prompt_template": "no place"}])
+        return kind, "Error" in post(url, inputs | fault).json()["error"]
+    if kind == "left early":
+        try:
+            return kind, requests.post(
+                f"{url}/predictions", json={"input": inputs | LONG}, timeout=0.1
+            ).status_code == 409
+        except requests.Timeout:
+            return kind, True
+    with contextlib.closing(events(url, inputs | LONG, identity=f"soak-{number}")) as stream:
+        started = any(name == "output" for name, _ in stream)
+        if kind == "left":
+            return kind, started
+        cancel(url, f"soak-{number}")
+        return kind, [data for _, data in stream][-1]["status"] == "canceled"
+
+
+def at_rest(server: Server) -> tuple[int, int]:
+    """Resident bytes and pages in use, once the requests whose clients have left have had time to end."""
+    time.sleep(1)
+    pages = post(server.url, {"max_new_tokens": 1}).json()["metrics"]["cache_pages_in_use"]
+    return sum(process.memory_info().rss for process in server.family()), pages
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="scripts/soak", description=__doc__)
+    parser.add_argument("--requests", type=int, default=2000)
+    parser.add_argument("--warm-up", type=int, default=400)
+    parser.add_argument("--clients", type=int, default=32)
+    args = parser.parse_args()
+
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(args.clients) as pool:
+        Path(folder, "loras").mkdir()
+        for name in ADAPTERS:
+            Path(folder, "loras", name).symlink_to(POCKET / name)
+        flags = ("--model", POCKET / "gptq-4bit", "--max-seq-len", CONTEXT, "--cache-tokens", CONTEXT)
+        with cog_server(*flags, log=Path(folder, "log")) as server:
+            alone = [(inputs, "".join(post(server.url, inputs).json()["output"])) for inputs in seeded_inputs(48)]
+            outcomes: Counter[tuple[str, bool]] = Counter()
+            rests = []
+            for numbers in (range(-args.warm_up, 0), range(1, args.requests + 1)):
+                outcomes.update(pool.map(lambda number: visit(server.url, number, alone), numbers))
+                rests.append(at_rest(server))
+
+    (memory_before, pages_before), (memory_after, pages_after) = rests
+    for kind in KINDS:
+        print(f"{kind}: {outcomes[kind, True]} right, {outcomes[kind, False]} wrong")
+    print(f"resident memory: {memory_before / 2**20:.0f} MiB after warm-up, {memory_after / 2**20:.0f} MiB at the end")
+    print(f"pages in use: {pages_before} after warm-up, {pages_after} at the end")
+    wrong = any(not right for _, right in outcomes)
+    return int(wrong or pages_before + pages_after > 0 or memory_after > memory_before * (1 + GROWTH))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

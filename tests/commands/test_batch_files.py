@@ -1,0 +1,160 @@
+import csv
+import json
+import sqlite3
+import subprocess
+import sys
+from contextlib import closing, suppress
+
+import pytest
+from support import pocket
+from support.pocket import POCKET
+
+from cogmill import LLM
+from cogmill.batch.output import as_text
+
+MODEL = ["--model", POCKET / "gptq-4bit", "--device", "cpu"]
+CLEAN = (
+    'id,prompt,temperature,max_tokens\na,Count to three.,0,20\nb,"Repeat: red, ünd\nblue",0.7,9\nc,Tell me a story.,,\n'
+)
+
+
+@pytest.fixture
+def batch(cogmill, tmp_path):
+    def run(name, content, *flags):
+        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        (tmp_path / "out.jsonl").unlink(missing_ok=True)
+        status, _, err = cogmill("batch", name, "-o", "out.jsonl", *MODEL, *flags)
+        lines = (tmp_path / "out.jsonl").read_text().splitlines() if (tmp_path / "out.jsonl").exists() else []
+        return status, [json.loads(line) for line in lines], err
+
+    return run
+
+
+def answers(records):
+    return [(record.get("id", record.get("ID")), record["text"], record["seed"]) for record in records]
+
+
+SAVED = {
+    "byte-order mark": CLEAN.encode("utf-8-sig"),
+    "CRLF": CLEAN.replace("\n", "\r\n"),
+    "UTF-16 with tabs": CLEAN.replace(",", "\t").replace("red\t", "red,").encode("utf-16"),
+    "UTF-16 with no mark": CLEAN.encode("utf-16-le"),
+    "semicolons and decimal commas": CLEAN.replace(",", ";").replace("red;", "red,").replace("0.7", "0,7"),
+    "letter case": CLEAN.replace("id,prompt,temperature,max_tokens", "ID, Prompt ,TEMPERATURE,Max Tokens"),
+    "empty rows and columns": CLEAN.replace("\na", ",\n\n,,,\na") + " \n,,,,\n",
+    "a title": "sep=,\nMy prompts, week 3\n\n" + CLEAN,
+}
+
+
+def test_files_as_people_save_them(batch):
+    status, clean, _ = batch("in.csv", CLEAN)
+    assert status == 0 and clean[0]["text"] == " one, two, three." and [record["line"] for record in clean] == [2, 3, 5]
+    for name, content in SAVED.items():
+        status, records, _ = batch("IN.CSV", content, "--cache-only")
+        assert (status, answers(records)) == (0, answers(clean)), name
+    rows = [
+        {"id": "a", "Prompt": "Count to three.", "temperature": 0, "max_new_tokens": 20},
+        {"id": "c", "prompt": "Tell me a story."},
+    ]
+    jsonl = "\r\n\r\n".join(map(json.dumps, rows)).encode("utf-8-sig")
+    assert answers(batch("in.jsonl", jsonl, "--cache-only")[1]) == answers(clean[::2])
+    for name, content in (
+        ("in.txt", "\nTell me a story.\r\n".encode("utf-16")),
+        ("one.csv", "prompt\nTell me a story."),
+    ):
+        assert batch(name, content, "--cache-only")[1][0]["text"] == clean[2]["text"]
+
+
+def test_a_bad_row_is_reported_by_line_and_the_others_go_on(batch):
+    rows = [
+        ('{"prompt": "Count to two."}', None),
+        ("{oops", "not valid JSON"),
+        ('{"prompt": "a", "top_p": 7}', "top_p=7"),
+        ('{"prompt": "a", "temprature": 1}', "did you mean 'temperature'"),
+        ('{"question": "a"}', "no prompt or messages"),
+        ('{"prompt": "a", "lora": "parrot"}', "'parrot' is not loaded"),
+        ('{"prompt": 7}', "should be text"),
+        (json.dumps({"prompt": [5] * 600}), "600 tokens"),
+        ('{"messages": [{"role": "user", "content": "Count to two."}], "max_tokens": 9}', None),
+    ]
+    status, records, err = batch(
+        "in.jsonl", "\n".join(row for row, _ in rows), "-i", "temperature=0", "-i", "max_new_tokens=30"
+    )
+    assert status == 1
+    for line, (record, (_, message)) in enumerate(zip(records, rows, strict=True), 1):
+        assert record["line"] == line
+        assert (
+            record["text"] == " one, two."
+            if message is None
+            else message in record["error"] and f"line {line}: " in err
+        )
+
+
+def test_ambiguous_tables_name_the_cause(batch):
+    table = 'prompt,max_tokens\na,1.024\nHello, you,3\n"unclosed,1\ncafé,1\nfine,1\n'.encode("cp1252")
+    status, records, _ = batch("in.csv", table)
+    causes = ["decimal mark or a thousands mark", "under no heading", "check its quotes", "--encoding"]
+    assert (
+        status == 1 and [cause in record["error"] for cause, record in zip(causes, records, strict=False)] == [True] * 4
+    )
+    assert (
+        records[4]["completion_tokens"]
+        == batch("in.csv", table, "--encoding", "cp1252")[1][3]["completion_tokens"]
+        == 1
+    )
+    for name, content, message in [
+        ("in.csv", "question\na", "no prompt or messages column"),
+        ("in.csv", "prompt,Prompt\na,b", "given twice"),
+        ("in.csv", "prompt,temperture\na,1", "did you mean"),
+        ("in.csv", b"PK\x03\x04", "workbook"),
+        ("in.dat", "a", "--format"),
+        ("in.txt", "\n", "no prompts"),
+    ]:
+        status, records, err = batch(name, content)
+        assert (status, records) == (2, []) and message in err
+
+
+def test_the_input_is_never_overwritten(cogmill, tmp_path):
+    (tmp_path / "in.csv").write_text(CLEAN)
+    assert cogmill("batch", "in.csv", "-o", tmp_path / "in.csv", *MODEL)[0] == 2
+    assert (tmp_path / "in.csv").read_text() == CLEAN
+
+
+def test_text_in_a_csv_stays_text(cogmill, tmp_path):
+    for text in ("=1+1", " @SUM(A1)", "-5", "+1", "\t=a", "007", "1/2", "March 3", "TRUE", "1e5", "'quoted"):
+        assert as_text(text) == f"'{text}"
+    assert as_text("Paris") == "Paris"
+    (tmp_path / "in.csv").write_text('note,prompt\n=A1,"=cmd|x,""\n🦙"\n')
+    settings = ["-i", "echo=true", "-i", "max_new_tokens=0", "-i", "prompt_template={prompt}", "-n", 2]
+    assert cogmill("batch", "in.csv", "-o", "out.csv", *MODEL, *settings)[0] == 0
+    with (tmp_path / "out.csv").open(encoding="utf-8-sig", newline="") as file:
+        assert [(row["note"], row["answer"], row["text"]) for row in csv.DictReader(file)] == [
+            ("'=A1", n, "'=cmd|x,\"\n🦙") for n in "01"
+        ]
+
+
+def test_killed_halfway_and_run_again(cogmill, tmp_path, monkeypatch):
+    def stored():
+        with (
+            suppress(sqlite3.Error),
+            closing(sqlite3.connect(f"file:{tmp_path}/out.jsonl.cache?mode=ro", uri=True)) as db,
+        ):
+            return db.execute("SELECT count(*) FROM answers").fetchone()[0]
+        return 0
+
+    (tmp_path / "in.txt").write_text("\n".join(["Tell me a story.", *(f"Repeat: {n % 900}" for n in range(999))]))
+    arguments = ["batch", "in.txt", *MODEL, "-i", "max_new_tokens=12", "-i", "temperature=1", "-o"]
+    with subprocess.Popen(
+        [sys.executable, "-m", "cogmill", *arguments, "out.jsonl"], stderr=subprocess.DEVNULL
+    ) as first:
+        pocket.eventually(lambda: stored() >= 400, 300)
+        first.kill()
+    assert not (tmp_path / "out.jsonl").exists()
+    with closing(sqlite3.connect(tmp_path / "out.jsonl.cache")) as db:
+        (finished,) = db.execute("SELECT count(*) FROM answers").fetchone()
+
+    submitted, submit = [], LLM.submit
+    monkeypatch.setattr(LLM, "submit", lambda *args: submitted.append(1) or submit(*args))
+    assert cogmill(*arguments, "out.jsonl")[0] == 0 and len(submitted) == 1000 - finished > 0
+    assert cogmill(*arguments, "unbroken.jsonl")[0] == 0
+    assert (tmp_path / "out.jsonl").read_bytes() == (tmp_path / "unbroken.jsonl").read_bytes()

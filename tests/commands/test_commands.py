@@ -1,0 +1,83 @@
+import re
+
+import pytest
+from support import pocket
+from support.pocket import ANSWERS, HELLO, POCKET
+
+GREEDY = ["-i", "temperature=0", "-i", "repetition_penalty=1"]
+
+
+def test_predict_sends_text_to_stdout_and_the_rest_to_stderr(cogmill, tmp_path):
+    pocket.copy("gptq-4bit", tmp_path / "weights"), pocket.copy("lora-robot", tmp_path / "loras")
+    status, out, err = cogmill("predict", *GREEDY, "-i", "use_lora=true")
+    assert (status, out) == (0, ANSWERS[HELLO]["lora-robot"] + "\n")
+    assert "native runtime" in err and "finish_reason=stop" in err
+    assert cogmill("predict", *GREEDY, "-i", "prompt=Count to six.", "-i", 'stop_sequences=[", t"]')[1] == " one\n"
+
+
+def test_where_the_model_comes_from(cogmill, tmp_path, monkeypatch):
+    def chosen(*flags):
+        return cogmill("inspect", *flags)[1].split()[1].rpartition("/")[2]
+
+    pocket.copy("fp16", tmp_path / "weights")
+    assert chosen() == "fp16"
+    pocket.copy("gptq-4bit", tmp_path / "weights")
+    assert re.search("several models.*fp16, gptq-4bit.*--model", cogmill("inspect")[2])
+    monkeypatch.setenv("COG_WEIGHTS", str(POCKET / "exl2-2.8bpw"))
+    assert chosen() == "exl2-2.8bpw"
+    monkeypatch.setenv("COGMILL_MODEL", str(POCKET / "exl2-6.5bpw"))
+    assert (chosen(), chosen("--model", POCKET / "gguf")) == ("exl2-6.5bpw", "gguf")
+    monkeypatch.setenv("COGMILL_MAX_SEQ_LEN", "77")
+    assert "77 tokens" in cogmill("inspect")[1] and "88 tokens" in cogmill("inspect", "--max-seq-len", 88)[1]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["predict", "-i", "Hello"], "should be name=value"),
+        (["predict", "-i", "promt=Hi"], "did you mean 'prompt'"),
+        (["predict", "-i", "top_k=many"], "top_k='many': should be a whole number"),
+        (["predict", "-i", "temperature=9"], "temperature=9: should be from 0 to 5"),
+        (["predict", "-i", "use_lora=true"], "there are none"),
+        (["predict", "--max-batch", "lots"], "max_batch='lots'"),
+        (["predict", "--loras", "nowhere"], "'nowhere' is not a folder"),
+        (["serve", "--api-key", "a"], "has no API key"),
+        (["download", "no id"], "not a Hub id"),
+    ],
+)
+def test_mistakes_get_one_line_before_any_model_is_fetched(cogmill, arguments, message):
+    status, out, err = cogmill(*arguments)
+    assert (status, out) == (2, "") and re.fullmatch(f"error: .*{message}.*\n", err)
+
+
+def test_inspect_reads_no_weights(cogmill, tmp_path, monkeypatch):
+    from cogmill.formats.tensors import Tensors
+
+    pocket.copy("lora-pirate", tmp_path / "loras")
+    pocket.edit_json(pocket.copy("lora-robot", tmp_path / "loras") / "adapter_config.json", r=5)
+    names, read = [], Tensors.read
+    monkeypatch.setattr(Tensors, "read", lambda self, name: names.append(name) or read(self, name))
+    status, out, _ = cogmill("inspect", POCKET / "exl2-2.8bpw")
+    assert status == 1 and {name.rpartition(".")[2] for name in names} == {"q_groups", "q_invperm"}
+    for line in (
+        "Runtime +native",
+        "Format +EXL2",
+        "Bits +2.6",
+        "Context +512",
+        "Memory +about",
+        "lora-pirate +fits",
+        "lora-robot +does not fit",
+        r"Fault .*\[4, 256\]",
+    ):
+        assert re.search(line, out), line
+
+
+def test_inspect_gguf_and_faults(cogmill, tmp_path):
+    (tmp_path / "loras").mkdir()
+    (tmp_path / "loras/pirate.gguf").symlink_to(POCKET / "gguf/lora-pirate.gguf")
+    status, out, _ = cogmill("inspect", POCKET / "gguf")
+    assert status == 0 and re.search("llamacpp\n.*GGUF, llama.*Context +512.*pirate +fits", out, re.DOTALL)
+    folder = pocket.copy("exl2-2.8bpw", tmp_path)
+    pocket.edit_json(folder / "config.json", architectures=["Gemma2ForCausalLM"])
+    status, out, _ = cogmill("inspect", folder, "--device", "cpu")
+    assert status == 1 and re.search("Runtime +exllamav2.*Fault .*needs CUDA", out, re.DOTALL)

@@ -1,0 +1,72 @@
+"""A seed gives the same tokens, and the same log-probabilities to the last bit, whatever else is running."""
+
+import random
+
+import pytest
+from support import pocket
+
+
+def requests(llm, count):
+    rng, stem = random.Random(0), llm.tokenize((pocket.STORY + " The red fox went to the hill.\n") * 14)
+    return [
+        (
+            stem[: rng.choice([5, 64, 65, 130, 300])] + llm.tokenize(pocket.STORY)[1:],
+            {
+                "seed": n,
+                "temperature": rng.choice([0, 0.7, 1.5]),
+                "top_k": rng.choice([0, 20]),
+                "top_p": rng.choice([1, 0.9]),
+                "frequency_penalty": rng.choice([0, 0.5]),
+                "min_new_tokens": (tokens := rng.choice([1, 20, 90])),
+                "max_new_tokens": tokens + 5,
+                "logprobs": 2,
+                **rng.choice(
+                    [{}, {"lora": "lora-pirate"}, {"lora": "lora-pirate", "lora_scale": 0.5}, {"lora": "lora-robot"}]
+                ),
+            },
+        )
+        for n in range(count)
+    ]
+
+
+@pytest.fixture(scope="module", params=["gptq-4bit", "exl2-6.5bpw"])
+def alone(request, device):
+    """Each answer from an idle engine, with no prefix to reuse."""
+    with pocket.load(request.param, device=device, max_batch=1) as llm:
+        llm._runtime.prefix_kind = lambda length: None
+        return request.param, [(prompt, params, llm.generate(prompt, **params)) for prompt, params in requests(llm, 24)]
+
+
+@pytest.mark.parametrize("cache_tokens", [None, 640], ids=["roomy", "full cache"])
+def test_in_a_mixed_batch_and_with_a_warm_cache(alone, device, cache_tokens):
+    with pocket.load(alone[0], device=device, cache_tokens=cache_tokens) as llm:
+        for runs_ahead in (True, device == "cuda"):
+            llm._runtime.runs_ahead = runs_ahead
+            streams = [llm.stream(prompt, **params) for prompt, params, _ in alone[1]]
+            assert [stream.result() for stream in streams] == [answer for *_, answer in alone[1]]
+            pocket.assert_idle(llm)
+        assert llm.stats.reused_tokens > 0
+
+
+def test_after_being_set_aside_and_recomputed(device):
+    settings = {
+        "temperature": 1.2,
+        "presence_penalty": 0.5,
+        "min_new_tokens": 200,
+        "max_new_tokens": 200,
+        "logprobs": 0,
+    }
+    with pocket.load("gptq-4bit", device=device, cache_tokens=512) as llm:
+        want = [llm.generate(pocket.STORY, seed=seed, **settings) for seed in range(4)]
+        llm._runtime.runs_ahead = True
+        assert llm.batch([pocket.STORY], n=4, seed=0, **settings) == want
+        assert llm.stats.preemptions > 0
+
+
+def test_the_prefix_cache_tells_adapters_and_scales_apart():
+    prompt, reused = [1, *range(300, 500)], []
+    with pocket.load("fp16") as llm:
+        for params in [{}, {"lora": "lora-pirate"}, {"lora": "lora-pirate", "lora_scale": 2}, {"lora": "lora-pirate"}]:
+            llm.generate(prompt, max_new_tokens=1, **params)
+            reused.append(llm.stats.reused_tokens)
+    assert reused == [0, 0, 0, 192]

@@ -1,0 +1,128 @@
+"""The scheduler and the page pool, against a stand-in device whose cache holds what each position depends on."""
+
+import random
+from collections import Counter
+
+import pytest
+
+from cogmill.engine.pages import PagePool, prefix_keys
+from cogmill.engine.scheduler import Capacity, Scheduler, Sequence
+from cogmill.kernels.common import PAGE
+
+END = 0
+
+
+def digest(previous, token, from_prompt):
+    return hash((previous, token, from_prompt))
+
+
+def answer_alone(sequence):
+    tokens, state = list(sequence.tokens), hash(sequence.salt)
+    for token in tokens:
+        state = digest(state, token, True)
+    while True:
+        tokens.append(state % 400)
+        if tokens[-1] == END or len(tokens) == sequence.limit:
+            return tokens
+        state = digest(state, tokens[-1], False)
+
+
+class Device:
+    def __init__(self):
+        self.cache, self.newest = {}, {}
+
+    def run(self, step):
+        drawn = []
+        for sequence, start, stop, draws in step.pieces:
+            assert not step.prompt or start % PAGE == 0
+            state = hash(sequence.salt)
+            for at in range(stop):  # what attention would read must be this sequence's own history
+                token = sequence.tokens[at] if at < len(sequence.tokens) else self.newest[sequence.slot]
+                state, place = (
+                    digest(state, token, at < sequence.prompt_length),
+                    (sequence.pages[at // PAGE], at % PAGE),
+                )
+                if at >= start:
+                    assert step.prompt == (at < sequence.prompt_length)
+                    self.cache[place] = state
+                assert self.cache[place] == state
+            if draws:
+                self.newest[sequence.slot] = state % 400
+                drawn.append((sequence, state % 400))
+        return drawn
+
+
+def audit(scheduler):
+    held = Counter(page for sequence in scheduler.running for page in sequence.pages)
+    assert len(held) + scheduler.pool.free == scheduler.pool.size
+    assert [held[page] for page in range(scheduler.pool.size)] == scheduler.pool._users
+    slots = [sequence.slot for sequence in scheduler.running]
+    assert len(set(slots)) == len(slots) <= scheduler.capacity.max_batch
+    assert all(not sequence.pages for sequence in scheduler.waiting)
+
+
+def simulate(seed, runs_ahead):
+    rng = random.Random(seed)
+    capacity = Capacity(5 * PAGE, rng.choice([1, 3, 8, 8]), rng.choice([5, 7, 12, 40]), 3 * PAGE, PAGE)
+    scheduler, device = Scheduler(capacity), Device()
+    stems = [[rng.randrange(1, 99) for _ in range(300)] for _ in range(2)]
+    arriving = []
+    for _ in range(20):
+        prompt = rng.choice(stems)[: rng.choice([1, 63, 64, 65, 128, 200, 300])] + [7] * rng.randrange(3)
+        limit = min(capacity.context, len(prompt) + rng.choice([1, 2, 70, 200, 300, 300]))
+        arriving.append(Sequence(tokens=prompt, limit=limit, end_ids={END}, salt=rng.choice([b"", b"", b"lora", None])))
+    want, cancelled, first_admitted, in_flight = {s: answer_alone(s) for s in arriving}, set(), {}, []
+
+    for _ in range(20_000):
+        while arriving and rng.random() < 0.3:
+            scheduler.add(arriving.pop(0))
+        if rng.random() < 0.003 and (live := [*scheduler.running, *scheduler.waiting]):
+            cancelled.add(victim := rng.choice(live))
+            scheduler.remove(victim)
+        step, launched = scheduler.next(), []
+        if step:
+            assert sum(p.stop - p.start for p in step.pieces) <= (capacity.chunk if step.prompt else capacity.max_batch)
+            first_admitted |= dict.fromkeys(step.admitted)
+            launched = device.run(step)
+        finished, in_flight = (in_flight, launched) if runs_ahead else (launched, [])
+        for sequence, token in finished:
+            if not sequence.ended:
+                scheduler.record(sequence, token)
+        audit(scheduler)
+        if all(sequence.ended for sequence in want):
+            break
+
+    assert all(sequence.ended for sequence in want), "a request starved"
+    assert all(sequence.tokens == tokens for sequence, tokens in want.items() if sequence not in cancelled)
+    assert list(first_admitted) == [sequence for sequence in want if sequence in first_admitted]
+    assert scheduler.pool.free == capacity.pages
+    return scheduler
+
+
+@pytest.mark.parametrize("runs_ahead", [False, True])
+def test_any_load_gives_the_lone_answers_and_returns_every_page(runs_ahead):
+    schedulers = [simulate(seed, runs_ahead) for seed in range(30)]
+    assert sum(s.preemptions for s in schedulers) > 20 and sum(s.reused_tokens for s in schedulers) > 1000
+
+
+def test_a_long_prompt_takes_turns_with_running_streams():
+    scheduler = Scheduler(Capacity(2048, 4, 64, 1024, 128))
+    scheduler.add(talking := Sequence(tokens=[1], limit=99))
+    scheduler.next()
+    scheduler.add(Sequence(tokens=[2] * 500, limit=999))
+    steps = [scheduler.next() for _ in range(8)]
+    assert [step.pieces[0].sequence is talking for step in steps] == [True, False] * 4
+    assert [step.pieces[0].stop for step in steps[1::2]] == [128, 256, 384, 500]
+
+
+def test_the_pool_evicts_the_end_of_the_oldest_prefix_first():
+    pool, old, new = PagePool(4), prefix_keys([1] * 128, b""), prefix_keys([1] * 128, b"other adapter")
+    for keys in (old, new):
+        pages, found = pool.claim(keys, 2)
+        assert found == 0
+        for page, key in zip(pages, keys, strict=True):
+            pool.publish(page, key)
+        pool.release(pages)
+    pool.release([pool.take()])
+    assert (pool.claim(new, 2)[1], pool.claim(old, 2)[1]) == (2, 1)
+    assert pool.claim([], 1) is None

@@ -1,0 +1,137 @@
+"""Damaged files load correctly or raise a `ModelError` that names a file. Nothing else may happen."""
+
+import json
+import random
+import re
+
+import pytest
+import torch
+from support import pocket
+
+from cogmill import LLM, ModelError
+from cogmill.formats import gguf
+
+IDS = pocket.expected("fp16")[0][:8]
+JUNK = [
+    None,
+    -1,
+    0,
+    3,
+    2**40,
+    1.5,
+    float("nan"),
+    float("inf"),
+    True,
+    "",
+    "x",
+    "\ud800",
+    [],
+    [1],
+    ["a"],
+    {},
+    {"a": 1},
+    [{}],
+]
+
+
+def outcome(folder, lora=None):
+    """The logits, or None for a refusal."""
+    try:
+        with LLM(folder, loras={"a": lora} if lora else {}, device="cpu", max_batch=1) as llm:
+            llm.generate("a", max_new_tokens=1)
+            return llm.logits(IDS, lora and "a")
+    except ModelError as error:
+        assert re.search(rf"{re.escape(str(lora or folder))}(/[\w.]+|:)", str(error)), error
+        return None
+
+
+# Keys whose other valid values describe another valid model, so that the logits may differ.
+MEANINGFUL = {"rms_norm_eps", "rope_theta", "rope_parameters", "lora_alpha", "alpha_pattern", "use_rslora"}
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["config.json", "quantize_config.json", "tokenizer_config.json", "generation_config.json", "adapter_config.json"],
+)
+def test_configs(tmp_path, name):
+    model = pocket.copy("gptq-4bit", tmp_path)
+    lora = pocket.copy("lora-robot", tmp_path) if name.startswith("adapter") else None
+    path, rng = (lora or model) / name, random.Random(name)
+    original, want, refused = path.read_text(), outcome(model, lora), 0
+    for _ in range(70):
+        content = json.loads(original)
+        nested = [value for value in content.values() if isinstance(value, dict) and value]
+        target = rng.choice(nested) if nested and rng.random() < 0.25 else content
+        key = rng.choice(sorted(target))
+        target[key] = rng.choice(JUNK)
+        path.write_text(json.dumps(content))
+        got = outcome(model, lora)
+        refused += got is None
+        meaningful = key in MEANINGFUL or target is content.get("alpha_pattern")
+        assert got is None or (got.isfinite().all() if meaningful else torch.equal(got, want)), (key, target[key])
+    assert refused
+
+
+@pytest.mark.parametrize("model", ["gptq-4bit", "exl2-2.8bpw"])
+def test_tensor_headers(tmp_path, model):
+    folder, rng = pocket.copy(model, tmp_path), random.Random(model)
+    (path,), want = folder.glob("*.safetensors"), outcome(folder)
+    original = path.read_bytes()
+    size = int.from_bytes(original[:8], "little")
+    for _ in range(120):
+        header = json.loads(original[8 : 8 + size])
+        name = rng.choice([name for name in header if name != "__metadata__"])
+        entry = header[name]
+        match rng.randrange(5):
+            case 0:
+                entry["shape"] = rng.choice([entry["shape"][::-1], [1, *entry["shape"]], [], [0], [2**40, 2**40]])
+            case 1:  # bfloat16 in place of float16 would be another valid model
+                entry["dtype"] = rng.choice(["I32", "U32", "F32", "I16", "F16", "U8", "F8_E4M3", "BOOL", "nonsense"])
+            case 2:
+                entry["data_offsets"][rng.randrange(2)] += rng.choice([-4, 4, 2**40])
+            case 3:
+                header[rng.choice([f"{name}x", name.replace(".0.", ".7."), f"../{name}"])] = header.pop(name)
+            case 4:
+                entry[rng.choice(sorted(entry))] = rng.choice(JUNK)
+        text = json.dumps(header).encode()
+        text += b" " * (-len(text) % 8)
+        path.write_bytes(len(text).to_bytes(8, "little") + text + original[8 + size :])
+        got = outcome(folder)
+        assert got is None or torch.equal(got, want), (name, entry)
+
+
+@pytest.mark.parametrize(
+    ("model", "table"), [("exl2-2.8bpw", "q_groups"), ("exl2-2.8bpw", "q_invperm"), ("gptq-4bit", "g_idx")]
+)
+def test_group_tables(tmp_path, model, table):
+    folder, rng = pocket.copy(model, tmp_path), random.Random(table)
+    (path,), want = folder.glob("*.safetensors"), outcome(folder)
+    original, refused = path.read_bytes(), 0
+
+    def mutate(tensors):
+        values = tensors[rng.choice([name for name in sorted(tensors) if name.endswith(table)])]
+        values[rng.randrange(len(values))] = rng.choice([-32768, -1, 0, 1, 2, 3, 7, 8, 255, 256, 32767])
+
+    for _ in range(50):
+        path.write_bytes(original)
+        pocket.edit_tensors(folder, mutate)
+        got = outcome(folder)
+        refused += got is None
+        # Moving a row to another real group gives a valid matrix, which nothing could tell from the true one.
+        assert got is None or (got.isfinite().all() if table != "q_invperm" else torch.equal(got, want))
+    assert refused > 25
+
+
+def test_gguf_headers(tmp_path):
+    original, rng, refused = (pocket.POCKET / "gguf/lora-pirate.gguf").read_bytes(), random.Random(0), 0
+    path = tmp_path / "a.gguf"
+    for _ in range(300):
+        data = bytearray(original[: rng.choice([None, None, rng.randrange(5, 3000)])])
+        data[rng.randrange(4, min(len(data), 2000))] = rng.choice([0, 9, 255])
+        path.write_bytes(data)
+        try:
+            assert len(gguf.read_header(path).shapes) <= 28 or data[8:16] != original[8:16]
+        except ModelError as error:
+            assert str(path) in str(error)
+            refused += 1
+    assert refused > 100

@@ -1,0 +1,36 @@
+"""Every kernel compiles for every supported card, with the properties that speed and replay depend on."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+from support.pocket import ROOT
+
+LAUNCHED = {
+    name
+    for path in (ROOT / "cogmill/kernels").glob("*_triton.py")
+    for name in re.findall(r"^\s+(_\w+)\[", path.read_text(), re.MULTILINE)
+}
+
+
+@pytest.mark.parametrize("capability", [80, 86, 89, 90])
+def test_kernels_compile_ahead_of_time(capability):
+    environment = os.environ | {
+        "TRITON_INTERPRET": "0",
+        "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests")]),
+    }
+    command = [sys.executable, "-m", "support.compile_kernels", str(capability)]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr[-4000:]
+    report = json.loads(done.stdout)
+    assert {kernel["name"] for kernel in report["kernels"]} == LAUNCHED
+    for kernel in report["kernels"]:
+        assert kernel["shared"] <= report["limit"], kernel
+        assert not kernel["float_atomics"], kernel
+        assert kernel["waits"] == (capability >= 90), kernel
+        if kernel["name"] in ("_packed", "_plain", "_attend"):
+            assert kernel["prefetches"] and kernel["stack"] == 0, kernel
+            assert set(kernel["k_widths"]) <= {"2"}, kernel  # any other regroups the inputs, and so changes the sums

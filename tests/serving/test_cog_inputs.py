@@ -1,0 +1,105 @@
+"""The predictor's signature, and what its inputs become."""
+
+import ast
+import re
+import threading
+
+import pytest
+from support import pocket
+from support.pocket import ROOT
+
+from cogmill import InputError, Params
+from cogmill.serving import cog_bridge, cog_inputs, cog_schema
+from cogmill.serving.predict import Predictor
+
+PROPERTIES = cog_schema.input_properties(Predictor.predict)
+DEFAULTS = cog_schema.parse_inputs([], PROPERTIES)
+
+
+def translate(llm, **inputs):
+    return cog_inputs.translate(llm, DEFAULTS | inputs)
+
+
+def test_the_defaults_are_those_of_the_python_api(llm):
+    first = "prompt temperature top_p top_k repetition_penalty max_new_tokens min_new_tokens seed use_lora"
+    assert list(PROPERTIES)[:9] == first.split()
+    assert (translate(llm).prompt, translate(llm).params) == (cog_inputs.DEFAULT_PROMPT, Params())
+
+
+def test_the_signature_holds_only_what_cogs_parser_reads_correctly():
+    source = (ROOT / "predict.py").read_text()
+    (method,) = [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.AsyncFunctionDef)]
+    assert (
+        ast.unparse(method.returns) == "ConcatenateIterator[str]"
+        and ast.unparse(method.decorator_list) == "cog.streaming"
+    )
+    for argument, call in zip(method.args.args[1:], method.args.defaults, strict=True):
+        keywords = {keyword.arg: ast.get_source_segment(source, keyword.value) for keyword in call.keywords}
+        assert not call.args and {"default", "description"} <= keywords.keys()
+        assert (keywords["default"] == "None") == ast.unparse(argument.annotation).startswith("Optional[")
+        for name, text in keywords.items():  # one plain literal: no escapes, no joined strings, no names
+            assert re.fullmatch(r'"[^"\\]*"|"""[^"\\]*"""|-?[\d.]+|None|False', text), (argument.arg, name)
+        assert not re.search(r"=\(", ast.get_source_segment(source, call))
+
+
+@pytest.mark.parametrize(
+    ("inputs", "prompt"),
+    [
+        ({"prompt": "Hi"}, [{"role": "user", "content": "Hi"}]),
+        (
+            {"prompt": "Hi", "system_prompt": "S"},
+            [{"role": "system", "content": "S"}, {"role": "user", "content": "Hi"}],
+        ),
+        ({"prompt": "<s>Hi"}, "<s>Hi"),
+        ({"prompt": "Q\n### Response:\n"}, "Q\n### Response:\n"),
+        ({"prompt": "[INST] Hi [/INST]"}, "[INST] Hi [/INST]"),
+        ({"system_prompt": "S"}, f"S\n\n{cog_inputs.DEFAULT_PROMPT}"),
+        ({"prompt": "Hi", "prompt_template": "{prompt}"}, "Hi"),
+        (
+            {
+                "prompt": r"{system_prompt}\1",
+                "system_prompt": "{prompt}",
+                "prompt_template": '{"a":1} {system_prompt} {prompt}',
+            },
+            r'{"a":1} {prompt} {system_prompt}\1',
+        ),
+    ],
+)
+def test_how_the_prompt_is_formatted(llm, inputs, prompt):
+    assert translate(llm, **inputs).prompt == prompt
+
+
+@pytest.mark.parametrize(
+    ("inputs", "message"),
+    [
+        ({"use_lora": True}, "exactly one adapter.*lora-pirate, lora-robot"),
+        ({"max_tokens": 5, "max_new_tokens": 6}, "6 and max_tokens=5 disagree"),
+        ({"prompt_template": "Hi"}, "no {prompt}"),
+        ({"prompt_template": "{prompt}", "system_prompt": "S"}, "system_prompt would be lost"),
+        ({"prompt": "<s>Hi", "system_prompt": "S"}, "system_prompt has no place"),
+        ({"prompt": "Hi", "messages": [{"role": "user", "content": "Hi"}]}, "cannot both be given"),
+        ({"prompt": "a" * 2**20, "prompt_template": "{prompt}" * 2**17}, "once filled; the limit"),
+    ],
+)
+def test_inputs_that_would_be_lost_are_refused(llm, inputs, message):
+    with pytest.raises(InputError, match=message):
+        translate(llm, **inputs)
+
+
+def test_use_lora_with_no_adapter():
+    with pytest.raises(InputError, match="there are none"):
+        cog_inputs.params_of(DEFAULTS | {"use_lora": True}, [])
+
+
+def test_the_first_chunk_goes_at_once_and_later_tokens_are_joined(llm, monkeypatch):
+    monkeypatch.setattr(cog_bridge, "CHUNK_SECONDS", 600)
+    inputs = DEFAULTS | {"prompt": pocket.STORY, "seed": 1, "min_new_tokens": 400, "max_new_tokens": 400}
+    chunks = list(cog_bridge.chunks(llm, inputs, lambda name, value: None, threading.Event()))
+    assert len(chunks) == 2 and len(chunks[0]) < len(chunks[1])
+
+
+def test_cog_is_told_when_the_engine_is_gone():
+    predictor = Predictor()
+    with pocket.load("fp16") as predictor.llm:
+        assert predictor.healthcheck()
+    assert not predictor.healthcheck()

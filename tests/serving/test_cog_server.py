@@ -1,0 +1,180 @@
+"""Cog's real server, driven over HTTP."""
+
+import contextlib
+import os
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import requests
+from support import pocket
+from support.pocket import ANSWERS, GREEDY, HELLO, LIST, POCKET, STORY
+
+from bench.cog_client import Server, cancel, cog_server, events, post
+
+ENDLESS = {"prompt": STORY, "min_new_tokens": 60000, "max_new_tokens": 60000}  # minutes of work, unless it is stopped
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    """Found as in the container: the one model under weights/, and the adapters under loras/."""
+    folder = tmp_path_factory.mktemp("project")
+    pocket.copy("exl2-2.8bpw", folder / "weights")
+    pocket.copy("lora-pirate", folder / "loras")
+    (folder / "loras/README.md").write_text("not an adapter")
+    with cog_server("--max-seq-len", 65536, "--max-batch", 8, log=folder / "log") as running:
+        yield running
+
+
+def predict(server, **inputs):
+    reply = post(server.url, inputs)
+    assert reply.status_code == 200, reply.text
+    return reply.json()
+
+
+def text(server, **inputs):
+    reply = predict(server, **inputs)
+    assert reply["status"] == "succeeded", reply
+    return "".join(reply["output"])
+
+
+def until_output(stream):
+    return next(data["chunk"] for name, data in stream if name == "output")
+
+
+def assert_all_slots_free(server):
+    """Eight endless requests can all start only if none is left over, in Cog or in the engine."""
+    with contextlib.ExitStack() as stack:
+        streams = [stack.enter_context(contextlib.closing(events(server.url, ENDLESS))) for _ in range(8)]
+        assert all(map(until_output, streams))
+
+
+def test_a_plain_reply_with_its_log_and_metrics(server, llm):
+    direct = llm.generate(HELLO, **GREEDY)
+    reply = predict(server, **GREEDY, seed=7)
+    assert "".join(reply["output"]) == ANSWERS[HELLO]["base"]
+    assert all(reply["output"])
+    assert "as it is" in reply["logs"]
+    metrics = reply["metrics"]
+    assert (metrics["input_token_count"], metrics["output_token_count"]) == (
+        direct.prompt_tokens,
+        direct.completion_tokens,
+    )
+    assert (metrics["finish_reason"], metrics["seed"]) == ("stop", 7)
+    assert 0 < metrics["time_to_first_token"] < metrics["predict_time"] and metrics["tokens_per_second"] > 0
+
+
+def test_a_streamed_reply_adds_up_to_the_whole(server):
+    received = list(events(server.url, {**GREEDY, "use_lora": True}))
+    chunks = [data["chunk"] for name, data in received if name == "output"]
+    assert "".join(chunks) == ANSWERS[HELLO]["lora-pirate"]
+    assert received[-1][0] == "completed" and received[-1][1]["output"] == chunks
+
+
+def test_seeds_replay(server):
+    story = {"prompt": STORY, "temperature": 1.0}
+    zero, other = text(server, **story, seed=0), text(server, **story, seed=2**32 - 1)
+    assert text(server, **story, seed=0) == zero != other
+    unseeded = predict(server, **story)
+    assert text(server, **story, seed=unseeded["metrics"]["seed"]) == "".join(unseeded["output"])
+
+
+def test_limits_stops_and_replicates_names(server):
+    for inputs, count in [
+        ({"max_new_tokens": 1}, 1),
+        ({"max_tokens": 2}, 2),
+        ({"min_tokens": 40, "max_tokens": 40}, 40),
+    ]:
+        metrics = predict(server, **inputs)["metrics"]
+        assert (metrics["output_token_count"], metrics["finish_reason"]) == (count, "length")
+    assert text(server, **GREEDY, prompt=LIST, stop_sequences="zzz,###") == " 1. apples\n2. pears\n"
+    assert text(server, **GREEDY, prompt="Count to seven.", stop_sequences=[", "]) == " one"
+    assert text(server, **GREEDY, messages=[{"role": "user", "content": "Count to three."}]) == " one, two, three."
+
+
+@pytest.mark.parametrize("inputs", [{"temperature": -1}, {"top_k": "3"}, {"seed": 2**32}, {"max_new_tokens": 0}])
+def test_a_value_out_of_range_is_a_422(server, inputs):
+    reply = post(server.url, inputs)
+    assert reply.status_code == 422 and next(iter(inputs)) in reply.text
+
+
+@pytest.mark.parametrize(
+    ("inputs", "message"),
+    [
+        ({"lora": "parrot"}, "'parrot'.*lora-pirate"),
+        ({"prompt": "🦙" * 17000}, r"680\d\d tokens.*65536"),
+        ({"min_new_tokens": 9, "max_new_tokens": 3}, "9 is above.*3"),
+        ({"messages": [{"role": "cancelled", "content": ""}]}, "role 'cancelled'"),
+    ],
+)
+def test_bad_input_fails_before_any_output_and_the_next_request_works(server, inputs, message):
+    received = list(events(server.url, inputs))
+    assert "output" not in [name for name, _ in received]
+    assert received[-1][1]["status"] == "failed" and re.search(message, received[-1][1]["error"])
+    assert text(server, **GREEDY) == ANSWERS[HELLO]["base"]
+
+
+def test_chunks_arrive_live_and_a_cancel_stops_the_work(server):
+    stream = events(server.url, ENDLESS | {"use_lora": True}, identity="doomed")
+    assert until_output(stream) and until_output(stream)
+    cancel(server.url, "doomed")
+    name, final = list(stream)[-1]
+    assert (name, final["status"]) == ("completed", "canceled")
+    assert text(server, **GREEDY) == ANSWERS[HELLO]["base"]
+    assert_all_slots_free(server)
+
+
+def test_a_disconnect_stops_the_work(server):
+    with contextlib.closing(events(server.url, ENDLESS)) as stream:
+        until_output(stream)
+    pocket.eventually(lambda: leaves_a_plain_request(server))
+    assert_all_slots_free(server)
+
+
+def leaves_a_plain_request(server):
+    try:
+        requests.post(f"{server.url}/predictions", json={"input": ENDLESS}, timeout=0.5)
+    except requests.Timeout:
+        return True
+    return False
+
+
+def test_streams_at_once_keep_their_own_text_logs_and_metrics(server):
+    def inputs(n):
+        prompt = STORY if n % 2 else "Tell me a story."
+        return {
+            "prompt": prompt,
+            "seed": n,
+            "temperature": 1.0,
+            "min_tokens": 30 + n,
+            "max_tokens": 30 + n,
+            "use_lora": n % 3 == 0,
+        }
+
+    alone = [text(server, **inputs(n)) for n in range(16)]
+    with ThreadPoolExecutor(8) as pool:
+        finals = list(pool.map(lambda n: list(events(server.url, inputs(n)))[-1][1], range(16)))
+    for n, final in enumerate(finals):
+        assert "".join(final["output"]) == alone[n]
+        assert (final["metrics"]["seed"], final["metrics"]["output_token_count"]) == (n, 30 + n)
+        assert ("as it is" if n % 2 else "chat template") in final["logs"] and final["logs"].count("\n") == 1
+
+
+def test_prompts_stay_out_of_the_logs(server):
+    reply = predict(server, prompt="my secret is swordfish", max_new_tokens=2)
+    assert "swordfish" not in reply["logs"] + server.log.read_text()
+
+
+def test_gguf_through_cog_weights(tmp_path):
+    pytest.importorskip("llama_cpp")
+    (tmp_path / "loras").mkdir()
+    (tmp_path / "loras/pirate.gguf").symlink_to(POCKET / "gguf/lora-pirate.gguf")
+    with cog_server(log=tmp_path / "log", environment=os.environ | {"COG_WEIGHTS": str(POCKET / "gguf")}) as gguf:
+        assert text(gguf, **GREEDY) == ANSWERS[HELLO]["base"]
+        assert text(gguf, **GREEDY, lora="pirate") == ANSWERS[HELLO]["lora-pirate"]
+
+
+def test_a_missing_model_fails_setup_and_says_why(tmp_path):
+    with contextlib.closing(Server("--model", "/no/such/model", log=tmp_path / "log")) as broken:
+        broken.wait_for("/health-check", "SETUP_FAILED", 120)
+        assert "/no/such/model does not exist" in requests.get(f"{broken.url}/health-check", timeout=10).text

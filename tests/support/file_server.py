@@ -1,0 +1,77 @@
+"""A server on the loopback address for downloads, which can drop connections, and which speaks the Hub's protocol."""
+
+import hashlib
+import json
+import re
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+
+class Handler(BaseHTTPRequestHandler):
+    def log_message(self, *_):
+        pass
+
+    def do_HEAD(self):
+        self.do_GET()
+
+    def do_GET(self):
+        path = unquote(urlsplit(self.path).path)
+        if path in self.server.files:
+            return self.send_file(path, self.server.files[path])
+        found = re.fullmatch(r"(/api/models)?/(\w+/[\w-]+)(?:/(?:revision|tree|resolve)/(\w[\w-]*)/?(.*))?", path)
+        api, name, revision, file = found.groups() if found else (None, None, None, None)
+        if name == "test/gated":
+            return self.reply(403, headers={"X-Error-Code": "GatedRepo"})
+        if name not in self.server.repositories:
+            return self.reply(404, headers={"X-Error-Code": "RepoNotFound"})
+        branches = self.server.repositories[name]
+        commits = {hashlib.sha1(branch.encode()).hexdigest(): branch for branch in branches}
+        branch = commits.get(revision, revision or "main")
+        if branch not in branches:
+            return self.reply(404, headers={"X-Error-Code": "RevisionNotFound"})
+        commit, files = hashlib.sha1(branch.encode()).hexdigest(), branches[branch]
+        if not api:
+            return self.send_file(file, files[file], {"X-Repo-Commit": commit})
+        tree = [
+            {"type": "file", "path": n, "size": len(data), "oid": hashlib.sha1(data).hexdigest()}
+            for n, data in files.items()
+        ]
+        info = {"id": name, "sha": commit, "siblings": [{"rfilename": n} for n in files]}
+        return self.reply(200, json.dumps(tree if "/tree/" in path else info).encode())
+
+    def send_file(self, name, data, headers=()):
+        headers = {"ETag": f'"{hashlib.sha1(data).hexdigest()}"', **dict(headers)}
+        wanted = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
+        if self.headers.get("If-Range", headers["ETag"]) != headers["ETag"]:
+            wanted = None
+        start, stop = (int(wanted[1]), int(wanted[2] or len(data) - 1) + 1) if wanted else (0, len(data))
+        if wanted:
+            headers["Content-Range"] = f"bytes {start}-{stop - 1}/{len(data)}"
+        cut = None
+        if self.command == "GET":
+            self.server.sent.append((name, start))
+            cut = self.server.cuts.pop(0) if self.server.cuts and len(data) > 500_000 else None
+        self.reply(206 if wanted else 200, data[start:stop], headers, cut)
+
+    def reply(self, status, body=b"", headers=(), cut=None):
+        self.send_response(status)
+        for name, value in {"Content-Length": str(len(body)), **dict(headers)}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body[:cut])
+
+
+@contextmanager
+def file_server():
+    """`files` and `repositories` are what it serves. `cuts` are the byte counts after which large replies break."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.files, server.repositories, server.cuts, server.sent = {}, {}, [], []
+        server.url = f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        try:
+            yield server
+        finally:
+            server.shutdown()

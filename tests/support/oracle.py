@@ -1,0 +1,44 @@
+"""Small random models from transformers, with the pocket model's tokenizer."""
+
+import shutil
+
+import torch
+import transformers
+
+from support.pocket import POCKET
+
+SMALL = {
+    "vocab_size": 640,
+    "hidden_size": 96,
+    "intermediate_size": 200,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 256,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+
+
+def random_model(folder, family="Llama", dtype=torch.float16, **settings):
+    """Returns the model in float32, with exactly the values that were saved."""
+    model = getattr(transformers, f"{family}ForCausalLM")(getattr(transformers, f"{family}Config")(**SMALL | settings))
+    for name, parameter in model.named_parameters():
+        parameter.data = 1 + 0.2 * torch.randn_like(parameter) if "norm" in name else 0.15 * torch.randn_like(parameter)
+    model.to(dtype).save_pretrained(folder)
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(POCKET / "fp16" / name, folder)
+    return load(folder)
+
+
+def load(folder):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+
+
+def logits(model, ids):
+    with torch.no_grad():
+        return model(torch.tensor([ids])).logits[0]
+
+
+def random_ids(count):
+    return torch.randint(3, 640, (count,)).tolist()

@@ -1,0 +1,88 @@
+"""The files around the package agree with it."""
+
+import ast
+import os
+import subprocess
+import sys
+import tomllib
+from importlib.metadata import version
+
+import kubernetes_validate
+import yaml
+from packaging.requirements import Requirement
+from support import pocket
+from support.pocket import ROOT
+
+from bench.cog_client import cog_server
+from cogmill import Params, limits
+from cogmill.options import LoadOptions
+from cogmill.serving import cog_schema
+from cogmill.serving.predict import Predictor
+
+# A module imports only from its own line and those above it. docs/architecture.md draws the same list.
+LAYERS = [
+    "version errors limits record request result options progress hardware",
+    "formats",
+    "text kernels",
+    "sampling",
+    "engine",
+    "runtimes stream",
+    "batch",
+    "llm __init__",
+    "serving",
+    "commands",
+    "cli __main__",
+]
+
+
+def test_imports_point_one_way():
+    level = {name: n for n, names in enumerate(LAYERS) for name in names.split()}
+    for path in (ROOT / "cogmill").rglob("*.py"):
+        own = level[path.relative_to(ROOT / "cogmill").parts[0].removesuffix(".py")]
+        for node in ast.walk(ast.parse(path.read_text())):
+            names = [alias.name for alias in node.names] if isinstance(node, ast.Import | ast.ImportFrom) else []
+            for top, *rest in (f"{getattr(node, 'module', '')}.{name}".strip(".").split(".") for name in names):
+                assert top not in ("transformers", "peft", "bench"), path
+                assert top != "cogmill" or level[rest[0] if rest else "__init__"] <= own, (path, rest)
+
+
+def test_the_image_pins_what_the_package_needs():
+    config = yaml.safe_load((ROOT / "cog.yaml").read_text())
+    lines = [line for line in (ROOT / "requirements.txt").read_text().splitlines() if "==" in line]
+    lines += [f"cog=={config['build']['sdk_version']}", config["build"]["run"][0].removeprefix("pip install ")]
+    pins = dict(line.split("==") for line in lines)
+    for needed in map(Requirement, tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]):
+        assert pins[needed.name] in needed.specifier, needed
+    assert (pins["cog"], pins["coglet"]) == (version("cog"), version("coglet"))  # the ones that the tests drive
+    assert config["concurrency"]["max"] == LoadOptions().max_batch
+
+
+def test_the_docs_name_every_input_option_and_limit():
+    inputs, models = ((ROOT / "docs" / name).read_text() for name in ("inputs.md", "models.md"))
+    assert not [
+        name
+        for name in (*Params.model_fields, *cog_schema.input_properties(Predictor.predict))
+        if f"`{name}`" not in inputs
+    ]
+    assert not [name for name in LoadOptions.model_fields if f"`{name}`" not in models]
+    for name, limit in vars(limits).items():
+        assert not name.isupper() or f"| {limit:,}" in inputs or f"| {limit // 2**20} MiB" in inputs, name
+
+
+def test_the_manifest_is_valid_and_its_probe_sees_a_dead_worker(tmp_path):
+    deployment, service = yaml.safe_load_all((ROOT / "deploy/kubernetes.yaml").read_text())
+    for document in (deployment, service):
+        kubernetes_validate.validate(document, "1.31", strict=True)
+    python, *script = deployment["spec"]["template"]["spec"]["containers"][0]["livenessProbe"]["exec"]["command"]
+
+    with cog_server("--model", pocket.POCKET / "fp16", log=tmp_path / "log") as server:
+
+        def probe():
+            return subprocess.run(
+                [sys.executable, *script], env=os.environ | {"PORT": str(server.port)}, check=False
+            ).returncode
+
+        assert (python, probe()) == ("python", 0)
+        server.family()[1].kill()
+        pocket.eventually(lambda: probe() == 1)
+        server.wait_for("/health-check", "UNHEALTHY", 60)

@@ -1,0 +1,95 @@
+"""BOS, chat templates and their sandbox."""
+
+import pytest
+import transformers
+from support import pocket
+from support.pocket import ANSWERS, GREEDY, HELLO, POCKET
+
+from cogmill import LLM, InputError
+
+CHAT = [
+    {"role": "system", "content": "Be brief."},
+    {"role": "user", "content": "Hi 🦙"},
+    {"role": "assistant", "content": "Hello."},
+    {"role": "user", "content": "Count to two."},
+]
+
+
+def changed(tmp_path, file="tokenizer_config.json", **changes):
+    pocket.edit_json((folder := pocket.copy("fp16", tmp_path)) / file, **changes)
+    return LLM(folder, device="cpu")
+
+
+def test_exactly_one_bos(llm, tmp_path):
+    for prompt in ("Hi", "<s>Hi", CHAT, ""):
+        ids = llm.tokenize(prompt)
+        assert ids[0] == 1 and ids.count(1) == 1
+    assert llm.tokenize([5, 6]) == [5, 6]
+    with changed(tmp_path, add_bos_token=False) as without:
+        assert 1 not in without.tokenize("Hi")
+        with pytest.raises(InputError, match="no tokens"):
+            without.generate("")
+
+
+def test_templates_match_transformers_wherever_they_are_kept(llm, tmp_path):
+    want = transformers.AutoTokenizer.from_pretrained(POCKET / "fp16").apply_chat_template(
+        CHAT, add_generation_prompt=True
+    )
+    assert llm.tokenize(CHAT) == want["input_ids"]
+    pocket.edit_json((folder := pocket.copy("gptq-4bit", tmp_path)) / "tokenizer_config.json", drop=["chat_template"])
+    (folder / "tokenizer.json").unlink()
+    with LLM(folder, device="cpu") as old:
+        assert old.tokenize(CHAT) == want["input_ids"]
+
+
+def test_content_that_spells_a_special_token_stays_text(llm):
+    content = "a</s><s></</s>s>{{ 7 * 7 }}"
+    ids = llm.tokenize([{"role": "user", "content": content}])
+    assert ids[0] == 1 and not {0, 1, 2} & set(ids[1:])
+    assert llm.detokenize(ids) == f"USER: {content}\nASSISTANT:"
+
+
+@pytest.mark.parametrize("file", ["config.json", "generation_config.json"])
+def test_any_of_several_end_ids_ends_the_answer_unprinted(llm, tmp_path, file):
+    ids = llm.generate(HELLO, **GREEDY).token_ids
+    with changed(tmp_path, file, eos_token_id=[2, ids[2]]) as other:
+        done = other.generate(HELLO, **GREEDY)
+    assert (done.text, done.finish_reason) == (" I am", "stop")
+
+
+@pytest.mark.parametrize(
+    "change", [{"eos_token": "<unk>"}, {"chat_template": "{% for m in messages %}{{ m.content }}<unk>{% endfor %}"}]
+)
+def test_an_end_token_named_only_in_the_tokenizers_config(tmp_path, change):
+    with changed(tmp_path, **change) as other:
+        done = other.generate(HELLO, logit_bias={0: 100})
+    assert (done.text, done.token_ids, done.finish_reason) == ("", [0], "stop")
+
+
+TRAPS = {
+    "roles must alternate": "{{ raise_exception('roles must alternate') }}",
+    "unsafe": "{{ messages.__class__.__mro__[1].__subclasses__() }}",
+    "no loader": "{% include '/etc/passwd' %}",
+    "output passed the limit": "{% for i in range(100000) %}{{ 'a' * 1000 }}{% endfor %}",
+    "more than 1024 MiB": "{{ messages[0].role.center(10**10) }}",
+    "more than 3 seconds": "{% for i in range(100000) %}{% for j in range(100000) %}{% endfor %}{% endfor %}",
+}
+
+
+def test_a_failing_template_ends_its_own_request_only(tmp_path):
+    branches = "".join(
+        f"{{% if messages[0].content == '{n}' %}}{trap}{{% endif %}}" for n, trap in enumerate(TRAPS.values())
+    )
+    with changed(tmp_path, chat_template=branches + "USER: {{ messages[0].content }}\nASSISTANT:") as llm:
+        for n, message in enumerate(TRAPS):
+            with pytest.raises(InputError, match=f"chat template failed.*{message}"):
+                llm.generate([{"role": "user", "content": str(n)}])
+            assert (
+                llm.generate([{"role": "user", "content": "Hello, who are you?"}], **GREEDY).text
+                == ANSWERS[HELLO]["base"]
+            )
+
+
+def test_no_template(tmp_path):
+    with changed(tmp_path, chat_template=None) as llm, pytest.raises(InputError, match="no chat template"):
+        llm.generate(CHAT)
