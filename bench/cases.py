@@ -136,7 +136,7 @@ def host_time(subject: Subject) -> Figures:
         return 1e6 * (sum(map(time.clock_gettime, clocks)) - in_model - before)
 
     model = runtime._runner._model
-    model.forward, model.head = discounted(model.forward), discounted(model.head)
+    model.forward, type(model.head).__call__ = discounted(model.forward), discounted(type(model.head).__call__)
     clocks = [time.pthread_getcpuclockid(ident or 0) for ident in (llm._engine._thread.ident, threading.get_ident())]
     llm.batch([prompt(16)] * 32, max_new_tokens=4)
     figures = {}

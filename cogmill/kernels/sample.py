@@ -98,4 +98,5 @@ def _mix(h: NDArray[Any]) -> NDArray[Any]:
     """MurmurHash3's finalizer, on uint32: every input bit flips every output bit half the time."""
     h = (h ^ (h >> 16)) * np.uint32(0x85EBCA6B)
     h = (h ^ (h >> 13)) * np.uint32(0xC2B2AE35)
-    return h ^ (h >> 16)
+    h ^= h >> 16
+    return h
