@@ -9,14 +9,16 @@ import platform
 import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
+from statistics import median
 from typing import Any, TypeVar
 
 import torch
 
 from bench import cases, report, synthetic
 from bench.engines import PEERS, Subject, peers_for
-from cogmill import CogmillError, hardware
+from cogmill import ModelError, hardware
 from cogmill.formats.locate import locate_model
 from cogmill.options import LoadOptions, cache_home
 
@@ -30,7 +32,7 @@ def arguments() -> argparse.Namespace:
     )
     parser.add_argument("--shape", choices=synthetic.SHAPES, help="of the random models [7b on CUDA, else toy]")
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.add_argument("--repeats", type=int, default=3, help="timed runs after a warm-up; the median counts")
+    parser.add_argument("--repeats", type=int, default=5, help="timed runs after a warm-up; the median counts")
     parser.add_argument("--skip", action="append", default=[], choices=[*PEERS, "host", "cog"])
     parser.add_argument("--work", type=Path, default=cache_home() / "bench", help="where random models are kept")
     parser.add_argument("--output", type=Path, default=Path("bench.json"))
@@ -38,8 +40,12 @@ def arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
+def process() -> ProcessPoolExecutor:
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+
 def apart(function: Callable[..., T], *values: Any) -> T:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+    with process() as pool:
         return pool.submit(function, *values).result()
 
 
@@ -56,19 +62,43 @@ def subjects(args: argparse.Namespace) -> Iterator[Subject]:
         yield Subject(folder.name, locate_model(str(folder), LoadOptions()), args.device, folder / "lora")
 
 
+def in_turns(
+    names: list[str], subject: Subject, reference: list[list[float]], repeats: int
+) -> dict[str, cases.Figures]:
+    """The engines take turns at each case, so that a machine whose speed drifts treats them alike."""
+    results, pools = {}, {}
+    with ExitStack() as stack:
+        for name in names:
+            pool = stack.enter_context(process())
+            try:
+                if name in PEERS and importlib.util.find_spec(PEERS[name][1]) is None:
+                    raise ModelError("it is not installed")
+                results[name], pools[name] = pool.submit(cases.load, name, subject, reference).result(), pool
+            except ModelError as error:
+                print(f"{subject.label}: {name} is left out, because {error}", file=sys.stderr)
+        plan: list[cases.Decode | int] = [*cases.DECODES[subject.device], *cases.PROMPTS[subject.device]]
+        for case in plan:
+            runs = [
+                {name: pool.submit(cases.time_once, case, subject).result() for name, pool in pools.items()}
+                for _ in range(repeats + 1)
+            ][1:]
+            for name in pools:
+                results[name] |= {key: median(run[name][key] for run in runs) for key in runs[0][name]}
+        if "cogmill" in pools and subject.device == "cuda" and subject.files.kind == "safetensors":
+            rate = results["cogmill"][cases.DECODES["cuda"][0].name]
+            results["cogmill"] |= pools["cogmill"].submit(cases.gpu_memory, subject, rate).result()
+    return results
+
+
 def measure(subject: Subject, args: argparse.Namespace, *, first: bool) -> dict[str, cases.Figures]:
-    reference, engines = apart(cases.reference_logits, subject), {}
-    for peer in (peer for peer in peers_for(subject) if peer not in args.skip):
-        try:
-            if importlib.util.find_spec(PEERS[peer][1]) is None:
-                raise CogmillError("it is not installed")
-            engines[peer] = apart(cases.time_peer, peer, subject, reference, args.repeats)
-        except CogmillError as error:
-            print(f"{subject.label}: {peer} is left out, because {error}", file=sys.stderr)
-    ours = apart(cases.time_cogmill, subject, args.repeats)
+    reference, engines = apart(cases.reference_logits, subject), dict[str, cases.Figures]()
+    names = [*(peer for peer in peers_for(subject) if peer not in args.skip), "cogmill"]
+    for group in [names] if subject.device == "cpu" else [[name] for name in names]:  # a GPU has room for one
+        engines |= in_turns(group, subject, reference, args.repeats)
+    ours = engines.pop("cogmill")
     if first and subject.files.kind == "safetensors":  # these do not depend on the format
-        ours |= {} if "host" in args.skip else apart(cases.host_time, subject)
-        ours |= {} if "cog" in args.skip else apart(cases.through_cog, subject, args.repeats)
+        ours |= {} if "host" in args.skip else apart(cases.host_time, subject) | apart(cases.intake, subject)
+        ours |= {} if "cog" in args.skip else apart(cases.through_cog, subject)
     return {"cogmill": ours, **engines}
 
 

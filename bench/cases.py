@@ -1,12 +1,14 @@
-"""What is measured. Each function here runs in a process of its own, so that engines share no threads or memory."""
+"""What is measured. Each engine gets a process of its own, so that engines share no threads or memory."""
 
 import statistics
 import tempfile
 import threading
 import time
+import timeit
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +23,7 @@ Figures = dict[str, float]
 AGREEMENT = (
     0.05  # relative norm; the peers round to 16 or 8 bits at every step, and a misread file is off by 0.25 or more
 )
+_loaded: list[Engine] = []
 _PROBE = [1, *range(300, 339)]
 
 
@@ -49,44 +52,38 @@ def reference_logits(subject: Subject) -> list[list[float]]:
     return Cogmill(subject).logits(_PROBE).tolist()
 
 
-def time_peer(name: str, subject: Subject, reference: list[list[float]], repeats: int) -> Figures:
-    with torch.inference_mode():
-        engine = PEERS[name][0](subject)
-        theirs, ours = engine.logits(_PROBE), torch.tensor(reference)
-        difference = float((ours - theirs).norm() / theirs.norm())
-        if not difference < AGREEMENT:
-            raise RuntimeError(f"{name} and cogmill disagree on {subject.label}: the logits differ by {difference:.1%}")
-        return {"difference of logits from cogmill's": difference, **_timings(engine, subject, repeats)}
-
-
-def time_cogmill(subject: Subject, repeats: int) -> Figures:
+def load(name: str, subject: Subject, reference: list[list[float]]) -> Figures:
+    """Keep an engine in this process. A peer whose logits differ from `reference` is not timed."""
     started = time.perf_counter()
-    engine = Cogmill(subject)
-    engine.first_token(1)
-    figures = {"second start, after imports (s)": time.perf_counter() - started, **_timings(engine, subject, repeats)}
-    if subject.device == "cuda" and engine.llm.runtime == "native":
-        figures |= _memory(engine, subject, figures[DECODES["cuda"][0].name])
-    return figures
+    _loaded[:] = [(Cogmill if name == "cogmill" else PEERS[name][0])(subject)]
+    if name == "cogmill":
+        _loaded[0].first_token(1)
+        return {"second start, after imports (s)": time.perf_counter() - started}
+    with torch.inference_mode():
+        theirs = _loaded[0].logits(_PROBE)
+    difference = float((torch.tensor(reference) - theirs).norm() / theirs.norm())
+    if not difference < AGREEMENT:
+        raise RuntimeError(f"{name} and cogmill disagree on {subject.label}: the logits differ by {difference:.1%}")
+    return {"difference of logits from cogmill's": difference}
 
 
-def _timings(engine: Engine, subject: Subject, repeats: int) -> Figures:
-    def median(measure: Callable[..., float], *arguments: Any) -> float:
-        return statistics.median([measure(*arguments) for _ in range(repeats + 1)][1:])
-
-    def milliseconds(length: int) -> float:
+@torch.inference_mode()
+def time_once(case: Decode | int, subject: Subject) -> Figures:
+    """One run on the loaded engine, of a decode or of a prompt of that length. Empty if the engine cannot do it."""
+    (engine,) = _loaded
+    if isinstance(case, int):
         started = time.perf_counter()
-        engine.first_token(length)
-        return 1000 * (time.perf_counter() - started)
-
-    figures = {
-        case.name: median(engine.decode, case.streams, case.context, case.steps, case.lora)
-        for case in DECODES[subject.device]
-        if case.streams <= engine.most_streams and (not case.lora or (subject.lora and engine.takes_lora))
-    }
-    return figures | {f"first token, prompt {n} (ms)": median(milliseconds, n) for n in PROMPTS[subject.device]}
+        engine.first_token(case)
+        return {f"first token, prompt {case} (ms)": 1000 * (time.perf_counter() - started)}
+    if case.streams > engine.most_streams or (case.lora and not (subject.lora and engine.takes_lora)):
+        return {}
+    return {case.name: engine.decode(case.streams, case.context, case.steps, case.lora)}
 
 
-def _memory(engine: Cogmill, subject: Subject, rate: float) -> Figures:
+def gpu_memory(subject: Subject, rate: float) -> Figures:
+    """Of the loaded cogmill, which decodes one stream at `rate`."""
+    (engine,) = _loaded
+    assert isinstance(engine, Cogmill)
     runtime: Any = engine.llm._runtime
     model, source = runtime._runner._model, torch.empty(2**28, dtype=torch.uint8, device="cuda")
     weights = sum(dict(_storages(model)).values())
@@ -151,7 +148,30 @@ def host_time(subject: Subject) -> Figures:
     return figures | {f"host time a request, {n} waiting (µs)": microseconds(queue, n) / n for n in (30, 300)}
 
 
-def through_cog(subject: Subject, repeats: int) -> Figures:
+def intake(subject: Subject) -> Figures:
+    """What ten times the usual input costs, over what the usual one does. 10 or less is in line with the input."""
+    llm = Cogmill(subject).llm
+    work: dict[str, Callable[[int], object]] = {
+        "a prompt of 40 kB": lambda n: llm.tokenize("w5 w6 w7. " * 4000 * n),
+        "4 stop strings": lambda n: llm.generate([5], max_new_tokens=32, min_new_tokens=32, stop=[" \0"] * 4 * n),
+        "300 bias entries": lambda n: llm.generate([5], max_new_tokens=1, logit_bias=dict.fromkeys(range(300 * n), 1)),
+        "30 waiting requests": lambda n: llm.batch([[5]] * 30 * n, max_new_tokens=1),
+    }
+    if llm.logits([5]).shape[1] < 3000:
+        del work["300 bias entries"]
+    if llm.has_chat_template():
+        work["100 messages"] = lambda n: llm.tokenize(
+            [{"role": r, "content": "w5 w6"} for r in ("user", "assistant")] * 50 * n
+        )
+    best = {
+        (name, n): min(timeit.repeat(partial(call, n), number=1, repeat=3))
+        for name, call in work.items()
+        for n in (1, 10)
+    }
+    return {f"cost of ten times {name}": best[name, 10] / best[name, 1] for name in work}
+
+
+def through_cog(subject: Subject) -> Figures:
     """Whole requests through Cog's event stream, as a share of the same requests' rate through the Python API."""
     steps, crowds = 256 if subject.device == "cuda" else 128, (1, 32)
     inputs = {"prompt": "w5 w6 w7", "prompt_template": "{prompt}", "min_new_tokens": steps, "max_new_tokens": steps}
@@ -159,7 +179,7 @@ def through_cog(subject: Subject, repeats: int) -> Figures:
     def seconds(request: Callable[[], object], clients: int) -> float:
         times = []
         with ThreadPoolExecutor(clients) as pool:
-            for _ in range(repeats + 1):
+            for _ in range(4):  # the first warms up
                 started = time.perf_counter()
                 list(pool.map(lambda _: request(), range(clients)))
                 times.append(time.perf_counter() - started)

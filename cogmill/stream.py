@@ -16,6 +16,7 @@ from cogmill.text.stops import StopMatcher
 from cogmill.text.tokenizer import Tokenizer
 
 _PATIENCE = 5.0  # seconds between a waiting reader's looks at the engine's health
+_GATHER = 0.1  # seconds for which tokens pile up, for a reader that wants only the whole answer
 
 
 @dataclass(frozen=True)
@@ -69,10 +70,19 @@ class Stream:
             timeout = 0
         return self._unsent()
 
+    def wait(self, seconds: float) -> None:
+        """Sleep that long, or until the last token is there. Waking a reader for every token slows the engine."""
+        self._job.over.wait(seconds)
+
     def result(self) -> Completion:
         """Wait for the whole answer."""
-        while not self.done:
-            self._receive(None)
+        with self:
+            while not self.done:
+                if self._params.stop:  # only reading finds it, and until then the engine runs on
+                    self._receive(None)
+                else:
+                    self.wait(_GATHER)
+                    self.read()
         if self.completion is None:
             raise EngineError("the request was cancelled or had failed")
         return self.completion
@@ -82,6 +92,7 @@ class Stream:
         self.done = True
         self._cancel()
         self._job.events.put(None)
+        self._job.over.set()
 
     def _receive(self, timeout: float | None) -> bool:
         """Take one event, and say whether there was one."""

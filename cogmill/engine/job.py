@@ -1,5 +1,6 @@
 """A request as the engine sees it, and what the engine sends back."""
 
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from queue import SimpleQueue
@@ -48,8 +49,11 @@ class Job(Sequence):
     # Unbounded, so that no reader can stall a step. None wakes the reader of a cancelled job.
     events: SimpleQueue[Event | None] = field(default_factory=SimpleQueue)
     notify: Callable[[bool], object] | None = None  # called after each event, with whether it was the last
+    over: threading.Event = field(default_factory=threading.Event)  # no more events will come
 
     def send(self, event: Event) -> None:
         self.events.put(event)
+        if last := self.ended or isinstance(event, EngineError):
+            self.over.set()
         if self.notify is not None:
-            self.notify(self.ended or isinstance(event, EngineError))
+            self.notify(last)

@@ -7,7 +7,7 @@ end of the keys, and never splits the keys among programs, so a row's sums do no
 from collections.abc import Callable, Sequence
 from functools import cache
 from itertools import accumulate
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -19,44 +19,31 @@ from cogmill.kernels.common import PAGE
 from cogmill.kernels.layout import Order, ordered
 from cogmill.kernels.transfer import to_device
 
-# q, k, v, where each prompt's queries and keys start, the longest of each, the scale, and how far back a query sees
-Flash: TypeAlias = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, int, int, float, int], Tensor]
+
+class Packing(NamedTuple):
+    """Where each prompt's queries and keys start, and bounds on their lengths. Both kernels take them in this order."""
+
+    query_starts: Tensor
+    key_starts: Tensor
+    most_queries: int
+    most_keys: int
 
 
-def torch_flash(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    q_starts: Tensor,
-    k_starts: Tensor,
-    most_q: int,
-    most_k: int,
-    scale: float,
-    back: int,
-) -> Tensor:
+# q, k, v, their packing, the scale, and how many earlier tokens a query sees (-1 for all)
+Flash: TypeAlias = Callable[[Tensor, Tensor, Tensor, Packing, float, int], Tensor]
+
+
+def torch_flash(q: Tensor, k: Tensor, v: Tensor, packing: Packing, scale: float, back: int) -> Tensor:
     out: Tensor = torch.ops.aten._flash_attention_forward(
-        q, k, v, q_starts, k_starts, most_q, most_k, 0.0, True, False,
-        scale=scale, window_size_left=back, window_size_right=0,
-    )[0]  # fmt: skip
+        q, k, v, *packing, 0.0, True, False, scale=scale, window_size_left=back, window_size_right=0
+    )[0]
     return out
 
 
-def package_flash(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    q_starts: Tensor,
-    k_starts: Tensor,
-    most_q: int,
-    most_k: int,
-    scale: float,
-    back: int,
-) -> Tensor:
+def package_flash(q: Tensor, k: Tensor, v: Tensor, packing: Packing, scale: float, back: int) -> Tensor:
     from flash_attn import flash_attn_varlen_func
 
-    out: Tensor = flash_attn_varlen_func(
-        q, k, v, q_starts, k_starts, most_q, most_k, softmax_scale=scale, causal=True, window_size=(back, 0)
-    )
+    out: Tensor = flash_attn_varlen_func(q, k, v, *packing, softmax_scale=scale, causal=True, window_size=(back, 0))
     return out
 
 
@@ -73,9 +60,9 @@ class PromptAttention:
     def __init__(self, spans: Sequence[Span], device: torch.device, flash: Flash | None = None) -> None:
         self._flash = flash or best_flash()[1]
         queries, keys = [span.stop - span.start for span in spans], [span.stop for span in spans]
+        starts = [to_device([0, *accumulate(counts)], torch.int32, device) for counts in (queries, keys)]
         # A longest query of 1 would select the decoding kernel, which does split the keys.
-        self._most = max(2, *queries), max(2, *keys)
-        self._starts = [to_device([0, *accumulate(counts)], torch.int32, device) for counts in (queries, keys)]
+        self._packing = Packing(starts[0], starts[1], max(2, *queries), max(2, *keys))
         slots = [(np.array(span.pages)[:, None] * PAGE + np.arange(PAGE)).ravel()[: span.stop] for span in spans]
         self._slots = to_device(np.concatenate(slots), torch.int32, device)
 
@@ -83,8 +70,7 @@ class PromptAttention:
         size, seen = queries.shape[2], cache.index_select(0, self._slots)
         if size % 8:
             queries, seen = functional.pad(queries, (0, -size % 8)), functional.pad(seen, (0, -size % 8))
-        back = -1 if window is None else window - 1
-        out = self._flash(
-            queries, seen[:, 0], seen[:, 1], self._starts[0], self._starts[1], *self._most, size**-0.5, back
-        )
+        # A window that no prompt reaches would select the kernel without one, whose tiles differ on some cards.
+        packing = self._packing._replace(most_keys=max(self._packing.most_keys, window or 0))
+        out = self._flash(queries, seen[:, 0], seen[:, 1], packing, size**-0.5, -1 if window is None else window - 1)
         return ordered(out[..., :size].flatten(1), order)

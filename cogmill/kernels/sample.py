@@ -34,35 +34,41 @@ class SamplerState:
 
 def sample(logits: Tensor, state: SamplerState, slots: Tensor, positions: Tensor) -> Tensor:
     """int32 [rows]: the token for each of `positions`, also recorded in `state`. A row whose slot is -1 is skipped."""
+    # A row takes a few dozen small operations, for which NumPy's overhead is a fraction of PyTorch's.
     tokens = []
-    for row, slot, position in zip(logits, slots.tolist(), positions.tolist(), strict=True):
-        token = FAILED if slot < 0 else _draw(row, state, slot, position)
+    for row, (slot, position) in enumerate(zip(slots.tolist(), positions.tolist(), strict=True)):
+        token = FAILED if slot < 0 else _draw(_row(logits, row), state, slot, position)
         tokens.append(token)
         if slot >= 0:
-            state.newest[slot] = max(token, 0)
+            _cells(state.newest)[slot] = max(token, 0)
         if token != FAILED:
-            state.last_seen[slot, token] = position
-            state.counts[slot, token] += 1
-    return torch.tensor(tokens, dtype=torch.int32, device=logits.device)
+            _cells(state.last_seen)[slot, token] = position
+            _cells(state.counts)[slot, token] += 1
+    return torch.from_numpy(np.array(tokens, np.int32)).to(logits.device)
 
 
-def _draw(logits: Tensor, state: SamplerState, slot: int, position: int) -> int:
-    temperature, top_p, log_min_p, repetition, presence, frequency = state.reals[slot].tolist()
-    top_k, reach, *key = state.wholes[slot].tolist()
-    # One row at a time is a dozen small operations, for which NumPy's overhead is a fraction of PyTorch's.
-    scores, last_seen, counts, bias, opens = (
-        row.cpu().numpy()
-        for row in (logits, state.last_seen[slot], state.counts[slot], state.bias[slot], state.opens[slot])
-    )
-    scores = scores[: len(bias)].copy()
+def _row(tensor: Tensor, index: int) -> NDArray[Any]:
+    row: NDArray[Any] = tensor.numpy()[index] if tensor.is_cpu else tensor[index].cpu().numpy()
+    return row
+
+
+def _cells(tensor: Tensor) -> Any:
+    return tensor.numpy() if tensor.is_cpu else tensor
+
+
+def _draw(logits: NDArray[np.float32], state: SamplerState, slot: int, position: int) -> int:
+    temperature, top_p, log_min_p, repetition, presence, frequency = _row(state.reals, slot).tolist()
+    top_k, reach, *key = _row(state.wholes, slot).tolist()
+    bias = _row(state.bias, slot)
+    scores = logits[: len(bias)] + bias
     if repetition != 1:
-        seen = np.flatnonzero(last_seen >= max(position - reach, 0))
-        scores[seen] = np.where(scores[seen] > 0, scores[seen] / repetition, scores[seen] * repetition)
+        seen = np.flatnonzero(_row(state.last_seen, slot) >= max(position - reach, 0))
+        raw = logits[seen]
+        scores[seen] = np.where(raw > 0, raw / repetition, raw * repetition) + bias[seen]
     if presence or frequency:
-        drawn = np.flatnonzero(counts > 0)
+        drawn = np.flatnonzero((counts := _row(state.counts, slot)) > 0)
         scores[drawn] -= presence + frequency * counts[drawn]
-    scores += bias
-    scores[opens > position] = -np.inf
+    scores[_row(state.opens, slot) > position] = -np.inf
     if not math.isfinite(top := scores.max()):
         return FAILED
     if temperature == 0:
@@ -75,14 +81,21 @@ def survivors(
     scores: NDArray[np.float32], temperature: float, top_k: int, top_p: float, log_min_p: float
 ) -> NDArray[np.intp]:
     """The ids that pass top-k, top-p and min-p, in that order. Tokens with equal scores stay or go together."""
-    tokens = np.flatnonzero(scores >= np.partition(scores, -top_k)[-top_k]) if top_k else np.arange(len(scores))
-    relative = (scores[tokens] - scores.max()) / temperature
+    tokens = _top(scores, top_k) if top_k else np.arange(len(scores))
+    relative = ((kept := scores[tokens]) - kept.max()) / temperature
     floor = max(log_min_p, -1e30)
     if top_p < 1:
         falling = -np.sort(-relative)
         mass = np.cumsum(np.exp(falling), dtype=np.float64)
         floor = max(floor, falling[np.searchsorted(mass, top_p * mass[-1])])  # the token that crosses top_p stays
     return np.compress(relative >= floor, tokens)
+
+
+def _top(scores: NDArray[np.float32], k: int) -> NDArray[np.intp]:
+    """The k-th highest of the groups' maxima is no higher than the k-th highest score, and far quicker to find."""
+    peaks = scores[: len(scores) // 32 * 32].reshape(32, -1).max(0)
+    near = np.flatnonzero(scores >= (np.partition(peaks, -k)[-k] if k <= len(peaks) else -np.inf))
+    return np.compress((found := scores[near]) >= np.partition(found, -k)[-k], near)
 
 
 def gumbel(key: list[int], position: int, tokens: NDArray[np.intp]) -> NDArray[np.float32]:
@@ -98,5 +111,4 @@ def _mix(h: NDArray[Any]) -> NDArray[Any]:
     """MurmurHash3's finalizer, on uint32: every input bit flips every output bit half the time."""
     h = (h ^ (h >> 16)) * np.uint32(0x85EBCA6B)
     h = (h ^ (h >> 13)) * np.uint32(0xC2B2AE35)
-    h ^= h >> 16
-    return h
+    return np.asarray(h ^ (h >> 16))

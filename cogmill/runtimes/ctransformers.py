@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import ctransformers as lib
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -21,7 +20,7 @@ from cogmill.formats import ggml
 from cogmill.formats.files import read_json
 from cogmill.formats.locate import ModelFiles
 from cogmill.options import LoadOptions
-from cogmill.runtimes.serial import SerialRuntime
+from cogmill.runtimes.serial import SerialRuntime, borrowed_logits
 from cogmill.text.folder import has_tokenizer, load_tokenizer
 from cogmill.text.tokenizer import Tokenizer
 
@@ -64,8 +63,8 @@ class CTransformersRuntime(SerialRuntime):
         model, ids = self._model, (ctypes.c_int * len(tokens))(*tokens)
         if not model.ctransformers_llm_batch_eval(ids, len(tokens), start, _CHUNK, self._threads):
             raise RuntimeError("ctransformers could not evaluate the tokens")
-        logits = np.ctypeslib.as_array(model.ctransformers_llm_logits_data(), (model.ctransformers_llm_logits_size(),))
-        return torch.from_numpy(logits[None, -self._vocabulary :])
+        rows = model.ctransformers_llm_logits_size() // self._vocabulary
+        return borrowed_logits(model.ctransformers_llm_logits_data(), rows, self._vocabulary)[-1:]
 
     def select_adapter(self, index: int, scale: float) -> None:
         raise AssertionError("this runtime loads no adapters")

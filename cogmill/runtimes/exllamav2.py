@@ -141,18 +141,19 @@ def _configure(
     known = {"rope_theta": config.rotary_embedding_base, "max_position_embeddings": config.max_seq_len}
     rope = read_rope(text_config | known, size, path)
     natural, limit = natural_length(rope, options.rope_scale), None
-    if config.arch.lm.learned_pos_emb_key:
+    if config.arch.lm.keys["learned_pos_emb"]:
         limit = config.max_seq_len
         if options.rope_scale or options.rope_alpha:
             raise InputError(f"rope_scale and rope_alpha cannot apply to {config.architecture}, which has no RoPE")
-    if config.sliding_window and (config.arch.lm.swa or config.arch.lm.alternating_swa):
-        if flash:
+    applies_window = config.arch.lm.swa or config.arch.lm.alternating_swa  # it ignores Mistral's, for one
+    if config.sliding_window and text_config.get("use_sliding_window", True):
+        if flash and applies_window:
             config.sliding_window -= 1  # it passes this on as the number of earlier tokens, one too many
         else:
             limit = config.sliding_window  # its plain attention cuts the window once for all of a prompt's rows
     context = options.max_seq_len or min(natural, limit or natural, DEFAULT_CONTEXT)
     if limit and context > limit:
-        remedy = "" if config.arch.lm.learned_pos_emb_key else " without flash-attn"
+        remedy = " without flash-attn" if applies_window else ""
         raise InputError(f"max_seq_len={context} is past the {limit} that exllamav2 gets right{remedy}", "max_seq_len")
     if context < natural and not options.max_seq_len:
         log.warning("The context is %d tokens, not the model's %d; see max_seq_len", context, natural)

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import llama_cpp as lib
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -21,7 +20,7 @@ from cogmill.errors import InputError, ModelError
 from cogmill.formats import gguf
 from cogmill.formats.locate import ModelFiles
 from cogmill.options import LoadOptions
-from cogmill.runtimes.serial import SerialRuntime
+from cogmill.runtimes.serial import SerialRuntime, borrowed_logits
 from cogmill.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -76,8 +75,7 @@ class LlamaCppRuntime(SerialRuntime):
             batch.logits[n] = every_row or n == count - 1
         if status := lib.llama_decode(self._context, batch):
             raise RuntimeError(f"llama_decode returned {status}: {'; '.join(_errors)}")
-        shape = (count if every_row else 1, self._vocabulary)
-        return torch.from_numpy(np.ctypeslib.as_array(lib.llama_get_logits(self._context), shape))
+        return borrowed_logits(lib.llama_get_logits(self._context), count if every_row else 1, self._vocabulary)
 
     def select_adapter(self, index: int, scale: float) -> None:
         chosen = self._adapters[index - 1 : index] if index else []

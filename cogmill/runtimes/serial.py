@@ -1,8 +1,11 @@
 """The engine's steps on a library that holds one sequence at a time and only supplies logits."""
 
+import ctypes
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -70,7 +73,7 @@ class SerialRuntime(ABC):
         if every_row:
             readout.add_prompt(job, start, logits)
         if draws:
-            last = logits[-1:]
+            last = logits[-1:] if every_row else logits
             readout.add_draws([(0, job)], last, self._sampler(last, self._slots, self._position.fill_(stop)))
         return readout
 
@@ -84,3 +87,9 @@ class SerialRuntime(ABC):
             while (end := shared + chunk) < job.prompt_length and self._held[shared:end] == job.tokens[shared:end]:
                 shared = end
         del self._held[self.rewind(shared) :]
+
+
+def borrowed_logits(pointer: Any, rows: int, vocabulary: int) -> Tensor:
+    """A view of a C library's floats."""
+    floats = (ctypes.c_float * (rows * vocabulary)).from_address(ctypes.addressof(pointer.contents))
+    return torch.from_numpy(np.frombuffer(memoryview(floats), np.float32).reshape(rows, vocabulary))

@@ -56,9 +56,9 @@ def chunks(
     llm: "LLM", inputs: Mapping[str, Any], record_metric: Callable[[str, Any], None], cancelled: threading.Event
 ) -> Generator[str, None, None]:
     """The first text at once, the last as soon as it is there, and what lies between at intervals."""
-    started, ended = time.perf_counter(), threading.Event()
+    started = time.perf_counter()
     request = translate(llm, inputs)
-    with llm.submit(request.prompt, request.params, lambda last: last and ended.set()) as stream:  # type: ignore[func-returns-value]
+    with llm.submit(request.prompt, request.params) as stream:
         print(request.note, file=sys.stderr)
         record_metric("seed", stream.seed)
         record_metric("input_token_count", stream.prompt_tokens)
@@ -66,7 +66,7 @@ def chunks(
         try:
             while not stream.done:
                 if flowing:
-                    ended.wait(CHUNK_SECONDS)
+                    stream.wait(CHUNK_SECONDS)
                 if cancelled.is_set():
                     raise CancelationException
                 chunk = stream.read(0 if flowing else CHUNK_SECONDS)

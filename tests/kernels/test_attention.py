@@ -60,7 +60,8 @@ def test_a_row_has_the_same_bits_however_many_programs_share_its_parts(gpu):
     assert torch.equal(attention_triton.StepAttention(positions, table)(queries, cache, None, None)[:1], alone)
 
 
-def flash_by_its_manual(q, k, v, q_starts, k_starts, most_q, most_k, scale, back):
+def flash_by_its_manual(q, k, v, packing, scale, back):
+    q_starts, k_starts, most_q, most_k = packing
     assert q.shape[2] % 8 == 0 and most_q >= q_starts.diff().max() and most_k >= k_starts.diff().max()
     pairs = zip(q.split(q_starts.diff().tolist()), torch.stack([k, v], 1).split(k_starts.diff().tolist()), strict=True)
     rescale = scale * q.shape[2] ** 0.5
@@ -88,4 +89,7 @@ def test_prompt_attention(gpu, heads, kv_heads, size, window):
 def test_the_call_to_pytorchs_flash_kernel_fits_its_schema():
     with FakeTensorMode():
         q, kv, starts = torch.empty(9, 4, 64).half(), torch.empty(20, 2, 64).half(), torch.empty(3).int()
-        assert attention_flash.torch_flash(q, kv, kv, starts, starts, 5, 12, 0.125, -1).shape == q.shape
+        assert (
+            attention_flash.torch_flash(q, kv, kv, attention_flash.Packing(starts, starts, 5, 12), 0.125, -1).shape
+            == q.shape
+        )

@@ -31,6 +31,7 @@ def test_kernels_compile_ahead_of_time(capability):
         assert kernel["shared"] <= report["limit"], kernel
         assert not kernel["float_atomics"], kernel
         assert kernel["waits"] == (capability >= 90), kernel
+        assert not (kernel["waits"] and kernel["writes_early"]), kernel  # or prefetches: its inputs are not there yet
         if kernel["name"] in ("_packed", "_plain", "_attend"):
             assert kernel["prefetches"] and kernel["stack"] == 0, kernel
             assert set(kernel["k_widths"]) <= {"2"}, kernel  # any other regroups the inputs, and so changes the sums

@@ -1,4 +1,4 @@
-import shutil
+import struct
 
 import gguf
 import numpy as np
@@ -15,9 +15,12 @@ GGUF, GGUF_LORA = POCKET / "gguf/pocket-Q4_K_M.gguf", POCKET / "gguf/lora-pirate
 
 
 def test_auto_reads_contents_not_names_and_logs_its_choice(tmp_path, caplog):
-    shutil.copy(GGUF, tmp_path / "model.bin")
+    key = b"llama.context_length" + struct.pack("<I", 4)  # and its type
+    (tmp_path / "model.bin").write_bytes(
+        GGUF.read_bytes().replace(key + struct.pack("<I", 512), key + struct.pack("<I", 4096))
+    )
     with caplog.at_level("INFO"), LLM(tmp_path, threads=1) as llm:
-        assert llm.context_length == 512 and "llamacpp runtime" in caplog.text
+        assert llm.context_length == 4096 and "llamacpp runtime" in caplog.text
 
 
 def test_a_missing_library_names_its_install_command(monkeypatch):

@@ -48,6 +48,9 @@ def test_a_replica_is_killed_under_load(tmp_path):
 
         assert hello() == ANSWERS[HELLO]["lora-pirate"]
         victim, survivor = replicas(server)
+        ours = {process.pid for process in server.family()}
+        listening = {c.laddr.ip for c in psutil.net_connections() if c.pid in ours and c.status == "LISTEN"}
+        assert listening <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
         with ThreadPoolExecutor(12) as pool:
             readers = [pool.submit(read_on) for _ in range(12)]
             try:

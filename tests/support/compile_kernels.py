@@ -93,6 +93,9 @@ def describe(kernel, scratch):
         "k_widths": sorted(set(re.findall(r"kWidth = (\d+)", kernel.asm["ttgir"]))),
         "prefetches": "cp.async" in kernel.asm["ptx"],
         "waits": "griddepcontrol.wait" in kernel.asm["ptx"],
+        "writes_early": bool(
+            re.search(r"st\.global|cp\.async|atom\.", kernel.asm["ptx"].partition("griddepcontrol.wait")[0])
+        ),
         "float_atomics": bool(re.search(r"\b(atom|red)\.[\w.]*\.b?f(16|32)", kernel.asm["ptx"])),
     }
 

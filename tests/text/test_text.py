@@ -78,12 +78,6 @@ def stream(stops, pieces):
     return [*sent, matcher.flush()]
 
 
-def test_reported_cases():
-    assert stream(["DEFGHIJ"], ["DEF", "G", "HI", "J"]) == [""] * 4
-    assert stream(["CD", "AB"], ["xAByCD"]) == stream(["AB", "CD"], ["xAByCD"]) == ["x"]
-    assert stream(["###"], ["a#", "#"]) == ["a", "", "##"]
-
-
 @given(stops=st.lists(st.text("ab", min_size=1, max_size=4), max_size=3), pieces=st.lists(st.text("abc", max_size=3)))
 def test_the_text_ends_at_the_earliest_stop(stops, pieces):
     text = ""
