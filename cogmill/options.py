@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, PositiveFloat, field_validator
 
 from cogmill.errors import InputError
-from cogmill.record import Settings
+from cogmill.settings import Settings
 
 RuntimeName = Literal["auto", "native", "exllamav2", "exllama", "llamacpp", "ctransformers"]
 Location = Annotated[str, Field(min_length=1), BeforeValidator(lambda v: os.fspath(v) if isinstance(v, Path) else v)]

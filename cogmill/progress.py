@@ -1,4 +1,4 @@
-"""Progress on stderr: a live bar on a terminal, and an occasional log line elsewhere."""
+"""What people see on stderr: the log, and progress, as a live bar on a terminal or a line now and then elsewhere."""
 
 import logging
 import sys

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Self, TypeAlias
 from pydantic import Field, field_validator, model_validator
 
 from cogmill import limits
-from cogmill.record import Settings
+from cogmill.settings import Settings
 
 Message: TypeAlias = Mapping[str, Any]
 Prompt: TypeAlias = str | Sequence[int] | Sequence[Message]

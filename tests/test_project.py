@@ -21,7 +21,7 @@ from cogmill.serving.predict import Predictor
 
 # A module imports only from its own line and those above it. docs/architecture.md draws the same list.
 LAYERS = [
-    "version errors limits record request result options progress hardware",
+    "version errors limits settings request result options progress hardware",
     "formats",
     "text kernels",
     "sampling",

@@ -16,10 +16,10 @@ from cogmill.batch.rows import FileRow, RowFile
 from cogmill.batch.run import Answer, Row, run_batch
 from cogmill.errors import InputError, brief
 from cogmill.llm import LLM
-from cogmill.record import unknown_name
 from cogmill.request import Params
 from cogmill.result import Completion
 from cogmill.serving.cog_inputs import ALIASES, params_of, translate
+from cogmill.settings import unknown_name
 
 log = logging.getLogger(__name__)
 

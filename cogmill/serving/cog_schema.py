@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from cogmill.errors import InputError, brief
-from cogmill.record import unknown_name
+from cogmill.settings import unknown_name
 
 _SIMPLE = {str: "string", int: "integer", float: "number", bool: "boolean", dict: "object"}
 

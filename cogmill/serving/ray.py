@@ -17,8 +17,8 @@ from cogmill.errors import EngineError, InputError
 from cogmill.llm import LLM
 from cogmill.options import LoadOptions, cache_home, options_from_environment
 from cogmill.progress import log_to_stderr
-from cogmill.record import Settings
 from cogmill.serving.openai.app import GRACE_SECONDS, create_app
+from cogmill.settings import Settings
 
 
 class Scaling(Settings):

@@ -1,23 +1,16 @@
-"""The tokenizer of a Hugging Face folder: tokenizer.json or tokenizer.model, and the settings around them."""
+"""The tokenizer of a Hugging Face folder, with what the folder's configs say about BOS, end tokens and chat."""
 
-import json
-import secrets
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import sentencepiece
-import tokenizers
-
 from cogmill.errors import ModelError, brief
-from cogmill.formats.files import first_bytes, read_json, read_text
-from cogmill.text.tokenizer import Tokenizer, sentencepiece_bytes
+from cogmill.formats.files import read_json, read_text
+from cogmill.text.tokenizer import MAX_TOKENS, Tokenizer
+from cogmill.text.tokenizer_json import JsonTokenizer
+from cogmill.text.tokenizer_model import SentencePieceTokenizer
 
 FILES = ("tokenizer.json", "tokenizer.model")
 _ROLES = ("bos_token", "eos_token", "unk_token", "pad_token")
-_MAX_TOKENS = 2**24
-# A protobuf's later fields override its earlier ones. This one is `normalizer_spec { add_dummy_prefix: false }`.
-_NO_DUMMY_PREFIX = b"\x1a\x02\x18\x00"
 
 
 def has_tokenizer(folder: Path) -> bool:
@@ -57,117 +50,6 @@ def load_tokenizer(folder: Path, model_folder: Path | None = None) -> Tokenizer:
     return tokenizer
 
 
-class JsonTokenizer(Tokenizer):
-    def __init__(self, path: Path, named_special: set[str]) -> None:
-        text = read_text(path)
-        try:
-            self._library = library = tokenizers.Tokenizer.from_str(text)
-        except BaseException as error:  # the library raises bare Exceptions, and a Rust panic is not even that
-            if isinstance(error, KeyboardInterrupt):
-                raise
-            raise ModelError(f"{path} is not a tokenizer that can be read: {error}") from None
-        library.no_truncation()  # quantizers often save these switched on
-        library.no_padding()
-        if getattr(library.model, "dropout", None):
-            library.model.dropout = None
-        vocabulary = library.get_vocab()
-        if not 0 < (size := max(vocabulary.values(), default=-1) + 1) <= _MAX_TOKENS:
-            raise ModelError(f"{path} has token ids up to {size - 1:,}; the limit is {_MAX_TOKENS:,}")
-
-        added = library.get_added_tokens_decoder()
-        self.special = {token.content: n for n, token in added.items() if token.special}
-        self.special |= {name: vocabulary[name] for name in named_special if name in vocabulary}
-        self.end_ids = frozenset()
-        marked = library.encode("a")  # shows whether the post-processor adds BOS
-        self.bos_id = marked.ids[0] if marked.special_tokens_mask[:1] == [1] else None
-
-        decoder = library.decoder.__getstate__().decode() if library.decoder else "none"
-        if '"ByteLevel"' not in decoder and "▁" not in json.dumps(json.loads(decoder), ensure_ascii=False):
-            raise ModelError(f"{path}: only byte-level and SentencePiece decoders are supported, not {brief(decoder)}")
-        to_bytes = _byte_level_bytes if '"ByteLevel"' in decoder else sentencepiece_bytes
-        self.pieces = [b""] * size
-        for piece, n in vocabulary.items():
-            self.pieces[n] = piece.encode() if n in added or piece in self.special else to_bytes(piece)
-        self.adds_space = b"".join(map(self.piece, library.encode("a", add_special_tokens=False).ids)) == b" a"
-
-        # Special tokens enter the library under names that nobody can guess, and their own spellings become text.
-        # Splitting the text ourselves instead would lose its rules for the spaces around them.
-        library.add_special_tokens([name for name, n in self.special.items() if n not in added])
-        library.encode_special_tokens = True
-        nonce = secrets.token_hex(8)
-        self._aliases = {n: f"\ue000{nonce}{n}\ue001" for n in self.special.values()}
-        sides = {n: {"lstrip": token.lstrip, "rstrip": token.rstrip} for n, token in added.items()}
-        library.add_tokens(
-            [tokenizers.AddedToken(name, normalized=False, **sides.get(n, {})) for n, name in self._aliases.items()]
-        )
-        self._real_ids = {library.token_to_id(name): n for n, name in self._aliases.items()}
-
-    def encode_parts(self, parts: Sequence[str | int]) -> list[int]:
-        text = "".join(part if isinstance(part, str) else self._aliases[part] for part in parts)
-        (encoding,) = self._library.encode_batch_fast([text], add_special_tokens=False)  # this form frees the GIL
-        return [self._real_ids.get(token, token) for token in encoding.ids]
-
-
-class SentencePieceTokenizer(Tokenizer):
-    def __init__(self, path: Path, added: dict[int, tuple[str, bool]], config: dict[str, Any]) -> None:
-        first_bytes(path)
-        try:
-            library = sentencepiece.SentencePieceProcessor(model_proto=(proto := path.read_bytes()))
-            spellings = [library.id_to_piece(n) for n in range(library.get_piece_size())]
-            self.adds_space = "".join(map(library.id_to_piece, library.encode("a"))).startswith("▁")
-            self._library = sentencepiece.SentencePieceProcessor(model_proto=proto + _NO_DUMMY_PREFIX)
-        except (RuntimeError, ValueError) as error:
-            raise ModelError(f"{path} is not a SentencePiece model: {error}") from None
-        self._legacy = config.get("legacy") is True  # a space after every special token, not only at the start
-        self.pieces = [sentencepiece_bytes(spelling) for spelling in spellings]
-        self.pieces += [b""] * (max(added, default=0) + 1 - len(spellings))
-        self.special = {s: n for n, s in enumerate(spellings) if library.is_control(n) or library.is_unknown(n)}
-        self.special |= {spelling: n for n, (spelling, special) in added.items() if special}
-        self._plain_added = {spelling: n for n, (spelling, special) in added.items() if not special}
-        for n, (spelling, _) in added.items():
-            self.pieces[n] = spelling.encode()
-        self.bos_id = library.bos_id() if library.bos_id() >= 0 else None
-        self.end_ids = frozenset([library.eos_id()] if library.eos_id() >= 0 else [])
-
-    def encode_parts(self, parts: Sequence[str | int]) -> list[int]:
-        for spelling in sorted(self._plain_added, key=len, reverse=True):
-            parts = [piece for part in parts for piece in _cut(part, spelling, self._plain_added[spelling])]
-        ids: list[int] = []
-        for part in parts:
-            if isinstance(part, int):
-                ids.append(part)
-            else:
-                space = self.adds_space and (self._legacy or not ids) and not part.startswith(" ")
-                ids += self._library.encode(" " * space + part)
-        return ids
-
-
-def _cut(part: str | int, spelling: str, token: int) -> list[str | int]:
-    if isinstance(part, int):
-        return [part]
-    pieces: list[str | int] = []
-    for text in part.split(spelling):
-        pieces += [text, token]
-    return [piece for piece in pieces[:-1] if piece != ""]
-
-
-def _byte_alphabet() -> dict[str, int]:
-    """GPT-2 spells each byte as one visible character: itself if it is visible, else the next one from U+0100."""
-    visible = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-    hidden = [byte for byte in range(256) if byte not in visible]
-    return {chr(byte): byte for byte in visible} | {chr(256 + n): byte for n, byte in enumerate(hidden)}
-
-
-_BYTE_OF = _byte_alphabet()
-
-
-def _byte_level_bytes(piece: str) -> bytes:
-    try:
-        return bytes(map(_BYTE_OF.__getitem__, piece))
-    except KeyError:
-        return piece.encode()
-
-
 def _spelling(token: Any, path: Path) -> str:
     spelling = token.get("content") if isinstance(token, dict) else token
     if not isinstance(spelling, str):
@@ -182,7 +64,7 @@ def _added_tokens(folder: Path, config: dict[str, Any], named: set[str]) -> dict
         added = {int(n): (spelling, spelling in named) for spelling, n in listed.items()}
         for n, token in (config.get("added_tokens_decoder") or {}).items():
             added[int(n)] = (str(token["content"]), bool(token.get("special")) or token["content"] in named)
-        if not all(0 <= n < _MAX_TOKENS and spelling for n, (spelling, _) in added.items()):
+        if not all(0 <= n < MAX_TOKENS and spelling for n, (spelling, _) in added.items()):
             raise ValueError("an id is out of range, or a token is empty")
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise ModelError(f"{folder}: added_tokens.json or tokenizer_config.json is damaged ({error})") from None

@@ -1,5 +1,7 @@
 """The CUDA path end to end: the GPU's layouts, float16 and the Triton kernels, under the real engine."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from support import pocket
@@ -79,7 +81,7 @@ def test_steps_in_the_form_of_graphs(gpu, monkeypatch):
 
         return replay
 
-    use(monkeypatch, lambda *args: backend.replace(backend.triton_backend(*args), capturable=True))
+    use(monkeypatch, lambda *args: replace(backend.triton_backend(*args), capturable=True))
     monkeypatch.setattr(graphs, "capture", capture)
     monkeypatch.setattr("cogmill.engine.runner._WARM_UP_LENGTHS", (3,))
     with pocket.load("gptq-4bit", max_batch=4) as llm:

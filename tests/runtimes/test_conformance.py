@@ -142,6 +142,12 @@ def test_to_openai(llm):
     assert reply["usage"]["total_tokens"] == done.prompt_tokens + len(choice.logprobs.token_logprobs)
 
 
+@pytest.mark.parametrize("params", [{"temperature": 1e-4}, {"temperature": 1, "top_p": 1e-4}])
+def test_extreme_settings_on_large_logits_pick_the_likeliest_token(llm, params):
+    raised = dict.fromkeys(range(640), 20)
+    assert llm.generate(HELLO, **GREEDY | params, logit_bias=raised).text == ANSWERS[HELLO]["base"]
+
+
 def test_logit_bias(llm):
     first = llm.generate(HELLO, **GREEDY, max_new_tokens=1).token_ids[0]
     assert llm.generate(HELLO, **GREEDY, logit_bias={first: -100}, max_new_tokens=1).token_ids != [first]

@@ -5,8 +5,8 @@ from typing import Any
 
 from cogmill import limits
 from cogmill.errors import InputError, brief
-from cogmill.record import unknown_name
 from cogmill.request import SEEDS, Params, Prompt
+from cogmill.settings import unknown_name
 
 _DEFAULTS = {"temperature": 1.0, "top_k": 0, "repetition_penalty": 1.0}
 _RENAMED = {"max_tokens": "max_new_tokens", "max_completion_tokens": "max_new_tokens", "min_tokens": "min_new_tokens"}
