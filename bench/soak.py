@@ -78,7 +78,7 @@ def at_rest(server: Server) -> tuple[int, int]:
 def main() -> int:
     parser = argparse.ArgumentParser(prog="scripts/soak", description=__doc__)
     parser.add_argument("--requests", type=int, default=2000)
-    parser.add_argument("--warm-up", type=int, default=400)
+    parser.add_argument("--warm-up", type=int, default=1000, help="requests until every thread's heap has grown")
     parser.add_argument("--clients", type=int, default=32)
     args = parser.parse_args()
 

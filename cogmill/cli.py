@@ -3,6 +3,7 @@
 import functools
 import importlib.util
 import inspect
+import io
 import os
 import sys
 import threading
@@ -171,6 +172,8 @@ def download(
 
 def main() -> None:
     log_to_stderr()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # an ASCII terminal should not end an answer
     try:
         app(prog_name="cogmill")
     except (CogmillError, OSError) as error:

@@ -79,7 +79,8 @@ class RowFile:
         opening = list(islice(lines, _TITLE_LINES))
         at, delimiter, header = self._header([line for _, line in opening])
         self.title_lines = sum(bool(line.strip(f"{_DELIMITERS} \n")) for _, line in opening[:at])
-        for number, cells in _records(chain(opening[at + 1 :], lines), delimiter):
+        spaced = f"{delimiter} " in opening[at][1]  # then a space after a delimiter is layout, not text
+        for number, cells in _records(chain(opening[at + 1 :], lines), delimiter, spaced):
             try:
                 if isinstance(cells, csv.Error):
                     raise InputError(f"not valid CSV ({cells}); check its quotes")
@@ -146,7 +147,9 @@ def _numbered(file: TextIO) -> Iterator[tuple[int, str]]:
         yield (number := number + 1), line.removeprefix("\ufeff")
 
 
-def _records(lines: Iterator[tuple[int, str]], delimiter: str) -> Iterator[tuple[int, list[str] | csv.Error]]:
+def _records(
+    lines: Iterator[tuple[int, str]], delimiter: str, spaced: bool
+) -> Iterator[tuple[int, list[str] | csv.Error]]:
     """CSV records by their first line. After a stray quote, reading resumes on the next line."""
     again: deque[tuple[int, str]] = deque()
     taken: list[tuple[int, str]] = []
@@ -159,7 +162,7 @@ def _records(lines: Iterator[tuple[int, str]], delimiter: str) -> Iterator[tuple
     while True:
         taken.clear()
         try:
-            cells = next(csv.reader(feed(), delimiter=delimiter, strict=True), None)
+            cells = next(csv.reader(feed(), delimiter=delimiter, skipinitialspace=spaced, strict=True), None)
         except csv.Error as error:
             again.extendleft(reversed(taken[1:]))
             yield taken[0][0], error

@@ -42,6 +42,7 @@ SAVED = {
     "semicolons and decimal commas": CLEAN.replace(",", ";").replace("red;", "red,").replace("0.7", "0,7"),
     "letter case": CLEAN.replace("id,prompt,temperature,max_tokens", "ID, Prompt ,TEMPERATURE,Max Tokens"),
     "empty rows and columns": CLEAN.replace("\na", ",\n\n,,,\na") + " \n,,,,\n",
+    "a space after each comma": CLEAN.replace(",", ", ").replace("red, ", "red,"),
     "a title": "sep=,\nMy prompts, week 3\n\n" + CLEAN,
 }
 
