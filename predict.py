@@ -4,6 +4,8 @@ Cog reads this signature without running it. Keep every default, bound and descr
 optional inputs as `Optional[...]`: it silently drops or misreads anything else.
 """
 
+from typing import Optional
+
 import cog
 from cog import BasePredictor, ConcatenateIterator, Input
 
@@ -11,7 +13,7 @@ from cogmill.serving import cog_bridge
 
 
 class Predictor(BasePredictor):
-    def setup(self, weights: str | None = None) -> None:
+    def setup(self, weights: Optional[str] = None) -> None:
         self.llm = cog_bridge.start(weights)
 
     def healthcheck(self) -> bool:
@@ -33,16 +35,16 @@ ASSISTANT:""",
         min_new_tokens: int = Input(description="Nothing ends the text before this many tokens.", default=0, ge=0),
         seed: int = Input(description="-1 picks one at random and reports it.", default=-1, ge=-1, le=4294967295),
         use_lora: bool = Input(description="Apply the only adapter.", default=False),
-        lora: str | None = Input(description="The name of the adapter to apply.", default=None),
+        lora: Optional[str] = Input(description="The name of the adapter to apply.", default=None),
         lora_scale: float = Input(description="A multiplier on the adapter.", default=1.0, ge=-10, le=10),
-        system_prompt: str | None = Input(description="Instructions placed before the prompt.", default=None),
-        prompt_template: str | None = Input(
+        system_prompt: Optional[str] = Input(description="Instructions placed before the prompt.", default=None),
+        prompt_template: Optional[str] = Input(
             description="A format with {prompt} and {system_prompt}, used in place of the chat template.", default=None
         ),
-        messages: list[dict] | None = Input(description="A conversation, used in place of prompt.", default=None),
+        messages: Optional[list[dict]] = Input(description="A conversation, used in place of prompt.", default=None),
         stop_sequences: str | list[str] = Input(description="A list, or one comma-separated string.", default=""),
-        max_tokens: int | None = Input(description="Another name for max_new_tokens.", default=None, ge=1),
-        min_tokens: int | None = Input(description="Another name for min_new_tokens.", default=None, ge=0),
+        max_tokens: Optional[int] = Input(description="Another name for max_new_tokens.", default=None, ge=1),
+        min_tokens: Optional[int] = Input(description="Another name for min_new_tokens.", default=None, ge=0),
         min_p: float = Input(description="Drop tokens below this share of the top one.", default=0.0, ge=0, le=1),
         presence_penalty: float = Input(description="Taken off each token already used.", default=0.0, ge=-2, le=2),
         frequency_penalty: float = Input(description="Taken off a token for each use.", default=0.0, ge=-2, le=2),
