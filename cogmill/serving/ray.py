@@ -31,6 +31,7 @@ class Scaling(Settings):
 class Replica:
     def __init__(self, options: dict[str, Any], max_waiting: int) -> None:
         log_to_stderr()
+        _stay_on_loopback()
         self._llm, self._max_waiting = LLM(**options), max_waiting
 
     def __serve_build_asgi_app__(self) -> FastAPI:
@@ -106,3 +107,12 @@ def _start_ray(cpus: int) -> None:
         ray.init(address="local", num_cpus=cpus, include_dashboard=False, runtime_env=for_workers)
     finally:
         os.environ["HOME"] = real
+
+
+def _stay_on_loopback() -> None:
+    """Ray Serve opens a port on every interface for each replica, with no setting, even on a loopback-only Ray."""
+    from ray.serve._private import replica
+
+    address, bind = ray.util.get_node_ip_address(), getattr(replica, "add_port_to_grpc_server", None)
+    if address == "127.0.0.1" and bind is not None:
+        replica.add_port_to_grpc_server = lambda server, where: bind(server, where.replace("[::]", address))

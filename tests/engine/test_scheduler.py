@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter
+from zlib import crc32
 
 import pytest
 
@@ -17,7 +18,7 @@ def digest(previous, token, from_prompt):
 
 
 def answer_alone(sequence):
-    tokens, state = list(sequence.tokens), hash(sequence.salt)
+    tokens, state = list(sequence.tokens), crc32(repr(sequence.salt).encode())
     for token in tokens:
         state = digest(state, token, True)
     while True:
@@ -35,7 +36,7 @@ class Device:
         drawn = []
         for sequence, start, stop, draws in step.pieces:
             assert not step.prompt or start % PAGE == 0
-            state = hash(sequence.salt)
+            state = crc32(repr(sequence.salt).encode())
             for at in range(stop):  # what attention would read must be this sequence's own history
                 token = sequence.tokens[at] if at < len(sequence.tokens) else self.newest[sequence.slot]
                 state, place = (
