@@ -1,7 +1,7 @@
-"""The base of validated settings."""
+"""Settings that come by name: the base of the validated ones, and `-i name=value` flags."""
 
 import difflib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, field_validator
@@ -31,6 +31,20 @@ class Settings(BaseModel):
         if isinstance(value, bool) and cls.model_fields[str(info.field_name)].annotation is not bool:
             raise ValueError("should not be true or false")
         return value
+
+
+def assignments(pairs: Sequence[str], known: Collection[str]) -> dict[str, str]:
+    texts: dict[str, str] = {}
+    for pair in pairs:
+        name, equals, text = pair.partition("=")
+        if not equals:
+            raise InputError(f"-i {brief(pair)} should be name=value, as in -i temperature=0")
+        if name not in known:
+            raise unknown_name(name, list(known))
+        if name in texts:
+            raise InputError(f"-i {name} is given twice", name)
+        texts[name] = text
+    return texts
 
 
 def unknown_name(name: object, known: list[str]) -> InputError:

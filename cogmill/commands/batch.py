@@ -19,10 +19,11 @@ from cogmill.llm import LLM
 from cogmill.request import Params
 from cogmill.result import Completion
 from cogmill.serving.cog_inputs import ALIASES, params_of, translate
-from cogmill.settings import unknown_name
+from cogmill.settings import assignments
 
 log = logging.getLogger(__name__)
 
+_FLAG = TypeAdapter(bool)
 _TEXTS = ("prompt", "system_prompt", "prompt_template", "lora")
 NAMES = (*Params.model_fields, *ALIASES, "prompt", "messages", "system_prompt", "prompt_template", "use_lora")
 _RESULTS = ("text", "finish_reason", "seed", "prompt_tokens", "completion_tokens")
@@ -95,22 +96,18 @@ def _rows(llm: LLM, source: RowFile, defaults: dict[str, Any], pending: deque[Fi
 
 
 def _defaults(pairs: Sequence[str]) -> dict[str, Any]:
-    defaults = {}
-    for pair in pairs:
-        name, equals, text = pair.partition("=")
-        if not equals or name in ("prompt", "messages"):
-            raise InputError(f"-i {brief(pair)} should be parameter=value, as in -i temperature=0")
-        if name not in NAMES:
-            raise unknown_name(name, list(NAMES))
-        defaults[name] = _typed(name, text)
-    return defaults
+    texts = assignments(pairs, NAMES)
+    for name in ("prompt", "messages"):
+        if name in texts:
+            raise InputError(f"-i {name} cannot be given to a batch: each row of the file brings its own", name)
+    return {name: _typed(name, text) for name, text in texts.items()}
 
 
 def _typed(name: str, value: Any) -> Any:
     """A cell's text as the value it stands for. `Params` reads plain numbers itself."""
     if name == "use_lora":
         try:
-            return TypeAdapter(bool).validate_python(value.strip() if isinstance(value, str) else value)
+            return _FLAG.validate_python(value.strip() if isinstance(value, str) else value)
         except ValueError:
             raise InputError(f"use_lora={brief(value)}: should be true or false") from None
     if not isinstance(value, str) or name in _TEXTS:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from cogmill.errors import InputError, brief
-from cogmill.settings import unknown_name
+from cogmill.settings import assignments
 
 _SIMPLE = {str: "string", int: "integer", float: "number", bool: "boolean", dict: "object"}
 
@@ -70,16 +70,7 @@ def openapi(predict: Callable[..., Any]) -> dict[str, Any]:
 
 def parse_inputs(pairs: Sequence[str], properties: dict[str, dict[str, Any]]) -> dict[str, Any]:
     """Every input, from the defaults and `name=value` pairs. Text is taken as it is, and other types as JSON."""
-    given: dict[str, Any] = {}
-    for pair in pairs:
-        name, equals, text = pair.partition("=")
-        if not equals:
-            raise InputError(f"-i {brief(pair)} should be name=value, as in -i prompt=Hello")
-        if name not in properties:
-            raise unknown_name(name, list(properties))
-        if name in given:
-            raise InputError(f"-i {name} is given twice", name)
-        given[name] = _value(name, text, properties[name])
+    given = {name: _value(name, text, properties[name]) for name, text in assignments(pairs, properties).items()}
     return {name: schema["default"] for name, schema in properties.items()} | given
 
 

@@ -115,6 +115,20 @@ def test_ambiguous_tables_name_the_cause(batch):
         assert (status, records) == (2, []) and message in err
 
 
+@pytest.mark.parametrize(
+    ("pairs", "message"),
+    [
+        (["top_k=1", "top_k=2"], "top_k is given twice"),
+        (["top_k"], "should be name=value"),
+        (["topk=1"], "did you mean 'top_k'"),
+        (["prompt=Hello"], "each row of the file brings its own"),
+    ],
+)
+def test_a_bad_default_stops_the_batch(batch, pairs, message):
+    status, records, err = batch("in.csv", CLEAN, *(flag for pair in pairs for flag in ("-i", pair)))
+    assert (status, records) == (2, []) and message in err
+
+
 def test_the_input_is_never_overwritten(cogmill, tmp_path):
     (tmp_path / "in.csv").write_text(CLEAN)
     assert cogmill("batch", "in.csv", "-o", tmp_path / "in.csv", *MODEL)[0] == 2
