@@ -6,6 +6,7 @@ import os
 import secrets
 import time
 import weakref
+from array import array
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Self
@@ -68,25 +69,33 @@ class LLM:
         """Starts at once. Bad input raises here, before any output."""
         return self.submit(prompt, Params.parse(params))
 
-    def submit(self, prompt: Prompt, params: Params, notify: Callable[[bool], object] | None = None) -> Stream:
+    def submit(
+        self,
+        prompt: Prompt,
+        params: Params,
+        notify: Callable[[bool], object] | None = None,
+        ids: Sequence[int] | None = None,
+    ) -> Stream:
         """`stream` for servers. `notify` is called when there is more to `read`, and told whether that is the last.
 
-        It runs on the engine's thread, so it must be quick and must not raise.
+        It runs on the engine's thread, so it must be quick and must not raise. A caller that has the prompt's `ids`
+        from `tokenize` saves encoding it again.
         """
-        job, source = self._prepare(prompt, params)
+        job, source = self._prepare(prompt, params, ids)
         job.notify = notify
         return Stream(self._engine, job, source)
 
     def batch(self, prompts: Iterable[Prompt], **keywords: Any) -> list[Completion]:
         """Takes what `iter_batch` takes. Every prompt is checked before the first one runs."""
-        prompts = list(_not_text(prompts))
-        params = Params.parse({key: value for key, value in keywords.items() if key not in _BATCH_KEYWORDS})
-        for number, prompt in enumerate(prompts):
+        settings = {key: keywords.pop(key) for key in _BATCH_KEYWORDS if key in keywords}
+        params, rows = Params.parse(keywords), []
+        for row in _rows(prompts, params):
             try:
-                self._prepare(prompt, params)
+                ids = self._checked(row.prompt, params, None)
             except InputError as error:
-                raise InputError(f"prompts[{number}]: {error}", error.param) from None
-        return list(self.iter_batch(prompts, **keywords))
+                raise InputError(f"{row.place}: {error}", error.param) from None
+            rows.append(replace(row, ids=array("i", ids)))  # a list would take nine times the memory
+        return [answer.completion() for answer in run_batch(self, rows, len(rows), **settings)]
 
     def iter_batch(
         self,
@@ -104,9 +113,7 @@ class LLM:
         `cache` names an SQLite file that keeps answers as they finish. `force` recomputes those that it has, and
         `cache_only` generates nothing and raises `CacheMissError` naming those that it lacks.
         """
-        shared = Params.parse(params)
-        total = len(prompts) if isinstance(prompts, Sequence) else None
-        rows = (Row(f"prompts[{number}]", prompt, shared) for number, prompt in enumerate(_not_text(prompts)))
+        rows, total = _rows(prompts, Params.parse(params)), len(prompts) if isinstance(prompts, Sequence) else None
         answers = run_batch(self, rows, total, n=n, progress=progress, cache=cache, force=force, cache_only=cache_only)
         return (answer.completion() for answer in answers)
 
@@ -168,16 +175,20 @@ class LLM:
             )
         return self._runtime.variants[lora]
 
-    def _prepare(self, prompt: Prompt, params: Params) -> tuple[Job, Source]:
+    def _checked(self, prompt: Prompt, params: Params, known: Sequence[int] | None) -> list[int]:
+        """The ids of a request that this model can take."""
         variant = self._variant(params.lora)
-        tokenizer, encoder = variant.tokenizer, self._encoders[variant.tokenizer]
         if params.lora_scale != 1 and not variant.scalable:
             message = f"lora_scale={params.lora_scale} cannot apply to {params.lora!r}, which replaces whole tensors"
             raise InputError(message, "lora_scale")
         checked_ids(list(params.logit_bias), variant.vocabulary, "logit_bias")
-        ids = encoder.encode(prompt, variant.vocabulary)
+        ids = self.tokenize(prompt if known is None else list(known), params.lora)
         self._check_length(len(ids), room=min(params.max_new_tokens, 1))
+        return ids
 
+    def _prepare(self, prompt: Prompt, params: Params, known: Sequence[int] | None = None) -> tuple[Job, Source]:
+        ids, variant = self._checked(prompt, params, known), self._variant(params.lora)
+        tokenizer, encoder = variant.tokenizer, self._encoders[variant.tokenizer]
         text = ""
         if params.echo:
             text = (
@@ -218,10 +229,10 @@ class LLM:
 _BATCH_KEYWORDS = ("n", "progress", "cache", "force", "cache_only")
 
 
-def _not_text(prompts: Iterable[Prompt]) -> Iterable[Prompt]:
+def _rows(prompts: Iterable[Prompt], params: Params) -> Iterator[Row]:
     if isinstance(prompts, str | bytes | Mapping):
         raise InputError(f"prompts should be a list of prompts, not {brief(prompts)}", "prompts")
-    return prompts
+    return (Row(f"prompts[{number}]", prompt, params) for number, prompt in enumerate(prompts))
 
 
 def _release(engine: Engine, sandbox: Sandbox) -> None:

@@ -1,8 +1,9 @@
 """Keeping the engine's batch full from a stream of rows, and giving the answers back in their order."""
 
 import os
+from array import array
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from queue import Empty, SimpleQueue
@@ -29,7 +30,9 @@ class Generator(Loaded, Protocol):
 
     def tokenize(self, prompt: Prompt, lora: str | None = None) -> list[int]: ...
 
-    def submit(self, prompt: Prompt, params: Params, notify: Callable[[bool], object] | None = None) -> Stream: ...
+    def submit(
+        self, prompt: Prompt, params: Params, notify: Callable[[bool], object], ids: Sequence[int] | None
+    ) -> Stream: ...
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,7 @@ class Row:
     place: str  # how errors name it
     prompt: Prompt
     params: Params | InputError  # the error, for a row that could not be read
+    ids: Sequence[int] | None = None  # the prompt's, once it has been encoded
 
 
 @dataclass(eq=False)
@@ -78,9 +82,20 @@ def run_batch(
             store = None if cache is None else stack.enter_context(closing(AnswerCache(cache)))
             advance = stack.enter_context(progress_bar("Answers", total and total * n, show=progress))
             window = stack.enter_context(closing(_Window(llm, store, advance, force=force, cache_only=cache_only)))
-            yield from window.run(Answer(row, index) for row in rows for index in range(n))
+            yield from window.run(Answer(row, index) for row in _encoded(llm, rows) for index in range(n))
 
     return answers()
+
+
+def _encoded(llm: Generator, rows: Iterable[Row]) -> Iterator[Row]:
+    """Once for all of a row's answers. A bad prompt or adapter gets its error here, before it can get a cache key."""
+    for row in rows:
+        if row.ids is None and isinstance(row.params, Params):
+            try:
+                row = replace(row, ids=array("i", llm.tokenize(row.prompt, row.params.lora)))
+            except InputError as error:
+                row = replace(row, params=error)
+        yield row
 
 
 class _Window:
@@ -123,17 +138,13 @@ class _Window:
     def _start(self, answer: Answer) -> bool:
         """Whether the answer is to be passed on. After a cache miss none is, or they would be out of place."""
         row = answer.row
-        try:
-            if isinstance(row.params, InputError):
-                raise row.params
-            params = row.params.for_answer(answer.index)
-            if self._cache is not None and self._keys is not None:
-                self._llm.tokenize(row.prompt, params.lora)  # a bad prompt or adapter gets its error, not a key
-                answer.key = self._keys.next(row.prompt, params)
-        except InputError as error:
-            self._settle(answer, error)
+        if isinstance(row.params, InputError):
+            self._settle(answer, row.params)
             return not self._missing
 
+        params = row.params.for_answer(answer.index)
+        if self._keys is not None:
+            answer.key = self._keys.next(row.prompt, params)
         if self._cache is not None and not self._force and (found := self._cache.get(answer.key)):
             self._settle(answer, replace(found, model=params.lora or self._llm.name))
         elif self._cache_only:
@@ -149,7 +160,7 @@ class _Window:
 
         while True:
             try:
-                self._streams[answer] = self._llm.submit(answer.row.prompt, params, notify)
+                self._streams[answer] = self._llm.submit(answer.row.prompt, params, notify, answer.row.ids)
             except InputError as error:
                 self._settle(answer, error)
             except BusyError:  # other callers fill the queue

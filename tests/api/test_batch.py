@@ -43,6 +43,15 @@ def test_the_lazy_form_reads_just_enough_to_fill_the_batch(llm, submitted):
     pocket.assert_idle(llm)
 
 
+@pytest.mark.parametrize("method", ["batch", "iter_batch"])
+def test_a_prompt_is_encoded_once_for_all_its_answers(llm, method, monkeypatch, tmp_path):
+    tokenizer, texts = llm._variant(None).tokenizer, []
+    encode = tokenizer.encode
+    monkeypatch.setattr(tokenizer, "encode", lambda text: texts.append(text) or encode(text))
+    answers = list(getattr(llm, method)([HELLO, STORY], n=3, echo=True, max_new_tokens=0, cache=tmp_path / "c"))
+    assert texts == [HELLO, STORY] and [done.text for done in answers] == [HELLO] * 3 + [STORY] * 3
+
+
 def test_a_bad_prompt_is_named_before_any_work(llm, submitted):
     with pytest.raises(InputError, match=r"prompts\[2\]: the prompt has 600 tokens"):
         llm.batch([HELLO, HELLO, [5] * 600])

@@ -75,10 +75,10 @@ class Exchange(Response):
 
         order = self._order
         for prompt in order.prompts:
-            # Text is encoded once for all its answers, unless it is to be echoed as it was written.
-            ids = prompt if order.params.echo else self._llm.tokenize(prompt, order.params.lora)
+            ids = self._llm.tokenize(prompt, order.params.lora)
             for answer in range(order.n):
-                stream = self._llm.submit(ids, order.params.for_answer(answer), partial(notify, len(self._streams)))
+                params = order.params.for_answer(answer)
+                stream = self._llm.submit(prompt, params, partial(notify, len(self._streams)), ids)
                 self._streams.append(stream)
                 if self._gone:
                     return stream.close()
