@@ -11,6 +11,7 @@ import ray
 from fastapi import FastAPI
 from pydantic import Field
 from ray import serve
+from ray.serve.config import RequestRouterConfig
 
 from cogmill import hardware, limits
 from cogmill.errors import EngineError, InputError
@@ -18,6 +19,7 @@ from cogmill.llm import LLM
 from cogmill.options import LoadOptions, cache_home, options_from_environment
 from cogmill.progress import log_to_stderr
 from cogmill.serving.openai.app import GRACE_SECONDS, create_app
+from cogmill.serving.ray_router import LeastBusy
 from cogmill.settings import Settings
 
 
@@ -61,6 +63,7 @@ def build(arguments: dict[str, Any]) -> Any:
             "max_replicas": scaling.max_replicas,
             "target_ongoing_requests": max(1, options.max_batch * 3 // 4),  # grow before requests have to wait
         },
+        request_router_config=RequestRouterConfig(request_router_class=LeastBusy),
         health_check_period_s=2,
         health_check_timeout_s=30,
         graceful_shutdown_timeout_s=GRACE_SECONDS,
