@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from cogmill.formats.quantized import Matrix, Quantized
-from cogmill.kernels import attention, gate, int4, lora, matmul, matmul_cpu, norm, rotate, sample, tiles
+from cogmill.kernels import attention, gate, lora, matmul, matmul_cpu, norm, rotate, sample, tiles
 from cogmill.kernels.card import card_of
 from cogmill.kernels.layout import Aligned, align
 from cogmill.kernels.sample import SamplerState
@@ -50,7 +50,8 @@ def backend_for(device: torch.device, dtype: torch.dtype = torch.float16) -> Bac
 
 def cpu_backend() -> Backend:
     cpu, prepare, pack = torch.device("cpu"), matmul_cpu.prepare, matmul_cpu.pack
-    return Backend("float32 activations", cpu, torch.float32, prepare, pack, int4.TILE, multiply=matmul_cpu.multiply)
+    tile, multiply = matmul_cpu.TILE, matmul_cpu.multiply
+    return Backend("float32 activations", cpu, torch.float32, prepare, pack, tile, multiply=multiply)
 
 
 def twin_backend(device: torch.device, dtype: torch.dtype, reason: str) -> Backend:

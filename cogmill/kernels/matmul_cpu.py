@@ -1,41 +1,88 @@
-"""Products on a CPU, with float32 activations, through kernels that are fast for one row and treat all rows alike.
+"""Products on a CPU, with float32 activations, through the kernel in matmul_cpu.c.
 
-Widths up to 4 bits stay packed. Other weights are held in float16 for FBGEMM on x86, and in float32 elsewhere.
+PyTorch's own kernels do not serve. Its 4-bit one rounds inputs, scales and outputs to bfloat16, which moves a small
+model's logits by up to 1%. Its float16 one and BLAS both pick their order of summation by the number of rows, which
+breaks replay. With no compiler, the weights are held in float32 and multiplied in tiles of one height.
 """
 
-from collections.abc import Sequence
-from typing import Any
+import ctypes
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from cogmill.formats.quantized import Matrix, Quantized, dense
-from cogmill.kernels import int4
-from cogmill.kernels.common import rowwise_product
+from cogmill.kernels import c_library
+from cogmill.kernels.common import narrow, rowwise_product
 from cogmill.kernels.layout import Aligned, align
+
+log = logging.getLogger(__name__)
+
+TILE = 64
+SOURCE = Path(__file__).with_suffix(".c")
+_KINDS = {torch.int32: 0, torch.float16: 1, torch.bfloat16: 2}
+
+
+@dataclass(frozen=True)
+class Packed:
+    """Tiles of 64 outputs. Widths up to 4 bits are nibbles, and all other weights take 16 bits."""
+
+    codes: Tensor  # float16 or bfloat16 [tiles, K, 64]; or int32 [tiles, K' / 8, 64], where nibble j is input 8 k + j
+    scales: Tensor | None = None  # for nibbles, float32 [tiles, units, 2, 64]: a weight is code * first + second
 
 
 def prepare(matrix: Matrix) -> Aligned | Tensor:
-    packable = isinstance(matrix, Quantized) and int(matrix.bits.max()) <= 4 and int4.kernel() is not None
-    return align(matrix, 32) if packable and isinstance(matrix, Quantized) else dense(matrix)
+    if isinstance(matrix, Quantized) and int(matrix.bits.max()) <= 4 and kernel() is not None:
+        return align(matrix, 32)
+    return dense(matrix)
 
 
-def pack(parts: Sequence[Aligned | Tensor]) -> Any:
+def pack(parts: Sequence[Aligned | Tensor]) -> Packed | Tensor:
     if aligned := [part for part in parts if isinstance(part, Aligned)]:
-        return int4.pack(aligned)
-    weight = torch.cat([part.float() for part in parts if isinstance(part, Tensor)])
-    return torch.ops.quantized.linear_prepack_fp16(weight, None) if _has_fbgemm() else weight
+        return _pack_nibbles(aligned)
+    weight = torch.cat([part for part in parts if isinstance(part, Tensor)])
+    if kernel() is None:
+        return weight.float()
+    weight = weight if weight.dtype == torch.bfloat16 else narrow(weight, torch.float16)
+    return Packed(weight.unflatten(0, (-1, TILE)).transpose(1, 2).contiguous())
 
 
-def multiply(x: Tensor, weight: Any, bias: Tensor | None, *, prompt: bool, split: bool = True) -> Tensor:
-    if isinstance(weight, int4.Int4):
-        y = int4.multiply(x, weight)
-    elif isinstance(weight, Tensor):
-        y = rowwise_product(x, weight)
-    else:
-        y = torch.ops.quantized.linear_dynamic_fp16.default(x, weight)
+def _pack_nibbles(parts: Sequence[Aligned]) -> Packed:
+    codes = torch.cat([part.codes for part in parts], 1)
+    nibbles = codes.view(len(codes) // 8, 8, -1, TILE)
+    words = nibbles[:, 0].int()
+    for j in range(1, 8):
+        words |= nibbles[:, j].int() << 4 * j
+    scales = torch.cat([part.scales for part in parts], 1).float()
+    pairs = torch.stack([scales, -scales * torch.cat([part.zeros for part in parts], 1)], 1)
+    return Packed(words.transpose(0, 1).contiguous(), pairs.unflatten(2, (-1, TILE)).permute(2, 0, 1, 3).contiguous())
+
+
+def multiply(x: Tensor, weight: Packed | Tensor, bias: Tensor | None, *, prompt: bool, split: bool = True) -> Tensor:
+    y = rowwise_product(x, weight) if isinstance(weight, Tensor) else _multiply_packed(x.contiguous(), weight)
     return (y if bias is None else y.add_(bias))[None]
 
 
-def _has_fbgemm() -> bool:
-    return torch.backends.quantized.engine in ("x86", "fbgemm") and hasattr(torch.ops.quantized, "linear_prepack_fp16")
+def _multiply_packed(x: Tensor, weight: Packed) -> Tensor:
+    run, codes, scales = kernel(), weight.codes, weight.scales
+    (rows, inputs), (tiles, lines, _) = x.shape, codes.shape
+    assert run is not None and x.dtype == torch.float32 and inputs == (lines if scales is None else 8 * lines)
+    y = x.new_empty(rows, tiles * TILE)
+    scales_at, unit = (None, inputs) if scales is None else (scales.data_ptr(), inputs // scales.shape[1])
+    run(x.data_ptr(), codes.data_ptr(), scales_at, y.data_ptr(), _KINDS[codes.dtype], rows, inputs, tiles * TILE, unit)
+    return y
+
+
+@cache
+def kernel() -> Callable[..., None] | None:
+    try:
+        function = c_library.load(SOURCE).multiply
+    except OSError as error:
+        log.warning("Weights are held in float32, which is slower: the CPU kernel needs gcc on Linux (%s)", error)
+        return None
+    function.argtypes, function.restype = [ctypes.c_void_p] * 4 + [ctypes.c_int64] * 5, None
+    return function
