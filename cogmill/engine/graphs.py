@@ -1,14 +1,26 @@
-"""A function of fixed buffers, recorded as one CUDA graph for each size of batch."""
+"""Functions of fixed buffers, recorded as CUDA graphs for each size of batch."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
 
+from cogmill.kernels.attention import Attention
+from cogmill.kernels.layout import Order
+
+T = TypeVar("T")
+
 # (rows, whether adapters are applied) → (logits, tokens)
 Decode: TypeAlias = Callable[[int, bool], tuple[Tensor, Tensor]]
+# (rows, whether adapters are applied, attention) → hidden states
+Prefill: TypeAlias = Callable[[int, bool, Attention], Tensor]
+
+# Whole tiles of rows, so padding adds nothing to a product. A longer prompt gives each launch enough work to hide it.
+PROMPT_SIZES: Sequence[int] = (32, 64, 96, 128, 192, 256, 320)
 
 
 def batch_sizes(max_batch: int) -> list[int]:
@@ -20,20 +32,99 @@ def padded_size(sizes: Sequence[int], rows: int) -> int:
     return sizes[bisect_left(sizes, rows)]
 
 
-def capture(decode: Decode, sizes: Sequence[int], *, adapters: bool) -> Decode:
+class DecodeGraphs:
     """`decode`, replayed. The graphs share their memory, so a result lasts only until the next call."""
-    pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
-    graphs = {}
-    for rows in sorted(sizes, reverse=True):  # the largest first, so that the others fit in what it leaves
-        for adapted in (True, False) if adapters else (False,):
-            decode(rows, adapted)  # compiles and loads the kernels, which a capture does not allow
-            graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph, pool=pool, stream=stream, capture_error_mode="thread_local"):
-                graphs[rows, adapted] = graph, decode(rows, adapted)
 
-    def replay(rows: int, adapted: bool) -> tuple[Tensor, Tensor]:
-        graph, outputs = graphs[rows, adapted]
+    def __init__(self, decode: Decode, sizes: Sequence[int], *, adapters: bool) -> None:
+        recorder, self._recordings = _Recorder(), {}
+        for case in _cases(sizes, adapters):
+            decode(*case)  # compiles and loads the kernels, which a capture does not allow
+            self._recordings[case] = recorder.record(partial(decode, *case))
+
+    def __call__(self, rows: int, adapted: bool) -> tuple[Tensor, Tensor]:
+        (graph,), outputs = self._recordings[rows, adapted]
         graph.replay()
         return outputs
 
-    return replay
+
+class _Gap(NamedTuple):
+    """An attention call between two graphs: its arguments, and where the next graph reads its result."""
+
+    queries: Tensor
+    cache: Tensor
+    window: int | None
+    order: Order | None
+    result: Tensor
+
+
+class PromptGraphs:
+    """`prefill`, replayed. Attention's shapes change with every prompt, so it runs in gaps between the graphs."""
+
+    def __init__(self, prefill: Prefill, sizes: Sequence[int], *, adapters: bool) -> None:
+        self.sizes = sizes
+        self._recorder, self._recordings = _Recorder(), {}
+        self._buffers: dict[tuple[int, ...], Tensor] = {}  # all layers and sizes share them
+        for case in _cases(sizes, adapters):
+            gaps: list[_Gap] = []
+            prefill(*case, partial(self._leave_gap, []))  # loads the kernels, and makes the buffers
+            graphs, hidden = self._recorder.record(partial(prefill, *case, partial(self._leave_gap, gaps)))
+            self._recordings[case] = graphs, gaps, hidden
+
+    def __call__(self, rows: int, adapted: bool, attention: Attention) -> Tensor:
+        """Attention sees the first `rows` alone. The padding gets whatever the last call left, and nothing reads it."""
+        graphs, gaps, hidden = self._recordings[padded_size(self.sizes, rows), adapted]
+        for graph, (queries, cache, window, order, result) in zip(graphs, gaps, strict=False):
+            graph.replay()
+            result[:rows].copy_(attention(queries[:rows], cache, window, order))
+        graphs[-1].replay()
+        return hidden[:rows]
+
+    def _leave_gap(
+        self, gaps: list[_Gap], queries: Tensor, cache: Tensor, window: int | None, order: Order | None
+    ) -> Tensor:
+        _, heads, size = queries.shape
+        kept = self._buffer(queries, heads, size).copy_(queries)
+        result = self._buffer(queries, heads * size if order is None else len(order.gather))
+        gaps.append(_Gap(kept, cache, window, order, result))
+        self._recorder.cut()
+        return result
+
+    def _buffer(self, like: Tensor, *shape: int) -> Tensor:
+        if shape not in self._buffers:
+            self._buffers[shape] = like.new_zeros(self.sizes[-1], *shape)
+        return self._buffers[shape][: len(like)]
+
+
+class _Recorder:
+    """Graphs that share one pool of memory."""
+
+    def __init__(self) -> None:
+        self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+        self._capture = ExitStack()
+        self._graphs: list[Any] | None = None
+
+    def record(self, function: Callable[[], T]) -> tuple[list[Any], T]:
+        """The graphs to replay in turn, and the result that they fill."""
+        self._graphs = []
+        try:
+            with self._capture:
+                self.cut()
+                return self._graphs, function()
+        finally:
+            self._graphs = None
+
+    def cut(self) -> None:
+        """While recording, end this graph and begin the next."""
+        if self._graphs is not None:
+            self._capture.close()
+            self._graphs.append(graph := torch.cuda.CUDAGraph())
+            self._capture.enter_context(
+                torch.cuda.graph(graph, pool=self._pool, stream=self._stream, capture_error_mode="thread_local")
+            )
+
+
+def _cases(sizes: Sequence[int], adapters: bool) -> Iterator[tuple[int, bool]]:
+    """The largest first, so that the others fit in the memory that it leaves."""
+    for rows in sorted(sizes, reverse=True):
+        for adapted in (True, False) if adapters else (False,):
+            yield rows, adapted

@@ -4,6 +4,7 @@ import logging
 
 import torch
 
+from cogmill.engine.graphs import PROMPT_SIZES
 from cogmill.engine.pages import pages_for
 from cogmill.engine.scheduler import Capacity
 from cogmill.errors import InputError, ModelError
@@ -23,9 +24,8 @@ def bytes_per_token(config: ModelConfig, dtype: torch.dtype) -> int:
 
 def working_bytes(config: ModelConfig, max_batch: int, device: torch.device) -> int:
     """Room for a step: a chunk's activations, one dequantized matrix, the sampler, logits, graphs and slack."""
-    activations = (
-        _CHUNKS[device.type][0] * 4 * (4 * config.inner + 6 * config.hidden + 3 * config.heads * config.head_dim)
-    )
+    rows = _CHUNKS[device.type][0] + (PROMPT_SIZES[-1] if device.type == "cuda" else 0)  # graphs keep their own
+    activations = rows * 4 * (4 * config.inner + 6 * config.hidden + 3 * config.heads * config.head_dim)
     vocabulary_rows = (24 * max_batch + 512) * 4 * config.vocabulary
     return activations + vocabulary_rows + (4 * config.inner * config.hidden + 2**29 if device.type == "cuda" else 0)
 

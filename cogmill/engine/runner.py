@@ -26,7 +26,7 @@ from cogmill.sampling import Sampler
 TOKEN, POSITION, NEXT_POSITION, SLOT, DRAW_SLOT, CACHE_SLOT, VARIANT, ADAPTER, SCALE = range(9)
 _FIELDS = 9
 _SCORED_ROWS = 64  # prompt rows whose logits are held at once
-_WARM_UP_LENGTHS = (64, 192, 512)  # one for each tile that prompts use
+_LONG_PROMPT = 512  # takes the dense product, which no graph holds
 
 
 @dataclass(frozen=True)
@@ -57,12 +57,15 @@ class ModelRunner:
         self._inputs = _Buffer.make(capacity.max_batch, width, self._device)
 
         self._sizes: Sequence[int] = range(1, capacity.max_batch + 1)
-        self._replay: graphs.Decode | None = None
+        self._decode_graphs: graphs.DecodeGraphs | None = None
+        self._prompt_graphs: graphs.PromptGraphs | None = None
         if backend.capturable:
             self._sizes = graphs.batch_sizes(capacity.max_batch)
             self._upload([], capacity.max_batch)
-            self._replay = graphs.capture(self._run_decode, self._sizes, adapters=adapters)
-            self._compile_prompts(adapters)
+            self._decode_graphs = graphs.DecodeGraphs(self._run_decode, self._sizes, adapters=adapters)
+            self._prompt_fields = self._fields_to_device([self._padding()] * graphs.PROMPT_SIZES[-1])
+            self._prompt_graphs = graphs.PromptGraphs(self._run_short_prompts, graphs.PROMPT_SIZES, adapters=adapters)
+            self._warm_up_long_prompts(adapters)
 
     def launch(self, step: Step[Job]) -> Readout:
         for job in step.admitted:
@@ -74,14 +77,11 @@ class ModelRunner:
         if not step.prompt:
             rows = graphs.padded_size(self._sizes, ends[-1])
             self._upload(pieces, rows)
-            readout.add_draws(drawing, *(self._replay or self._run_decode)(rows, adapted))
+            readout.add_draws(drawing, *(self._decode_graphs or self._run_decode)(rows, adapted))
             return readout
 
-        fields = self._fields_to_device([row for piece in pieces for row in self._describe(piece)])
         spans = [Span(piece.start, piece.stop, piece.sequence.pages) for piece in pieces]
-        hidden = self._forward(
-            fields, fields[TOKEN], self._backend.prompt_attention(spans, self._device), True, adapted
-        )
+        fields, hidden = self._prefill([row for piece in pieces for row in self._describe(piece)], spans, adapted)
         for end, (job, start, stop, _) in zip(ends, pieces, strict=True):
             for first in range(start, stop, _SCORED_ROWS) if job.prompt_output else ():
                 rows_at = slice(end - stop + first, end - stop + min(stop, first + _SCORED_ROWS))
@@ -96,6 +96,17 @@ class ModelRunner:
                 [(n, job) for n, (_, job) in enumerate(drawing)], *self._draw(hidden[last], chosen, adapted)
             )
         return readout
+
+    def _prefill(self, described: list[tuple[int, ...]], spans: list[Span], adapted: bool) -> tuple[Tensor, Tensor]:
+        """The rows' fields on the device, and their hidden states."""
+        rows, recorded = len(described), self._prompt_graphs
+        attention = self._backend.prompt_attention(spans, self._device)
+        if recorded is None or rows > recorded.sizes[-1]:
+            fields = self._fields_to_device(described)
+            return fields, self._forward(fields, fields[TOKEN], attention, True, adapted)
+        padded = graphs.padded_size(recorded.sizes, rows)
+        self._prompt_fields[:, :padded] = self._fields_to_device(described + [self._padding()] * (padded - rows))
+        return self._prompt_fields[:, :rows], recorded(rows, adapted, attention)
 
     def _describe(self, piece: Piece[Job]) -> list[tuple[int, ...]]:
         job, start, stop, draws = piece
@@ -141,6 +152,10 @@ class ModelRunner:
         attention = self._backend.step_attention(fields[POSITION], self._inputs.table[:rows])
         return self._draw(self._forward(fields, tokens, attention, False, adapted), fields, adapted)
 
+    def _run_short_prompts(self, rows: int, adapted: bool, attention: Attention) -> Tensor:
+        fields = self._prompt_fields[:, :rows]
+        return self._forward(fields, fields[TOKEN], attention, True, adapted)
+
     def _forward(self, fields: Tensor, tokens: Tensor, attention: Attention, prompt: bool, adapted: bool) -> Tensor:
         turns = self._rope.turns(fields[POSITION], fields[VARIANT])
         batch = Batch(prompt, tokens, turns, fields[CACHE_SLOT], attention, _lora_rows(fields, adapted))
@@ -150,13 +165,11 @@ class ModelRunner:
         logits = self._model.head(hidden, _lora_rows(fields, adapted))
         return logits, self._sampler(logits, fields[DRAW_SLOT], fields[NEXT_POSITION])
 
-    def _compile_prompts(self, adapters: bool) -> None:
+    def _warm_up_long_prompts(self, adapters: bool) -> None:
         """So that no request pays for a compiler."""
-        for length in _WARM_UP_LENGTHS:
-            fields = self._fields_to_device([self._padding(position) for position in range(length)])
-            spans = [Span(0, length, [self._spare_page] * pages_for(length))]
-            for adapted in {False, adapters}:
-                self._forward(fields, fields[TOKEN], self._backend.prompt_attention(spans, self._device), True, adapted)
+        spans = [Span(0, _LONG_PROMPT, [self._spare_page] * pages_for(_LONG_PROMPT))]
+        for adapted in {False, adapters}:
+            self._prefill([self._padding(position) for position in range(_LONG_PROMPT)], spans, adapted)
 
 
 def _lora_rows(fields: Tensor, adapted: bool) -> LoraRows | None:

@@ -5,25 +5,38 @@ import os
 import re
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support.pocket import ROOT
+
+from cogmill import hardware
 
 LAUNCHED = {
     name
     for path in (ROOT / "cogmill/kernels").glob("*_triton.py")
     for name in re.findall(r"^\s+(_\w+)\[", path.read_text(), re.MULTILINE)
 }
+CAPABILITIES = [80, 86, 89, 90]
 
 
-@pytest.mark.parametrize("capability", [80, 86, 89, 90])
-def test_kernels_compile_ahead_of_time(capability):
-    environment = os.environ | {
-        "TRITON_INTERPRET": "0",
-        "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests")]),
-    }
-    command = [sys.executable, "-m", "support.compile_kernels", str(capability)]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+@pytest.fixture(scope="module")
+def compiled():
+    """Each card's compiler process, as many at once as there are cores."""
+    paths = os.pathsep.join([str(ROOT), str(ROOT / "tests")])
+    environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": paths, "OMP_NUM_THREADS": "1"}
+
+    def run(capability):
+        command = [sys.executable, "-m", "support.compile_kernels", str(capability)]
+        return subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+
+    with ThreadPoolExecutor(hardware.cpu_threads()) as pool:
+        return dict(zip(CAPABILITIES, pool.map(run, CAPABILITIES), strict=True))
+
+
+@pytest.mark.parametrize("capability", CAPABILITIES)
+def test_kernels_compile_ahead_of_time(compiled, capability):
+    done = compiled[capability]
     assert done.returncode == 0, done.stderr[-4000:]
     report = json.loads(done.stdout)
     assert {kernel["name"] for kernel in report["kernels"]} == LAUNCHED

@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import pytest
 import torch
-from support import pocket
+from support import pocket, recorded_graphs
 from support.pocket import ANSWERS, GREEDY, HELLO
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from bench.synthetic import Shape, write_adapter, write_model
 from cogmill import LLM
 from cogmill.engine import graphs
 from cogmill.kernels import backend
@@ -59,34 +59,37 @@ def test_activations_as_large_as_real_models_have(gpu, monkeypatch, tmp_path):
         assert pocket.error(llm.logits(ids), want.logits[0]) < 0.01
 
 
-class NoHostReads(TorchDispatchMode):
-    """What a CUDA graph cannot hold: an operation whose result or shape the host must wait for."""
+@pytest.fixture
+def graphed(gpu, monkeypatch):
+    """The graphs that have been replayed: real ones on a card, else recordings."""
+    replays = []
+    if gpu.type == "cpu":
+        recorded_graphs.install(monkeypatch)
+        monkeypatch.setattr(graphs, "PROMPT_SIZES", (4, 16))  # the interpreter is slow
+        monkeypatch.setattr("cogmill.engine.runner._LONG_PROMPT", 17)
+    replay = torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(graph) or replay(graph))
+    return replays
 
-    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-        assert not {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(operation.tags), operation
-        return operation(*args, **(kwargs or {}))
 
+def test_graphs_change_no_bit(gpu, graphed, monkeypatch, tmp_path):
+    """Padded rows, shared buffers and a step in flight, against the same kernels launched one by one."""
+    shape = Shape(hidden=128, inner=128, layers=2, heads=2, kv_heads=1, vocabulary=512)
+    model, ids = write_model(tmp_path / "model", shape, "gptq"), list(range(300, 309))
+    loras = {"lora": write_adapter(tmp_path / "lora", model, 8)}
+    requests = [(ids[:3], None), (ids[2:], "lora"), (ids[5:7], None)]
 
-def test_steps_in_the_form_of_graphs(gpu, monkeypatch):
-    """With no card, a stand-in for capture: padded batches, fixed buffers, shared outputs and a step in flight."""
-    if gpu.type == "cuda":
-        pytest.skip("every other test on a card goes through real graphs")
-    calls = []
+    def answers(capturable):
+        use(monkeypatch, lambda *args: replace(backend.triton_backend(*args), capturable=capturable))
+        with LLM(model, loras=loras, device=gpu.type, max_batch=4, max_seq_len=64) as llm:
+            llm._runtime.runs_ahead = True
+            settings = {"seed": 1, "max_new_tokens": 3, "min_new_tokens": 3, "logprobs": 1, "echo": True}
+            streams = [llm.stream(prompt, lora=lora, **settings) for prompt, lora in requests]
+            return [stream.result() for stream in streams], llm.logits(ids[:3]).tolist(), llm._runtime._runner
 
-    def capture(decode, sizes, *, adapters):
-        def replay(rows, adapted):
-            calls.append(rows)
-            with NoHostReads():
-                return decode(rows, adapted)
-
-        return replay
-
-    use(monkeypatch, lambda *args: replace(backend.triton_backend(*args), capturable=True))
-    monkeypatch.setattr(graphs, "capture", capture)
-    monkeypatch.setattr("cogmill.engine.runner._WARM_UP_LENGTHS", (3,))
-    with pocket.load("gptq-4bit", max_batch=4) as llm:
-        llm._runtime.runs_ahead = True
-        streams = {lora: llm.stream(HELLO, **GREEDY, lora=lora, max_new_tokens=4) for lora in (None, "lora-pirate")}
-        for lora, stream in streams.items():
-            assert ANSWERS[HELLO][lora or "base"].startswith(stream.result().text) and stream.completion_tokens == 4
-    assert 4 in calls and set(calls) <= {1, 4}
+    *want, _ = answers(False)
+    assert graphed == []
+    *got, runner = answers(True)
+    assert got == want
+    for recorded in (runner._decode_graphs, runner._prompt_graphs):
+        assert any(set(recording[0]) <= set(graphed) for recording in recorded._recordings.values())
