@@ -1,6 +1,7 @@
 """The arithmetic. `name_triton.py` holds kernels; `name.py` holds their PyTorch twins, with the same signatures.
 
-A twin is its kernel's specification and the CPU path. Both keep three rules:
+A twin is its kernel's specification and, unless `name_cpu.py` has a faster one, the CPU path.
+All keep three rules:
 
 - A row's result depends on that row alone, to the last bit. Sums run in an order fixed by the card and the matrix.
 - Products come back as float32 planes [splits, rows, columns]. Whoever reads them adds the planes, in order.

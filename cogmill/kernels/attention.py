@@ -1,9 +1,8 @@
 """Attention over the paged cache. An object is made once a step and called once a layer.
 
-Every product's shape depends only on the page that its query is in, which keeps a row's bits the same in any batch.
+Every product's shape depends only on its query's position, which keeps a row's bits the same in any batch.
 """
 
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
@@ -33,61 +32,24 @@ class Span:
     pages: Sequence[int]
 
 
-def first_page(position: int, window: int | None) -> int:
-    return 0 if window is None else max(0, position - window + 1) // PAGE
-
-
-@dataclass(frozen=True)
-class _Group:
-    """Rows that read equally many pages."""
-
-    rows: Tensor
-    pages: Tensor  # [rows * pages]
-    mask: Tensor  # float32 [rows, 1, 1, tokens]: 0 or -inf
-    unwritten: Tensor  # the gathered slots that lie past each row's position
-
-
 class StepAttention:
     """One query a row. `positions` is int32 [rows], and `table` int32 [rows, pages]."""
 
     def __init__(self, positions: Tensor, table: Tensor) -> None:
-        self._positions, self._table = positions, table
-        self._groups: dict[int | None, list[_Group]] = {}
+        self._positions, self._table = positions.tolist(), table
 
     def __call__(self, queries: Tensor, cache: Tensor, window: int | None, order: Order | None) -> Tensor:
-        if window not in self._groups:
-            self._groups[window] = self._plan(window)
-        groups, (rows, _, size), kv_heads = self._groups[window], queries.shape, cache.shape[2]
-        queries = queries.view(rows, kv_heads, -1, size)  # the heads that share keys act as one head's queries
-        if len(groups) == 1:
-            return ordered(self._attend(queries, cache, groups[0]).reshape(rows, -1), order)
-        out = torch.empty_like(queries)
-        for group in groups:
-            out[group.rows] = self._attend(queries[group.rows], cache, group)
-        return ordered(out.reshape(rows, -1), order)
-
-    @staticmethod
-    def _attend(queries: Tensor, cache: Tensor, group: _Group) -> Tensor:
-        seen = _gather(cache, group.pages).index_fill_(
-            0, group.unwritten, 0
-        )  # leftovers may be NaN, and 0 * NaN is NaN
-        keys, values = seen.view(len(queries), -1, *cache.shape[1:]).permute(2, 0, 3, 1, 4)
-        return functional.scaled_dot_product_attention(queries.float(), keys, values, group.mask).to(cache.dtype)
-
-    def _plan(self, window: int | None) -> list[_Group]:
-        device, members = self._table.device, defaultdict(list)
-        for row, position in enumerate(self._positions.tolist()):
-            first = first_page(position, window)
-            members[position // PAGE + 1 - first].append((row, first))
-        groups = []
-        for count, pairs in members.items():
-            rows, firsts = torch.tensor(pairs, device=device).T
-            pages = self._table[rows[:, None], firsts[:, None] + torch.arange(count, device=device)]
-            age = self._positions[rows, None] - (firsts[:, None] * PAGE + torch.arange(count * PAGE, device=device))
-            groups.append(
-                _Group(rows, pages.flatten(), _mask(age, window)[:, None, None], (age < 0).flatten().nonzero()[:, 0])
-            )
-        return groups
+        outs = []
+        # Row by row: in a batch, PyTorch's CPU kernel rounds a row by the thread that happens to take it.
+        for query, position, pages in zip(queries, self._positions, self._table, strict=True):
+            oldest = _oldest(position, window)
+            seen = _gather(cache, pages[oldest // PAGE : position // PAGE + 1])[oldest % PAGE :][
+                : position + 1 - oldest
+            ]
+            keys, values = seen.permute(1, 2, 0, 3)[:, None]
+            grouped = query.to(torch.float32, copy=True).unflatten(0, (1, cache.shape[2], -1))  # by their KV head
+            outs.append(functional.scaled_dot_product_attention(grouped, keys, values).flatten())
+        return ordered(torch.stack(outs).to(cache.dtype), order)
 
 
 class PromptAttention:
@@ -103,7 +65,8 @@ class PromptAttention:
             seen[span.stop :] = 0
             positions = torch.arange(len(seen), device=cache.device)
             for start in range(span.start, span.stop, PAGE):
-                count, visible = min(PAGE, span.stop - start), slice(first_page(start, window) * PAGE, start + PAGE)
+                count = min(PAGE, span.stop - start)
+                visible = slice(_oldest(start, window) // PAGE * PAGE, start + PAGE)
                 block = functional.pad(queries[row : row + count].float(), (0, 0, 0, 0, 0, PAGE - count))
                 keys, values = seen[visible].permute(1, 2, 0, 3)[:, None]
                 mask = _mask(positions[start : start + PAGE, None] - positions[visible], window)
@@ -113,6 +76,10 @@ class PromptAttention:
                 outs.append(out[0, :, :count].transpose(0, 1).flatten(1))
                 row += count
         return ordered(torch.cat(outs).to(cache.dtype), order)
+
+
+def _oldest(position: int, window: int | None) -> int:
+    return 0 if window is None else max(0, position - window + 1)
 
 
 def _gather(cache: Tensor, pages: Tensor) -> Tensor:

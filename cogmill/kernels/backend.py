@@ -10,7 +10,20 @@ import torch
 from torch import Tensor
 
 from cogmill.formats.quantized import Matrix, Quantized
-from cogmill.kernels import attention, gate, lora, matmul, matmul_cpu, norm, rotate, sample, tiles
+from cogmill.kernels import (
+    attention,
+    attention_cpu,
+    c_library,
+    gate,
+    lora,
+    lora_cpu,
+    matmul,
+    matmul_cpu,
+    norm,
+    rotate,
+    sample,
+    tiles,
+)
 from cogmill.kernels.card import card_of
 from cogmill.kernels.layout import Aligned, align
 from cogmill.kernels.sample import SamplerState
@@ -49,9 +62,13 @@ def backend_for(device: torch.device, dtype: torch.dtype = torch.float16) -> Bac
 
 
 def cpu_backend() -> Backend:
-    cpu, prepare, pack = torch.device("cpu"), matmul_cpu.prepare, matmul_cpu.pack
-    tile, multiply = matmul_cpu.TILE, matmul_cpu.multiply
-    return Backend("float32 activations", cpu, torch.float32, prepare, pack, tile, multiply=multiply)
+    cpu, prepare, pack, tile = torch.device("cpu"), matmul_cpu.prepare, matmul_cpu.pack, matmul_cpu.TILE
+    backend = Backend("plain PyTorch", cpu, torch.float32, prepare, pack, tile, multiply=matmul_cpu.multiply)
+    if c_library.library() is None:
+        return backend
+    return replace(
+        backend, description="C kernels", add_lora=lora_cpu.add_lora, step_attention=attention_cpu.StepAttention
+    )
 
 
 def twin_backend(device: torch.device, dtype: torch.dtype, reason: str) -> Backend:

@@ -1,39 +1,58 @@
-"""A C file as a library: compiled for this processor at first use, and kept."""
+"""The C files of this folder as one library: compiled for this processor at first use, and kept."""
 
 import ctypes
 import hashlib
+import logging
 import os
 import subprocess
 import tempfile
+from functools import cache
 from pathlib import Path
+
+from torch import Tensor
 
 from cogmill.options import cache_home
 
+log = logging.getLogger(__name__)
+
+_SOURCES = Path(__file__).parent
 _FLAGS = ("-O3", "-march=native", "-ffp-contract=off", "-fopenmp", "-fPIC")
 
 
-def load(source: Path) -> ctypes.CDLL:
-    """Raises `OSError` with the cause if this machine cannot build or load it."""
+def call(name: str, *arguments: Tensor | int | None) -> None:
+    """A tensor is passed as its address, None as NULL, and an integer as int64_t."""
+    values = [
+        ctypes.c_void_p(value.data_ptr()) if isinstance(value, Tensor) else ctypes.c_int64(value or 0)
+        for value in arguments
+    ]
+    getattr(library(), name)(*values)
+
+
+@cache
+def library() -> ctypes.CDLL | None:
     try:
-        return ctypes.CDLL(str(built(source)))
-    except subprocess.SubprocessError as error:
+        return ctypes.CDLL(str(_built()))
+    except (OSError, subprocess.SubprocessError) as error:
         said = (getattr(error, "stderr", None) or b"").decode(errors="replace").splitlines()
-        raise OSError(next((line for line in said if "error" in line), str(error))) from None
+        cause = next((line for line in said if "error" in line), error)
+        log.warning("The CPU kernels need gcc on Linux (%s). Without them, weights take 32 bits and run slower", cause)
+        return None
 
 
-def built(source: Path) -> Path:
-    def run(*arguments: str | Path) -> bytes:
+def _built() -> Path:
+    def run(*arguments: str | Path, folder: str | None = None) -> bytes:
         command = [os.environ.get("CC", "gcc"), *arguments]
-        return subprocess.run(command, check=True, capture_output=True, timeout=120).stdout
+        return subprocess.run(command, check=True, capture_output=True, timeout=120, cwd=folder).stdout
 
-    macros = sorted(run(*_FLAGS, "-dM", "-E", source).splitlines())  # they name the compiler and the processor
-    digest = hashlib.sha256(b"".join([*macros, repr(_FLAGS).encode(), source.read_bytes()])).hexdigest()
-    library = cache_home() / f"{source.stem}-{digest[:16]}.so"
-    if not library.exists():
-        library.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=library.parent) as folder:
-            run(*_FLAGS, "-c", source, "-o", f"{folder}/code.o")
+    macros = sorted(run(*_FLAGS, "-dM", "-E", "-xc", os.devnull).splitlines())  # they name compiler and processor
+    texts = [source.read_bytes() for source in sorted(_SOURCES.glob("*.[ch]"))]
+    digest = hashlib.sha256(b"".join([*macros, repr(_FLAGS).encode(), *texts])).hexdigest()
+    built = cache_home().absolute() / f"kernels-{digest[:16]}.so"
+    if not built.exists():
+        built.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=built.parent) as scratch:
+            run(*_FLAGS, "-c", *_SOURCES.glob("*.c"), folder=scratch)
             # Linked with no OpenMP of its own, so that it shares PyTorch's threads and does not fight them.
-            run("-shared", f"{folder}/code.o", "-o", f"{folder}/code.so")
-            Path(folder, "code.so").replace(library)
-    return library
+            run("-shared", *Path(scratch).glob("*.o"), "-lm", "-o", "kernels.so", folder=scratch)
+            Path(scratch, "kernels.so").replace(built)
+    return built

@@ -1,35 +1,8 @@
 // y = x w on a CPU, in float32, for weights of 4 or 16 bits. matmul_cpu.py describes their layout.
 //
-// Each output is one chain of multiply-adds along the inputs, whichever path takes it, so it has the same bits in any
-// batch and on any number of threads. The compiler is told to fuse nothing by itself: it would not do so evenly.
+// Each output is one chain of multiply-adds along the inputs, whichever path takes it.
 
-#include <stdint.h>
-
-#if defined(__AVX512F__)
-#include <immintrin.h>
-enum { LANES = 16, REGISTERS = 32 };
-#define MULTIPLY_ADD _mm512_fmadd_ps
-#define WIDEN(at) _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i *)(at)))
-#define EXTEND(at) _mm512_cvtepu16_epi32(_mm256_loadu_si256((const __m256i *)(at)))
-#elif defined(__AVX2__) && defined(__FMA__) && defined(__F16C__)
-#include <immintrin.h>
-enum { LANES = 8, REGISTERS = 16 };
-#define MULTIPLY_ADD _mm256_fmadd_ps
-#define WIDEN(at) _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)(at)))
-#define EXTEND(at) _mm256_cvtepu16_epi32(_mm_loadu_si128((const __m128i *)(at)))
-#elif defined(__aarch64__)
-#include <arm_neon.h>
-enum { LANES = 4, REGISTERS = 32 };
-#define MULTIPLY_ADD(a, b, c) vfmaq_f32(c, a, b)
-#define WIDEN(at) vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(at)))
-#define EXTEND(at) vmovl_u16(vld1_u16(at))
-#else
-enum { LANES = 4, REGISTERS = 16 };
-typedef _Float16 halves __attribute__((vector_size(8), aligned(2), may_alias));
-#define MULTIPLY_ADD(a, b, c) ((a) * (b) + (c))
-#define WIDEN(at) __builtin_convertvector(*(const halves *)(at), floats)
-#define EXTEND(at) ((ints){(at)[0], (at)[1], (at)[2], (at)[3]})
-#endif
+#include "vectors.h"
 
 enum { INT4, FLOAT16, BFLOAT16, UNPACKED };  // kinds of weight
 enum {
@@ -42,13 +15,6 @@ enum {
     CHUNK = 132,              // rows that one thread takes through a tile
     AHEAD = 4096,             // bytes to prefetch
 };
-
-typedef float floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
-typedef int32_t ints __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
-
-// Everything is inlined with constant kinds and counts, so that the loops unroll and the sums stay in registers.
-#define INLINE static inline __attribute__((always_inline))
-#define UNROLLED _Pragma("GCC unroll 16")
 
 typedef struct {
     const char *codes;
@@ -90,7 +56,7 @@ INLINE void accumulate(int kind, int rows, int width, Reader start, const float 
                 floats w[VECTORS];
                 UNROLLED for (int v = 0; v < width; v++) w[v] = weights(kind, from, input, first + v);
                 UNROLLED for (int row = 0; row < rows; row++) {
-                    floats value = x[row * inputs + k + input] - (floats){0};
+                    floats value = spread(x[row * inputs + k + input]);
                     UNROLLED for (int v = 0; v < width; v++) sums[row][v] = MULTIPLY_ADD(w[v], value, sums[row][v]);
                 }
             }

@@ -5,12 +5,8 @@ model's logits by up to 1%. Its float16 one and BLAS both pick their order of su
 breaks replay. With no compiler, the weights are held in float32 and multiplied in tiles of one height.
 """
 
-import ctypes
-import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
-from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -20,10 +16,7 @@ from cogmill.kernels import c_library
 from cogmill.kernels.common import narrow, rowwise_product
 from cogmill.kernels.layout import Aligned, align
 
-log = logging.getLogger(__name__)
-
 TILE = 64
-SOURCE = Path(__file__).with_suffix(".c")
 _KINDS = {torch.int32: 0, torch.float16: 1, torch.bfloat16: 2}
 
 
@@ -36,7 +29,7 @@ class Packed:
 
 
 def prepare(matrix: Matrix) -> Aligned | Tensor:
-    if isinstance(matrix, Quantized) and int(matrix.bits.max()) <= 4 and kernel() is not None:
+    if isinstance(matrix, Quantized) and int(matrix.bits.max()) <= 4 and c_library.library() is not None:
         return align(matrix, 32)
     return dense(matrix)
 
@@ -45,7 +38,7 @@ def pack(parts: Sequence[Aligned | Tensor]) -> Packed | Tensor:
     if aligned := [part for part in parts if isinstance(part, Aligned)]:
         return _pack_nibbles(aligned)
     weight = torch.cat([part for part in parts if isinstance(part, Tensor)])
-    if kernel() is None:
+    if c_library.library() is None:
         return weight.float()
     weight = weight if weight.dtype == torch.bfloat16 else narrow(weight, torch.float16)
     return Packed(weight.unflatten(0, (-1, TILE)).transpose(1, 2).contiguous())
@@ -68,21 +61,8 @@ def multiply(x: Tensor, weight: Packed | Tensor, bias: Tensor | None, *, prompt:
 
 
 def _multiply_packed(x: Tensor, weight: Packed) -> Tensor:
-    run, codes, scales = kernel(), weight.codes, weight.scales
-    (rows, inputs), (tiles, lines, _) = x.shape, codes.shape
-    assert run is not None and x.dtype == torch.float32 and inputs == (lines if scales is None else 8 * lines)
-    y = x.new_empty(rows, tiles * TILE)
-    scales_at, unit = (None, inputs) if scales is None else (scales.data_ptr(), inputs // scales.shape[1])
-    run(x.data_ptr(), codes.data_ptr(), scales_at, y.data_ptr(), _KINDS[codes.dtype], rows, inputs, tiles * TILE, unit)
+    (rows, inputs), (tiles, lines, _), scales = x.shape, weight.codes.shape, weight.scales
+    assert x.dtype == torch.float32 and inputs == (lines if scales is None else 8 * lines)
+    y, unit = x.new_empty(rows, tiles * TILE), inputs if scales is None else inputs // scales.shape[1]
+    c_library.call("multiply", x, weight.codes, scales, y, _KINDS[weight.codes.dtype], rows, inputs, tiles * TILE, unit)
     return y
-
-
-@cache
-def kernel() -> Callable[..., None] | None:
-    try:
-        function = c_library.load(SOURCE).multiply
-    except OSError as error:
-        log.warning("Weights are held in float32, which is slower: the CPU kernel needs gcc on Linux (%s)", error)
-        return None
-    function.argtypes, function.restype = [ctypes.c_void_p] * 4 + [ctypes.c_int64] * 5, None
-    return function

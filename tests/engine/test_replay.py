@@ -5,6 +5,9 @@ import random
 import pytest
 from support import pocket
 
+from bench.synthetic import Shape, write_adapter, write_model
+from cogmill import LLM
+
 
 def requests(llm, count):
     rng, stem = random.Random(0), llm.tokenize((pocket.STORY + " The red fox went to the hill.\n") * 14)
@@ -46,6 +49,19 @@ def test_in_a_mixed_batch_and_with_a_warm_cache(alone, device, cache_tokens):
             assert [stream.result() for stream in streams] == [answer for *_, answer in alone[1]]
             pocket.assert_idle(llm)
         assert llm.stats.reused_tokens > 0
+
+
+@pytest.mark.parametrize(("heads", "kv_heads"), [(9, 3), (2, 2)])
+def test_with_other_groups_of_heads_and_an_odd_number_of_threads(device, tmp_path, heads, kv_heads):
+    shape = Shape(hidden=128 * heads, inner=384, layers=1, heads=heads, kv_heads=kv_heads, vocabulary=640)
+    model = write_model(tmp_path / "model", shape, "gptq")
+    loras = {"lora": write_adapter(tmp_path / "lora", model, 8)}
+    settings = [{"seed": n, "max_new_tokens": 3 + n, "logprobs": 1, "lora": [None, "lora"][n % 2]} for n in range(12)]
+    with LLM(model, loras=loras, device=device, threads=3, max_seq_len=256) as llm:
+        prompts = [list(range(10 + n, 11 + 14 * n)) for n in range(12)]
+        want = [llm.generate(prompt, **own) for prompt, own in zip(prompts, settings, strict=True)]
+        streams = [llm.stream(prompt, **own) for prompt, own in zip(prompts, settings, strict=True)]
+        assert [stream.result() for stream in streams] == want
 
 
 def test_after_being_set_aside_and_recomputed(device):

@@ -1,3 +1,5 @@
+"""The C kernels against their twins, and each row alone against the same row in a batch."""
+
 import platform
 import shutil
 import subprocess
@@ -11,15 +13,16 @@ from support import pocket
 from bench.synthetic import gptq_matrix
 from cogmill.formats import gptq
 from cogmill.formats.tensors import Tensors
-from cogmill.kernels import c_library, matmul_cpu
+from cogmill.kernels import attention, attention_cpu, c_library, lora, lora_cpu, matmul_cpu
+from cogmill.kernels.common import PAGE
 from cogmill.kernels.layout import ordered
 
-ROWS = [*range(1, 20), 131, 132, 133, 265]  # each path of the kernel, and both sides of its chunk
+ROWS = [*range(1, 20), 131, 132, 133, 265]  # each path of the product, and both sides of its chunk
 
 
 @pytest.fixture(scope="module", params=["native", "x86-64-v3", "x86-64"])
-def kernel(request):
-    """The kernel as this processor gets it, and as lesser ones do."""
+def build(request):
+    """The library as this processor gets it, and as lesser ones do."""
     vectors = torch.backends.cpu.get_cpu_capability().startswith("AVX")
     if not shutil.which("gcc") or (request.param != "native" and not (platform.machine() == "x86_64" and vectors)):
         pytest.skip("needs gcc, and a processor that runs this build")
@@ -27,13 +30,21 @@ def kernel(request):
         pytest.skip("needs gcc 12, for float16 with no vector unit")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(c_library, "_FLAGS", (*c_library._FLAGS, f"-march={request.param}"))
-        return matmul_cpu.kernel.__wrapped__()
+        return c_library.library.__wrapped__()
 
 
 @pytest.fixture
-def check(kernel, monkeypatch):
-    monkeypatch.setattr(matmul_cpu, "kernel", lambda: kernel)
+def kernels(build, monkeypatch):
+    """That build, on an odd number of threads."""
+    monkeypatch.setattr(c_library, "library", lambda: build)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(3)
+    yield
+    torch.set_num_threads(threads)
 
+
+@pytest.fixture
+def check(kernels):
     def run(matrix, dense, held_as, bound):
         prepared, x = matmul_cpu.prepare(matrix), torch.randn(270, dense.shape[1])
         weight, inputs = matmul_cpu.pack([prepared]), ordered(x, getattr(prepared, "order", None))
@@ -62,24 +73,67 @@ def test_plain_products_are_exact_and_treat_rows_alike(check, inputs, dtype, siz
     check(weight, weight, dtype, 1e-6)
 
 
-def test_with_no_compiler_the_logits_are_the_same(monkeypatch, caplog):
+@pytest.mark.parametrize(("heads", "kv_heads", "size"), [(9, 3, 64), (2, 2, 128), (7, 1, 100), (2, 1, 6)])
+@pytest.mark.parametrize("window", [None, 70])
+def test_step_attention(kernels, heads, kv_heads, size, window):
+    positions = torch.tensor([0, 5, 63, 64, 69, 70, 100, 133, 389]).int()
+    table = torch.randperm(len(positions) * 7).view(-1, 7).int()
+    cache = torch.full((table.numel() * PAGE, 2, kv_heads, size), torch.nan)
+    for position, pages in zip(positions, table, strict=True):
+        slots = (pages[:, None] * PAGE + torch.arange(PAGE)).flatten()[: position + 1]
+        cache[slots] = torch.randn(len(slots), 2, kv_heads, size)
+    queries = torch.randn(len(positions), heads, size)
+    queries[6] *= 300  # scores in the thousands
+
+    def attend(module, rows=slice(None)):
+        return module.StepAttention(positions[rows], table[rows])(queries[rows], cache, window, None)
+
+    assert pocket.error(attend(attention_cpu), attend(attention)) < 1e-4
+    for module in (attention, attention_cpu):
+        assert torch.equal(attend(module), torch.cat([attend(module, slice(n, n + 1)) for n in range(len(positions))]))
+
+
+@pytest.mark.parametrize(
+    ("rank", "starts", "dora"), [(16, (0,), False), (32, (0, 128), True), (128, (0, 64, 256), False)]
+)
+def test_add_lora(kernels, rank, starts, dora):
+    a, b, ranks = torch.randn(3, len(starts), rank, 333), torch.randn(3, 384, rank), [rank, 0, 5]
+    for entry, own in enumerate(ranks):
+        a[entry, :, own:] = b[entry, :, own:] = 0
+    gains, biases = torch.randn(2, 3, 384) if dora else (None, None)
+    stack = lora.LoraStack(a.flatten(1, 2) / 18, b, torch.tensor(ranks).int(), starts, gains, biases)
+    adapters, scales = torch.tensor([1, 0, 3, 2, 1]).int(), torch.tensor([1, 1, 2, 1, -0.5])
+    x, base = torch.randn(5, 333), torch.randn(1, 5, 384)
+
+    def add(module, rows=slice(None)):
+        planes = base[:, rows].clone()
+        module.add_lora(planes, x[rows], stack, lora.LoraRows(adapters[rows], scales[rows]), prompt=False)
+        return planes
+
+    assert pocket.error(add(lora_cpu) - base, add(lora) - base) < 1e-5
+    assert torch.equal(add(lora_cpu), torch.cat([add(lora_cpu, slice(n, n + 1)) for n in range(5)], 1))
+    assert torch.equal(add(lora_cpu)[:, 1], base[:, 1])
+
+
+def test_with_no_compiler_the_twins_give_the_same_answers(monkeypatch, caplog):
     monkeypatch.setenv("CC", "/no/compiler")
-    monkeypatch.setattr(matmul_cpu, "kernel", cache(matmul_cpu.kernel.__wrapped__))
+    monkeypatch.setattr(c_library, "library", cache(c_library.library.__wrapped__))
     ids, want = pocket.expected("gptq-4bit")
     with pocket.load("gptq-4bit") as llm:
         assert pocket.error(llm.logits(ids), want) < 1e-3
-    assert "needs gcc" in caplog.text
+        answer = llm.generate(pocket.HELLO, **pocket.GREEDY, lora="lora-pirate")
+    assert answer.text == pocket.ANSWERS[pocket.HELLO]["lora-pirate"] and "need gcc" in caplog.text
 
 
 @pytest.mark.skipif(not shutil.which("gcc"), reason="needs gcc")
-def test_a_library_is_built_once_for_each_text_and_a_fault_is_named(tmp_path, monkeypatch):
+def test_a_library_is_built_once_for_each_text_and_a_fault_is_named(tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    source = tmp_path / "answer.c"
+    monkeypatch.setattr(c_library, "_SOURCES", tmp_path)
+    load = c_library.library.__wrapped__
+    (tmp_path / "answer.c").write_text('#include "value.h"\nint answer(void) { return VALUE; }')
     for value in (1, 2):
-        source.write_text(f"int answer(void) {{ return {value}; }}")
-        built = c_library.built(source).stat()
-        assert c_library.load(source).answer() == value
-        assert c_library.built(source).stat().st_mtime_ns == built.st_mtime_ns
-    source.write_text("#error too old")
-    with pytest.raises(OSError, match="too old"):
-        c_library.load(source)
+        (tmp_path / "value.h").write_text(f"#define VALUE {value}")
+        built = c_library._built().stat()
+        assert load().answer() == value and c_library._built().stat().st_mtime_ns == built.st_mtime_ns
+    (tmp_path / "value.h").write_text("#error too old")
+    assert load() is None and "too old" in caplog.text
