@@ -1,6 +1,6 @@
 """The arithmetic. `name_triton.py` holds kernels; `name.py` holds their PyTorch twins, with the same signatures.
 
-A twin is its kernel's specification and, unless `name_cpu.py` has a faster one, the CPU path.
+A twin is its kernel's specification and, unless a `*_cpu.py` has a faster one, the CPU path.
 All keep three rules:
 
 - A row's result depends on that row alone, to the last bit. Sums run in an order fixed by the card and the matrix.

@@ -14,7 +14,7 @@ class StepAttention:
         self._positions, self._table = positions.contiguous(), table.contiguous()
 
     def __call__(self, queries: Tensor, cache: Tensor, window: int | None, order: Order | None) -> Tensor:
-        assert queries.dtype == cache.dtype == torch.float32 and cache.is_contiguous()
+        assert queries.dtype == cache.dtype == torch.float32
         rows, heads, size = queries.shape
         out = queries.new_empty(rows, heads * size)
         c_library.call(

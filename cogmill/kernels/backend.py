@@ -21,6 +21,7 @@ from cogmill.kernels import (
     matmul_cpu,
     norm,
     rotate,
+    rowwise_cpu,
     sample,
     tiles,
 )
@@ -67,7 +68,13 @@ def cpu_backend() -> Backend:
     if c_library.library() is None:
         return backend
     return replace(
-        backend, description="C kernels", add_lora=lora_cpu.add_lora, step_attention=attention_cpu.StepAttention
+        backend,
+        description="C kernels",
+        add_norm=rowwise_cpu.add_norm,
+        rotate=rowwise_cpu.rotate,
+        gate=rowwise_cpu.gate,
+        add_lora=lora_cpu.add_lora,
+        step_attention=attention_cpu.StepAttention,
     )
 
 

@@ -19,12 +19,14 @@ _SOURCES = Path(__file__).parent
 _FLAGS = ("-O3", "-march=native", "-ffp-contract=off", "-fopenmp", "-fPIC")
 
 
-def call(name: str, *arguments: Tensor | int | None) -> None:
-    """A tensor is passed as its address, None as NULL, and an integer as int64_t."""
-    values = [
-        ctypes.c_void_p(value.data_ptr()) if isinstance(value, Tensor) else ctypes.c_int64(value or 0)
-        for value in arguments
-    ]
+def call(name: str, *arguments: Tensor | int | float | None) -> None:
+    """A tensor is passed as its address, an integer as int64_t, a float as double, and None as 0 or NULL."""
+    values: list[object] = []
+    for value in arguments:
+        if isinstance(value, Tensor):
+            assert value.is_contiguous()
+            value = value.data_ptr()
+        values.append(ctypes.c_double(value) if isinstance(value, float) else ctypes.c_int64(value or 0))
     getattr(library(), name)(*values)
 
 

@@ -9,8 +9,7 @@ from cogmill.kernels.lora import LoraRows, LoraStack
 
 def add_lora(planes: Tensor, x: Tensor, stack: LoraStack, rows: LoraRows, *, prompt: bool) -> None:
     (splits, count, columns), (_, width, inputs), rank = planes.shape, stack.a.shape, stack.b.shape[2]
-    assert splits == 1 and planes.is_contiguous() and stack.a.is_contiguous() and stack.b.is_contiguous()
-    assert x.shape == (count, inputs) and x.dtype == stack.a.dtype == torch.float32
+    assert splits == 1 and x.shape == (count, inputs) and x.dtype == stack.a.dtype == torch.float32
     second, third = (*stack.starts[1:], columns, columns)[:2]
     c_library.call(
         "add_lora", planes, x.contiguous(), stack.a, stack.b, stack.ranks, stack.gains, stack.biases,

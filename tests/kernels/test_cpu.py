@@ -13,9 +13,20 @@ from support import pocket
 from bench.synthetic import gptq_matrix
 from cogmill.formats import gptq
 from cogmill.formats.tensors import Tensors
-from cogmill.kernels import attention, attention_cpu, c_library, lora, lora_cpu, matmul_cpu
+from cogmill.kernels import (
+    attention,
+    attention_cpu,
+    c_library,
+    gate,
+    lora,
+    lora_cpu,
+    matmul_cpu,
+    norm,
+    rotate,
+    rowwise_cpu,
+)
 from cogmill.kernels.common import PAGE
-from cogmill.kernels.layout import ordered
+from cogmill.kernels.layout import Order, ordered
 
 ROWS = [*range(1, 20), 131, 132, 133, 265]  # each path of the product, and both sides of its chunk
 
@@ -113,6 +124,36 @@ def test_add_lora(kernels, rank, starts, dora):
     assert pocket.error(add(lora_cpu) - base, add(lora) - base) < 1e-5
     assert torch.equal(add(lora_cpu), torch.cat([add(lora_cpu, slice(n, n + 1)) for n in range(5)], 1))
     assert torch.equal(add(lora_cpu)[:, 1], base[:, 1])
+
+
+@pytest.mark.parametrize("extras", [False, True])
+def test_add_norm(kernels, extras):
+    residual, gains = torch.randn(3, 301) * 1e5, torch.rand(3 if extras else 1, 301)
+    order = Order(torch.randint(301, (320,)).int(), torch.empty(0)) if extras else None
+    arguments = torch.randn(1, 3, 320) * 1e4 if extras else None, gains, torch.tensor([2, 0, 1]).int(), 1e9, order
+    ours, theirs = residual.clone(), residual.clone()
+    got = rowwise_cpu.add_norm(ours, *arguments, torch.float32, prompt=False)
+    assert pocket.error(got, norm.add_norm(theirs, *arguments, torch.float32, prompt=False)) < 1e-6
+    assert torch.equal(ours, theirs)
+
+
+@pytest.mark.parametrize("width", [1024, 1001])
+def test_gate(kernels, width):
+    gates = torch.cat([torch.linspace(-100, 100, 2044), torch.tensor([1e30, -1e4, torch.nan, 0])]).view(2, -1).flip(1)
+    planes = torch.cat([gates, torch.randn(2, 1024)], 1)[None]
+    got = rowwise_cpu.gate(planes, width, torch.float32, prompt=False)
+    want = gate.gate(planes.double(), width, torch.float64, prompt=False).float()
+    torch.testing.assert_close(got, want, rtol=1e-6, atol=1e-30, equal_nan=True)
+
+
+@pytest.mark.parametrize(("size", "columns", "normed"), [(64, (256, 384, 512), False), (100, (448, 704, 960), True)])
+def test_rotate(kernels, size, columns, normed):
+    heads = rotate.Heads(4, *columns[:2], torch.rand(2, size) if normed else None, 0.1)
+    arguments = torch.randn(1, 3, columns[2]), heads, torch.randn(3, 2, size // 2), torch.tensor([7, 0, 4]).int()
+    ours, theirs = torch.zeros(2, 9, 2, 2, size)
+    got = rowwise_cpu.rotate(*arguments, ours, prompt=False)
+    assert pocket.error(got, rotate.rotate(*arguments, theirs, prompt=False)) < 1e-6
+    assert pocket.error(ours, theirs) < 1e-6
 
 
 def test_with_no_compiler_the_twins_give_the_same_answers(monkeypatch, caplog):
