@@ -8,7 +8,7 @@ import psutil
 import pytest
 import yaml
 from support import pocket
-from support.openai_server import ENDLESS, openai_server
+from support.openai_server import ENDLESS, metrics, openai_server
 from support.pocket import ANSWERS, HELLO, ROOT
 
 pytest.importorskip("ray")
@@ -47,6 +47,9 @@ def test_a_replica_is_killed_under_load(tmp_path):
             return "cut, but it looks whole"
 
         assert hello() == ANSWERS[HELLO]["lora-pirate"]
+        # The server is healthy with one replica. Both take requests once we have seen the counts of each: 0, and more.
+        counts = set()
+        pocket.eventually(lambda: counts.add(metrics(server)["prompt_tokens_total"]) or len(counts) == 2, 180)
         victim, survivor = replicas(server)
         ours = {process.pid for process in server.family()}
         listening = {c.laddr.ip for c in psutil.net_connections() if c.pid in ours and c.status == "LISTEN"}
