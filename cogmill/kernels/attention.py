@@ -43,10 +43,8 @@ class StepAttention:
         # Row by row: in a batch, PyTorch's CPU kernel rounds a row by the thread that happens to take it.
         for query, position, pages in zip(queries, self._positions, self._table, strict=True):
             oldest = _oldest(position, window)
-            seen = _gather(cache, pages[oldest // PAGE : position // PAGE + 1])[oldest % PAGE :][
-                : position + 1 - oldest
-            ]
-            keys, values = seen.permute(1, 2, 0, 3)[:, None]
+            tokens = _gather(cache, pages[oldest // PAGE : position // PAGE + 1])
+            keys, values = tokens.narrow(0, oldest % PAGE, position + 1 - oldest).permute(1, 2, 0, 3)[:, None]
             grouped = query.to(torch.float32, copy=True).unflatten(0, (1, cache.shape[2], -1))  # by their KV head
             outs.append(functional.scaled_dot_product_attention(grouped, keys, values).flatten())
         return ordered(torch.stack(outs).to(cache.dtype), order)

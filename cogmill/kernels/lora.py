@@ -19,6 +19,12 @@ class LoraStack:
     gains: Tensor | None  # float32 [adapters, N]: DoRA's extra share of the base's product
     biases: Tensor | None  # float32 [adapters, N]
 
+    @property
+    def boundaries(self) -> tuple[int, ...]:
+        """Where the second and the third part start. One that is missing starts past the last column."""
+        columns = self.b.shape[1]
+        return (*self.starts[1:], columns, columns)[:2]
+
 
 @dataclass(frozen=True)
 class LoraRows:

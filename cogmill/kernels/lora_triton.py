@@ -101,9 +101,8 @@ def add_lora(planes: Tensor, x: Tensor, stack: LoraStack, rows: LoraRows, *, pro
     _shrink[width // step * len(low), triton.cdiv(count, height), entries](
         x, stack.a, stack.ranks, rows.adapters, low, count, inputs, share, rank, width, step, height, **launch
     )
-    second, third = (*stack.starts[1:], columns, columns)[:2]
     _expand[columns // 64, triton.cdiv(count, height), entries](
         low, stack.b, stack.ranks, stack.gains, stack.biases, rows.adapters, rows.scales, planes, count, columns,
-        second, third, rank, width, len(low), splits if stack.gains is not None else 0, step, height,
+        *stack.boundaries, rank, width, len(low), splits if stack.gains is not None else 0, step, height,
         num_stages=1, **launch,
     )  # fmt: skip

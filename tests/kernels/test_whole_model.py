@@ -93,3 +93,5 @@ def test_graphs_change_no_bit(gpu, graphed, monkeypatch, tmp_path):
     assert got == want
     for recorded in (runner._decode_graphs, runner._prompt_graphs):
         assert any(set(recording[0]) <= set(graphed) for recording in recorded._recordings.values())
+    if gpu.type == "cpu":  # a card may finish one request before the next arrives
+        assert runner._decode_graphs._recordings[4, True][0][0] in graphed, "no padded batch was replayed"
