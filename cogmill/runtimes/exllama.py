@@ -92,6 +92,9 @@ def check_checkpoint(checkpoint: Checkpoint, folder: Path) -> None:
         "biases": any(checkpoint.bias(module) is not None for module in checkpoint.shapes),
         f"a head size of {shape.head_dim}": shape.head_dim not in (64, 100, 128)
         or shape.heads * shape.head_dim != shape.hidden,
+        "a matrix whose sides are not multiples of 32": any(  # its kernels do not check their columns
+            side % 32 for module in projections for side in checkpoint.shapes[module]
+        ),
     }
     for what, present in obstacles.items():
         if present:
@@ -131,7 +134,10 @@ def library_config(library: Any, shape: ModelConfig, weights: Path, context: int
         file.flush()
         config = library.ExLlamaConfig(file.name)
     config.model_path, config.max_seq_len = str(weights), context
-    config.fused_attn = shape.kv_heads == shape.heads  # the fused kernel assumes it
-    # At 64 its paired RoPE kernel gets an empty grid. One flag sizes the grid, and the other picks the kernel.
-    config.rope_no_half2 = config.matmul_no_half2 = shape.head_dim == 64
+    # The fused attention assumes one KV head for each query head, and copies heads to the cache in fours.
+    config.fused_attn = shape.kv_heads == shape.heads and shape.heads % 4 == 0
+    # Its paired kernels get an empty grid for RoPE at head size 64, and a short one for an MLP of an odd number of 32s.
+    # `matmul_no_half2` picks the unpaired form of every kernel, and each of the other flags sizes one kernel's grid.
+    unpaired = shape.head_dim == 64 or shape.inner % 64 != 0
+    config.matmul_no_half2 = config.rope_no_half2 = config.silu_no_half2 = config.rmsnorm_no_half2 = unpaired
     return config

@@ -1,6 +1,8 @@
 """What is done before either exllama sees a model. test_conformance.py runs the libraries, on a GPU."""
 
 import json
+from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -94,3 +96,14 @@ def test_exllama_refuses_what_it_would_drop(tmp_path):
     for model, message in ((folder, "biases"), (POCKET / "exl2-2.8bpw", "weights other than GPTQ")):
         with pytest.raises(ModelError, match=f"exllama cannot run {message}"):
             exllama.check_checkpoint(checkpoint(model), model)
+
+
+@pytest.mark.parametrize(("heads", "size", "inner"), [(4, 64, 512), (6, 128, 608), (32, 100, 8640), (32, 128, 11008)])
+def test_exllamas_grids_cover_every_column(heads, size, inner):
+    """The grids are worked out as in the library's rope.cu, q4_mlp.cu and q4_attn.cu."""
+    shape = replace(checkpoint(POCKET / "fp16").config, heads=heads, kv_heads=heads, head_dim=size, inner=inner)
+    config = exllama.library_config(SimpleNamespace(ExLlamaConfig=lambda path: SimpleNamespace()), shape, POCKET, 64)
+    columns_in_block = 32 if config.matmul_no_half2 else 64
+    assert -(-size // 32) // 2 // (1 if config.rope_no_half2 else 2) * columns_in_block >= size // 2
+    assert -(-inner // 32) // (1 if config.silu_no_half2 else 2) * columns_in_block == inner  # no check of bounds
+    assert config.fused_attn == (heads != 6)
