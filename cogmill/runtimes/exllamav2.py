@@ -1,6 +1,7 @@
 """GPTQ and EXL2 through exllamav2, for the architectures that `native` lacks and for models split over GPUs."""
 
 import contextlib
+import importlib.util
 import json
 import logging
 import sys
@@ -21,6 +22,7 @@ from cogmill.formats.locate import ModelFiles
 from cogmill.formats.tensors import Tensors
 from cogmill.options import LoadOptions
 from cogmill.progress import progress
+from cogmill.runtimes import cuda_build
 from cogmill.runtimes.exllama_common import CHUNK, LibraryAdapter, check_gptq, rope_tables
 from cogmill.runtimes.exllamav2_config import rewritten
 from cogmill.runtimes.serial import SerialRuntime
@@ -43,6 +45,7 @@ class ExLlamaV2Runtime(SerialRuntime):
         layout = layout_of(tensors)
         check_gptq(tensors, settings, "exllamav2")
         for_library, text_config = rewritten(files.folder, settings)
+        check_build(options, device)
         self._adapters: list[LibraryAdapter] = []
         self._active: list[LibraryAdapter] | None = None
 
@@ -125,6 +128,16 @@ class ExLlamaV2Runtime(SerialRuntime):
                     linear.lora_a_tensors[adapter] = adapter.tensors[f"{key}.lora_A.weight"]
                     linear.lora_b_tensors[adapter] = adapter.tensors[f"{key}.lora_B.weight"]
         model.update_loras()
+
+
+def check_build(options: LoadOptions, device: torch.device) -> None:
+    """The image holds a finished extension. Without one, the library compiles for the cards that it finds."""
+    prebuilt = importlib.util.find_spec("exllamav2_ext")
+    if prebuilt is not None and prebuilt.origin is not None:
+        split = (options.gpu_split or ())[: torch.cuda.device_count()]
+        for card in [torch.device("cuda", n) for n in range(len(split))] or [device]:
+            if reason := cuda_build.obstacle(Path(prebuilt.origin), "exllamav2", card):
+                raise ModelError(reason)
 
 
 def _configure(

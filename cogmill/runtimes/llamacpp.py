@@ -20,6 +20,7 @@ from cogmill.errors import InputError, ModelError
 from cogmill.formats import gguf
 from cogmill.formats.locate import ModelFiles
 from cogmill.options import LoadOptions
+from cogmill.runtimes import cuda_build
 from cogmill.runtimes.serial import SerialRuntime, borrowed_logits
 from cogmill.text.tokenizer import Tokenizer
 
@@ -139,6 +140,10 @@ def _required(handle: Any, path: Path) -> Any:
 def _gpu_layers(options: LoadOptions, device: torch.device) -> int:
     """-1 stands for all of them."""
     able = options.device != "cpu" and lib.llama_supports_gpu_offload()
+    if able and options.gpu_layers != 0 and device.type == "cuda":
+        for library in Path(lib.llama_cpp._base_path).glob("libggml-cuda.so"):
+            if reason := cuda_build.obstacle(library, "llama.cpp", device):
+                raise ModelError(f"{reason}. With gpu_layers=0 it runs on the CPU")
     if options.gpu_layers == 0 or able:
         return -1 if options.gpu_layers is None else options.gpu_layers
     rebuild = 'CMAKE_ARGS="-DGGML_CUDA=on" pip install --force-reinstall --no-cache-dir --no-deps llama-cpp-python'
