@@ -1,7 +1,8 @@
 """The Cog predictor.
 
 Cog reads this signature without running it. Keep every default, bound and description a plain literal, and write
-optional inputs as `Optional[...]`: it silently drops or misreads anything else.
+optional inputs as `Optional[...]`: it silently drops or misreads anything else. Its command line parses a union as the
+first member, so a list goes before `str`.
 """
 
 from typing import Optional
@@ -42,7 +43,7 @@ ASSISTANT:""",
             description="A format with {prompt} and {system_prompt}, used in place of the chat template.", default=None
         ),
         messages: Optional[list[dict]] = Input(description="A conversation, used in place of prompt.", default=None),
-        stop_sequences: str | list[str] = Input(description="A list, or one comma-separated string.", default=""),
+        stop_sequences: list[str] | str = Input(description="A list, or one comma-separated string.", default=""),
         max_tokens: Optional[int] = Input(description="Another name for max_new_tokens.", default=None, ge=1),
         min_tokens: Optional[int] = Input(description="Another name for min_new_tokens.", default=None, ge=0),
         min_p: float = Input(description="Drop tokens below this share of the top one.", default=0.0, ge=0, le=1),

@@ -198,7 +198,7 @@ class LLM:
         healed = tokenizer.printed(ids[-1]) if heals else b""
         first_tokens = tokenizer.extensions(ids.pop()) if healed else None
 
-        seed = secrets.randbits(32) if params.seed is None else params.seed
+        seed = secrets.randbits(31) if params.seed is None else params.seed  # Cog's command line reads int32
         scored = params.echo and params.logprobs is not None
         kind = None if scored else self._runtime.prefix_kind(len(ids))
         job = Job(

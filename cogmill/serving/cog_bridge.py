@@ -11,12 +11,14 @@ leaves two things to mend:
 """
 
 import asyncio
+import contextlib
 import contextvars
 import sys
 import threading
 import time
 from collections.abc import Callable, Coroutine, Generator, Mapping
 from concurrent.futures import Future
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from cog import CancelationException
@@ -24,6 +26,7 @@ from cog import CancelationException
 import cogmill
 from cogmill.options import options_from_environment
 from cogmill.progress import log_to_stderr
+from cogmill.serving.cog_files import from_data_url, hand_back
 from cogmill.serving.cog_inputs import translate
 
 if TYPE_CHECKING:
@@ -40,16 +43,25 @@ def start(weights: str | None) -> "LLM":
     """Load the model and its adapters, and run a short prediction with each."""
     log_to_stderr()
     asyncio.run_coroutine_threadsafe = _run_and_watch  # type: ignore[assignment]
-    llm = cogmill.LLM(**options_from_environment(weights=weights and str(weights)))
-    for lora in (None, *llm.loras):
-        llm.generate([0], max_new_tokens=2, lora=lora)
+    try:
+        llm = cogmill.LLM(**options_from_environment(weights=weights and str(weights)))
+        for lora in (None, *llm.loras):
+            llm.generate([0], max_new_tokens=2, lora=lora)
+    finally:
+        with contextlib.suppress(OSError):  # a read-only mount, or a file system that has no owners
+            hand_back(Path.cwd())
     return llm
 
 
 def prediction(llm: "LLM", inputs: Mapping[str, Any], record_metric: Callable[[str, Any], None]) -> Any:
     """The generator that `predict` returns. Call this inside the coroutine."""
-    steps = chunks(llm, inputs, record_metric, _cancelled.get(threading.Event()))
-    return _in_context(contextvars.copy_context(), steps)
+    cancelled = _cancelled.get(threading.Event())
+
+    def steps() -> Generator[str, None, None]:
+        texts = {name: from_data_url(name, value) for name, value in inputs.items()}
+        yield from chunks(llm, texts, record_metric, cancelled)
+
+    return _in_context(contextvars.copy_context(), steps())
 
 
 def chunks(

@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from cogmill.errors import InputError, brief
+from cogmill.serving.cog_files import from_file
 from cogmill.settings import assignments
 
 _SIMPLE = {str: "string", int: "integer", float: "number", bool: "boolean", dict: "object"}
@@ -69,8 +70,9 @@ def openapi(predict: Callable[..., Any]) -> dict[str, Any]:
 
 
 def parse_inputs(pairs: Sequence[str], properties: dict[str, dict[str, Any]]) -> dict[str, Any]:
-    """Every input, from the defaults and `name=value` pairs. Text is taken as it is, and other types as JSON."""
-    given = {name: _value(name, text, properties[name]) for name, text in assignments(pairs, properties).items()}
+    """Every input, from the defaults and `name=value` or `name=@file`. Types other than text are read as JSON."""
+    texts = assignments(pairs, properties)
+    given = {name: _value(name, from_file(name, text), properties[name]) for name, text in texts.items()}
     return {name: schema["default"] for name, schema in properties.items()} | given
 
 

@@ -15,6 +15,15 @@ def test_predict_sends_text_to_stdout_and_the_rest_to_stderr(cogmill, tmp_path):
     assert cogmill("predict", *GREEDY, "-i", "prompt=Count to six.", "-i", 'stop_sequences=[", t"]')[1] == " one\n"
 
 
+def test_predict_reads_a_file_if_there_is_one(cogmill, tmp_path):
+    (tmp_path / "prompt.txt").write_text(HELLO, "utf-16")
+    flags = ["predict", "--model", POCKET / "fp16", *GREEDY, "-i"]
+    assert cogmill(*flags, "prompt=@prompt.txt")[1] == ANSWERS[HELLO]["base"] + "\n"
+    for text in ("@someone", "@" + "x" * 300, "@~nobody-here", "@."):
+        status, _, err = cogmill(*flags, f"prompt={text}", "-i", "max_tokens=1")
+        assert status == 0 and "applied to the prompt" in err
+
+
 def test_where_the_model_comes_from(cogmill, tmp_path, monkeypatch):
     def chosen(*flags):
         return cogmill("inspect", *flags)[1].split()[1].rpartition("/")[2]

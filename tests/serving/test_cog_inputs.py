@@ -1,6 +1,8 @@
 """The predictor's signature, and what its inputs become."""
 
 import ast
+import base64
+import os
 import re
 import threading
 
@@ -9,7 +11,7 @@ from support import pocket
 from support.pocket import ROOT
 
 from cogmill import InputError, Params
-from cogmill.serving import cog_bridge, cog_inputs, cog_schema
+from cogmill.serving import cog_bridge, cog_files, cog_inputs, cog_schema
 from cogmill.serving.predict import Predictor
 
 PROPERTIES = cog_schema.input_properties(Predictor.predict)
@@ -103,3 +105,46 @@ def test_cog_is_told_when_the_engine_is_gone():
     with pocket.load("fp16") as predictor.llm:
         assert predictor.healthcheck()
     assert not predictor.healthcheck()
+
+
+def test_a_list_comes_first_in_a_union_because_cogs_command_line_reads_only_that():
+    assert [member["type"] for member in PROPERTIES["stop_sequences"]["anyOf"]] == ["array", "string"]
+
+
+def test_a_random_seed_can_be_typed_back_into_cogs_command_line(llm):
+    seeds = [llm.generate([1], max_new_tokens=1).seed for _ in range(40)]
+    assert 2**28 < max(seeds) < 2**31
+
+
+@pytest.mark.parametrize("kind", ["text/plain", "text/markdown;charset=utf-8", "application/octet-stream"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_file_from_cogs_command_line_becomes_its_text(kind, encoding):
+    url = f"data:{kind};base64,{base64.b64encode('Grüße 🦙'.encode(encoding)).decode()}"
+    assert cog_files.from_data_url("prompt", url) == "Grüße 🦙"
+    for text in (f"What is {url}", f"{url} is what?", url[:-1], url.replace(kind, "image/png")):
+        assert cog_files.from_data_url("prompt", text) == text
+
+
+def test_a_file_that_is_not_text_is_refused():
+    assert cog_files.from_data_url("prompt", "data:text/plain;charset=latin-1;base64,Y2Fm6Q==") == "café"
+    with pytest.raises(InputError, match=r"prompt was given a file that is not text.*UTF-8"):
+        cog_files.from_data_url("prompt", "data:text/plain;base64,Y2Fm6Q==")
+
+
+def test_only_the_predictor_reads_data_urls(llm):
+    url = "data:text/plain;base64,SGk="
+    assert translate(llm, prompt=url, prompt_template="{prompt}").prompt == url
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can give files away")
+def test_what_root_leaves_in_the_cache_goes_to_the_projects_owner(tmp_path):
+    project, outside = tmp_path / "project", tmp_path / "outside"
+    (trees := project / ".cache/hub/trees").mkdir(parents=True)
+    (trees / "listing.json").touch(0o600)
+    outside.mkdir()
+    (outside / "file").touch()
+    (trees / "link").symlink_to(outside)
+    os.chown(project, 1234, 99)
+    cog_files.hand_back(project)
+    assert {(path.lstat().st_uid, path.lstat().st_gid) for path in project.rglob("*")} == {(1234, 99)}
+    assert outside.stat().st_uid == (outside / "file").stat().st_uid == 0

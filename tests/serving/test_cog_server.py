@@ -1,5 +1,6 @@
 """Cog's real server, driven over HTTP."""
 
+import base64
 import contextlib
 import os
 import re
@@ -90,6 +91,11 @@ def test_limits_stops_and_replicates_names(server):
     assert text(server, **GREEDY, prompt=LIST, stop_sequences="zzz,###") == " 1. apples\n2. pears\n"
     assert text(server, **GREEDY, prompt="Count to seven.", stop_sequences=[", "]) == " one"
     assert text(server, **GREEDY, messages=[{"role": "user", "content": "Count to three."}]) == " one, two, three."
+
+
+def test_a_prompt_from_a_file_as_cogs_command_line_sends_it(server):
+    url = f"data:text/plain;base64,{base64.b64encode(HELLO.encode()).decode()}"
+    assert text(server, **GREEDY, prompt=url) == ANSWERS[HELLO]["base"]
 
 
 @pytest.mark.parametrize("inputs", [{"temperature": -1}, {"top_k": "3"}, {"seed": 2**32}, {"max_new_tokens": 0}])

@@ -1,0 +1,52 @@
+"""Files as Cog's command line treats them: `-i name=@file`, and the project that it mounts in the container."""
+
+import base64
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from cogmill.errors import InputError
+
+# The command line goes by a file's suffix, and calls it octet-stream if it knows none.
+_TEXT_URL = re.compile(
+    r"data:(?:text/[\w.+-]+|application/(?:jsonl?|x-ndjson|xml|x-sh|octet-stream))"
+    r"(?:;charset=(?:utf-8|us-ascii|(?P<charset>[\w-]+)))?;base64,(?P<content>[a-z0-9+/]*={0,2})",
+    re.IGNORECASE | re.ASCII,
+)
+
+
+def from_data_url(name: str, value: Any) -> Any:
+    """The text of a file that arrives as one whole `data:` URL. Any other value stays as it is."""
+    url = isinstance(value, str) and _TEXT_URL.fullmatch(value)
+    if not url or len(url["content"]) % 4:
+        return value
+    return _text(name, base64.b64decode(url["content"]), url["charset"])
+
+
+def from_file(name: str, text: str) -> str:
+    """The file's text for `@path`, if there is such a file."""
+    if text.startswith("@") and os.path.isfile(path := os.path.expanduser(text[1:])):  # noqa: PTH111, PTH113 - never raise
+        return _text(name, Path(path).read_bytes())
+    return text
+
+
+def _text(name: str, content: bytes, encoding: str | None = None) -> str:
+    try:
+        return content.decode(encoding or json.detect_encoding(content))
+    except (UnicodeError, LookupError) as error:
+        raise InputError(f"{name} was given a file that is not text ({error}); save it as UTF-8", name) from None
+
+
+def hand_back(project: Path) -> None:
+    """Give `.cache/` to the project's owner.
+
+    `cog predict` runs as root. What it left would otherwise stop that user's next `cog build`, and resist `rm`.
+    """
+    owner, cache = project.stat(), project / ".cache"
+    if os.geteuid() == 0 and owner.st_uid != 0 and cache.is_dir() and not cache.is_symlink():
+        for _, folders, files, descriptor in os.fwalk(cache):
+            for name in (".", *folders, *files):
+                if os.stat(name, dir_fd=descriptor, follow_symlinks=False).st_uid == 0:
+                    os.chown(name, owner.st_uid, owner.st_gid, dir_fd=descriptor, follow_symlinks=False)
