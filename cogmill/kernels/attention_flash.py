@@ -4,20 +4,25 @@ Both are called in their variable-length form. It takes all of a step's prompts 
 end of the keys, and never splits the keys among programs, so a row's sums do not depend on the other rows.
 """
 
+import inspect
 from collections.abc import Callable, Sequence
 from functools import cache
 from itertools import accumulate
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.nn.attention.varlen import varlen_attn
 
 from cogmill.kernels.attention import Span
 from cogmill.kernels.common import PAGE
 from cogmill.kernels.layout import Order, ordered
 from cogmill.kernels.transfer import to_device
+
+# torch 2.11 takes grouped KV heads as they come, and later releases want to be told.
+_GROUPED_HEADS: dict[str, Any] = dict.fromkeys({"enable_gqa"} & inspect.signature(varlen_attn).parameters.keys(), True)
 
 
 class Packing(NamedTuple):
@@ -34,9 +39,8 @@ Flash: TypeAlias = Callable[[Tensor, Tensor, Tensor, Packing, float, int], Tenso
 
 
 def torch_flash(q: Tensor, k: Tensor, v: Tensor, packing: Packing, scale: float, back: int) -> Tensor:
-    out: Tensor = torch.ops.aten._flash_attention_forward(
-        q, k, v, *packing, 0.0, True, False, scale=scale, window_size_left=back, window_size_right=0
-    )[0]
+    out = varlen_attn(q, k, v, *packing, scale=scale, window_size=(back, 0), **_GROUPED_HEADS)
+    assert isinstance(out, Tensor)
     return out
 
 
