@@ -16,11 +16,11 @@ T = TypeVar("T")
 
 # (rows, whether adapters are applied) → (logits, tokens)
 Decode: TypeAlias = Callable[[int, bool], tuple[Tensor, Tensor]]
-# (rows, whether adapters are applied, attention) → hidden states
-Prefill: TypeAlias = Callable[[int, bool, Attention], Tensor]
+# (rows, attention) → hidden states
+Prefill: TypeAlias = Callable[[int, Attention], Tensor]
 
-# Whole tiles of rows, so padding adds nothing to a product. A longer prompt gives each launch enough work to hide it.
-PROMPT_SIZES: Sequence[int] = (32, 64, 96, 128, 192, 256, 320)
+# Each size takes a graph for every layer, so there are few. A longer prompt gives each launch enough work to hide it.
+PROMPT_SIZES: Sequence[int] = (32, 64, 128, 192, 320)
 
 
 def batch_sizes(max_batch: int) -> list[int]:
@@ -60,19 +60,19 @@ class _Gap(NamedTuple):
 class PromptGraphs:
     """`prefill`, replayed. Attention's shapes change with every prompt, so it runs in gaps between the graphs."""
 
-    def __init__(self, prefill: Prefill, sizes: Sequence[int], *, adapters: bool) -> None:
+    def __init__(self, prefill: Prefill, sizes: Sequence[int]) -> None:
         self.sizes = sizes
         self._recorder, self._recordings = _Recorder(), {}
         self._buffers: dict[tuple[int, ...], Tensor] = {}  # all layers and sizes share them
-        for case in _cases(sizes, adapters):
+        for rows in sorted(sizes, reverse=True):
             gaps: list[_Gap] = []
-            prefill(*case, partial(self._leave_gap, []))  # loads the kernels, and makes the buffers
-            graphs, hidden = self._recorder.record(partial(prefill, *case, partial(self._leave_gap, gaps)))
-            self._recordings[case] = graphs, gaps, hidden
+            prefill(rows, partial(self._leave_gap, []))  # loads the kernels, and makes the buffers
+            graphs, hidden = self._recorder.record(partial(prefill, rows, partial(self._leave_gap, gaps)))
+            self._recordings[rows] = graphs, gaps, hidden
 
-    def __call__(self, rows: int, adapted: bool, attention: Attention) -> Tensor:
+    def __call__(self, rows: int, attention: Attention) -> Tensor:
         """Attention sees the first `rows` alone. The padding gets whatever the last call left, and nothing reads it."""
-        graphs, gaps, hidden = self._recordings[padded_size(self.sizes, rows), adapted]
+        graphs, gaps, hidden = self._recordings[padded_size(self.sizes, rows)]
         for graph, (queries, cache, window, order, result) in zip(graphs, gaps, strict=False):
             graph.replay()
             result[:rows].copy_(attention(queries[:rows], cache, window, order))

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate
 
 import numpy as np
@@ -64,7 +65,9 @@ class ModelRunner:
             self._upload([], capacity.max_batch)
             self._decode_graphs = graphs.DecodeGraphs(self._run_decode, self._sizes, adapters=adapters)
             self._prompt_fields = self._fields_to_device([self._padding()] * graphs.PROMPT_SIZES[-1])
-            self._prompt_graphs = graphs.PromptGraphs(self._run_short_prompts, graphs.PROMPT_SIZES, adapters=adapters)
+            # One set serves prompts with and without an adapter, since its kernels leave other rows alone.
+            prefill = partial(self._run_short_prompts, adapted=adapters)
+            self._prompt_graphs = graphs.PromptGraphs(prefill, graphs.PROMPT_SIZES)
             self._warm_up_long_prompts(adapters)
 
     def launch(self, step: Step[Job]) -> Readout:
@@ -106,7 +109,7 @@ class ModelRunner:
             return fields, self._forward(fields, fields[TOKEN], attention, True, adapted)
         padded = graphs.padded_size(recorded.sizes, rows)
         self._prompt_fields[:, :padded] = self._fields_to_device(described + [self._padding()] * (padded - rows))
-        return self._prompt_fields[:, :rows], recorded(rows, adapted, attention)
+        return self._prompt_fields[:, :rows], recorded(rows, attention)
 
     def _describe(self, piece: Piece[Job]) -> list[tuple[int, ...]]:
         job, start, stop, draws = piece
@@ -152,7 +155,7 @@ class ModelRunner:
         attention = self._backend.step_attention(fields[POSITION], self._inputs.table[:rows])
         return self._draw(self._forward(fields, tokens, attention, False, adapted), fields, adapted)
 
-    def _run_short_prompts(self, rows: int, adapted: bool, attention: Attention) -> Tensor:
+    def _run_short_prompts(self, rows: int, attention: Attention, *, adapted: bool) -> Tensor:
         fields = self._prompt_fields[:, :rows]
         return self._forward(fields, fields[TOKEN], attention, True, adapted)
 
