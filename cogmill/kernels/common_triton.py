@@ -4,6 +4,8 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from cogmill.kernels.card import Card
+
 
 @triton.jit
 def wait(PDL: tl.constexpr) -> None:
@@ -38,6 +40,9 @@ def narrow(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     return x.to(DTYPE)
 
 
-def row_tile(rows: int) -> int:
-    """Rows that one program takes. The height of a tile does not change any row's sums."""
-    return int(min(64, max(8, triton.next_power_of_2(rows))))
+def row_tile(card: Card, rows: int) -> int:
+    """Rows that one program takes. The height of a tile does not change any row's sums.
+
+    On sm_100 and its kin, a tile of 8 rows would get another matrix instruction than the taller ones.
+    """
+    return int(min(64, max(16 if 100 <= card.capability < 120 else 8, triton.next_power_of_2(rows))))

@@ -10,6 +10,7 @@ from cogmill.kernels.common_triton import narrow, relay, row_tile, total
 from cogmill.kernels.lora import LoraRows, LoraStack
 
 _SPLITS = 8  # of the inputs in a decode step, where `a` is too short to fill the card by its rows alone
+_PROMPT_SPLITS = 16  # the same for every prompt, so that its length changes no sum
 
 
 @triton.jit
@@ -48,6 +49,19 @@ def _shrink(
             x = tl.load(X + m * inputs + at + k[:, None], mask=live[:, None] & mine, other=0.0)
             acc = tl.dot(tl.load(a + at, mask=live[None, :], other=0.0), x, acc)
         tl.store(LOW + (split * rows + m) * WIDTH + r, acc, mask=mine)
+
+
+@triton.jit(do_not_specialize=["splits"])
+def _sum_planes(
+    LOW: tl.tensor, plane: tl.tensor, splits: tl.tensor, MOST: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr
+) -> None:
+    """Into the first plane. Without this, each of `_expand`'s many programs for a prompt would read them all."""
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    relay(PDL)
+    value = tl.load(LOW + at, mask=at < plane, other=0.0)
+    for split in tl.static_range(1, MOST):
+        value += tl.load(LOW + split * plane + at, mask=(at < plane) & (split < splits), other=0.0)
+    tl.store(LOW + at, value, mask=at < plane)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -95,12 +109,16 @@ def _expand(
 
 def add_lora(planes: Tensor, x: Tensor, stack: LoraStack, rows: LoraRows, *, prompt: bool) -> None:
     (splits, count, columns), (entries, width, inputs), rank = planes.shape, stack.a.shape, stack.b.shape[2]
-    launch, height, step = card_of(x.device).launch, 64 if prompt else max(16, row_tile(count)), min(rank, 64)
-    share = triton.cdiv(inputs, 128 if prompt else 128 * _SPLITS) * 128
+    card, step = card_of(x.device), min(rank, 64)
+    share = triton.cdiv(inputs, 128 * (_PROMPT_SPLITS if prompt else _SPLITS)) * 128
     low = torch.empty(triton.cdiv(inputs, share), count, width, dtype=torch.float32, device=x.device)
+    launch, height = card.launch, (16 if count <= 128 else 64) if prompt else max(16, row_tile(card, count))
     _shrink[width // step * len(low), triton.cdiv(count, height), entries](
         x, stack.a, stack.ranks, rows.adapters, low, count, inputs, share, rank, width, step, height, **launch
     )
+    if prompt:
+        _sum_planes[(triton.cdiv(count * width, 256),)](low, count * width, len(low), _PROMPT_SPLITS, 256, **launch)
+        low = low[:1]
     _expand[columns // 64, triton.cdiv(count, height), entries](
         low, stack.b, stack.ranks, stack.gains, stack.biases, rows.adapters, rows.scales, planes, count, columns,
         *stack.boundaries, rank, width, len(low), splits if stack.gains is not None else 0, step, height,

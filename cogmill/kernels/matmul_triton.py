@@ -28,6 +28,7 @@ def _add_blocks(
     SCALES: tl.tensor,
     STEPS: tl.tensor,
     tile_block: tl.tensor,
+    n: tl.tensor,
     first: tl.tensor,
     last: tl.tensor,
     BITS: tl.constexpr,
@@ -37,9 +38,9 @@ def _add_blocks(
 ) -> tl.tensor:
     """Add a tile's blocks `first` to `last`, all of one width. `words` is where its block 0 would be at that width."""
     for k in range(first, last):
-        low, high = load_block(words + k * (BITS * 1024), LANES, BITS, PTX)
+        low, high = load_block(words + k * (BITS * 1024), LANES, n, BITS, PTX)
         if SCALE_SUMS:  # one scale a block: applying it to the block's sums saves a multiplication a weight
-            scale, zero = load_scale(SCALES, STEPS, tile_block + k, BITS, UNITS, 0)
+            scale, zero = load_scale(SCALES, STEPS, tile_block + k, n, BITS, UNITS, 0)
             sums = tl.zeros(acc.shape, tl.float32)
             for j in tl.static_range(4):
                 inputs = tl.load(x + k * 128 + j * 32, mask=live, other=0.0)
@@ -47,7 +48,7 @@ def _add_blocks(
             acc = tl.fma(sums, scale.to(tl.float32), acc)
         else:
             for j in tl.static_range(4):
-                scale, zero = load_scale(SCALES, STEPS, tile_block + k, BITS, UNITS, j)
+                scale, zero = load_scale(SCALES, STEPS, tile_block + k, n, BITS, UNITS, j)
                 inputs = tl.load(x + k * 128 + j * 32, mask=live, other=0.0)
                 acc = tl.dot(centred(low, high, zero, BITS, j, PTX) * scale, inputs, acc)
     return acc
@@ -81,20 +82,22 @@ def _packed(
     UNITS: tl.constexpr,
     SCALE_SUMS: tl.constexpr,
     BM: tl.constexpr,
+    BN: tl.constexpr,
     PTX: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """One program: BM rows, one tile of outputs, `share` blocks of inputs."""
-    m, tile = tl.program_id(0) * BM + tl.arange(0, BM), tl.program_id(1)
+    """One program: BM rows, BN of one tile's outputs, `share` blocks of inputs."""
+    m, tile = tl.program_id(0) * BM + tl.arange(0, BM), tl.program_id(1) // (128 // BN)
+    n = tl.program_id(1) % (128 // BN) * BN + tl.arange(0, BN)
     first = tl.program_id(2) * share
     last = tl.minimum(first + share, blocks)
     x, live = X + m[None, :] * (blocks * 128) + tl.arange(0, 32)[:, None], m[None, :] < rows
-    acc = tl.zeros((128, BM), tl.float32)
+    acc = tl.zeros((BN, BM), tl.float32)
     if RUNS is None:
         words = WORDS + (tile * blocks).to(tl.int64) * (BITS * 1024)
         wait(PDL)
         acc = _add_blocks(
-            acc, x, live, words, LANES, SCALES, STEPS, tile * blocks, first, last, BITS, UNITS, SCALE_SUMS, PTX
+            acc, x, live, words, LANES, SCALES, STEPS, tile * blocks, n, first, last, BITS, UNITS, SCALE_SUMS, PTX
         )
     else:
         start, offset = 0, tl.load(RUNS + tile * 8 + 6)
@@ -113,6 +116,7 @@ def _packed(
                     SCALES,
                     STEPS,
                     tile * blocks,
+                    n,
                     begin,
                     stop,
                     width_of_run(run),
@@ -121,7 +125,7 @@ def _packed(
                     PTX,
                 )
             start, offset = end, offset + (end - start) * width_of_run(run)
-    _store_plane(acc, BIAS, Y, m, tile * 128 + tl.arange(0, 128), rows, columns)
+    _store_plane(acc, BIAS, Y, m, tl.program_id(1) * BN + tl.arange(0, BN), rows, columns)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -166,6 +170,19 @@ def blocks_per_program(card: Card, tiles: int, blocks: int) -> int:
     return int(min(16, max(3, triton.cdiv(blocks, splits))))
 
 
+def prompt_tile(card: Card, rows: int, columns: int) -> tuple[int, int]:
+    """The rows and outputs of one program, for a short prompt.
+
+    Splitting the inputs would give it other sums than a long prompt gets, so the card is filled with smaller tiles.
+    Fewer outputs cost nothing, and fewer rows mean unpacking each weight more often, so the outputs are halved first.
+    """
+    height = 32 if rows <= 128 else 64
+    programs = triton.cdiv(rows, height) * columns // TILE
+    if programs >= 2 * card.multiprocessors:
+        return height, TILE
+    return height if 2 * programs >= card.multiprocessors else height // 2, TILE // 2
+
+
 def multiply(x: Tensor, weight: Tiles | Tensor, bias: Tensor | None, *, prompt: bool, split: bool = True) -> Tensor:
     card, (rows, inputs) = card_of(x.device), x.shape
     if isinstance(weight, Tiles) and prompt and rows >= DENSE_ROWS:
@@ -174,13 +191,13 @@ def multiply(x: Tensor, weight: Tiles | Tensor, bias: Tensor | None, *, prompt: 
     share = blocks_per_program(card, columns // TILE, blocks) if split and not prompt else blocks
     splits = triton.cdiv(blocks, share)
     y = torch.empty(splits, rows, columns, dtype=torch.float32, device=x.device)
-    height = (32 if rows <= 128 else 64) if prompt else row_tile(rows)
+    height, width = prompt_tile(card, rows, columns) if prompt else (row_tile(card, rows), TILE)
 
     if isinstance(weight, Tiles):
         scale_sums = not prompt and weight.runs is None and weight.units == 1
-        _packed[triton.cdiv(rows, height), columns // TILE, splits](
+        _packed[triton.cdiv(rows, height), columns // width, splits](
             x, weight.words, lane_masks(x.device), weight.scales, weight.steps, weight.runs, bias, y,
-            rows, columns, blocks, share, weight.bits, weight.units, scale_sums, height, card.ptx,
+            rows, columns, blocks, share, weight.bits, weight.units, scale_sums, height, width, card.ptx,
             num_warps=4, num_stages=3, **card.launch,
         )  # fmt: skip
         return y

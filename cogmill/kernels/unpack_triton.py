@@ -67,10 +67,10 @@ def _lowered(words: tl.tensor, masks: tl.tensor, SHIFT: tl.constexpr, PTX: tl.co
 
 
 @triton.jit
-def _load_plane(block: tl.tensor, LANES: tl.tensor, WIDTH: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
-    """int16 [128 outputs, 32 lanes], with each lane's four fields from bit 0."""
-    n, lane = tl.arange(0, 128)[:, None], tl.arange(0, 32)[None, :]
-    words = tl.load(block + n * (8 * WIDTH) + lane % (8 * WIDTH))
+def _load_plane(block: tl.tensor, LANES: tl.tensor, n: tl.tensor, WIDTH: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
+    """int16 [outputs, 32 lanes], with each lane's four fields from bit 0."""
+    lane = tl.arange(0, 32)[None, :]
+    words = tl.load(block + n[:, None] * (8 * WIDTH) + lane % (8 * WIDTH))
     if WIDTH <= 2:
         words = _lowered(words, LANES, 8, PTX)
     if WIDTH == 1:
@@ -80,12 +80,13 @@ def _load_plane(block: tl.tensor, LANES: tl.tensor, WIDTH: tl.constexpr, PTX: tl
 
 @triton.jit
 def load_block(
-    block: tl.tensor, LANES: tl.tensor, BITS: tl.constexpr, PTX: tl.constexpr
+    block: tl.tensor, LANES: tl.tensor, n: tl.tensor, BITS: tl.constexpr, PTX: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    low = _load_plane(block, LANES, plane_width(BITS, 0), PTX)
+    """The low and high planes of the outputs `n`, which count from the start of the tile."""
+    low = _load_plane(block, LANES, n, plane_width(BITS, 0), PTX)
     high = low
     if plane_width(BITS, 1) > 0:
-        high = _load_plane(block + plane_width(BITS, 0) * 1024, LANES, plane_width(BITS, 1), PTX)
+        high = _load_plane(block + plane_width(BITS, 0) * 1024, LANES, n, plane_width(BITS, 1), PTX)
     return low, high
 
 
@@ -93,7 +94,7 @@ def load_block(
 def centred(
     low: tl.tensor, high: tl.tensor, zero: tl.tensor, BITS: tl.constexpr, J: tl.constexpr, PTX: tl.constexpr
 ) -> tl.tensor:
-    """Slice J's codes less the zero point, exactly: float16 [128, 32]."""
+    """Slice J's codes less the zero point, exactly: float16 [outputs, 32]."""
     LOW: tl.constexpr = plane_width(BITS, 0)
     HIGH: tl.constexpr = plane_width(BITS, 1)
     LIFT: tl.constexpr = _lift(BITS, J)
@@ -116,10 +117,15 @@ def centred(
 
 @triton.jit
 def load_scale(
-    SCALES: tl.tensor, STEPS: tl.tensor, block: tl.tensor, BITS: tl.constexpr, UNITS: tl.constexpr, J: tl.constexpr
+    SCALES: tl.tensor,
+    STEPS: tl.tensor,
+    block: tl.tensor,
+    n: tl.tensor,
+    BITS: tl.constexpr,
+    UNITS: tl.constexpr,
+    J: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The float16 scale and zero point of slice J, each [128, 1]. `block` counts from the start of the matrix."""
-    n = tl.arange(0, 128)
+    """The float16 scale and zero point of slice J, each [outputs, 1]. `block` counts from the matrix's start."""
     word = tl.load(SCALES + (block * UNITS + J * UNITS // 4) * 128 + n)[:, None]
     if STEPS is None:
         scale = word.to(tl.int16).to(tl.float16, bitcast=True)
@@ -127,7 +133,7 @@ def load_scale(
     else:
         multiple = ((word >> (8 * J)) & 0xFF | 0x6400).to(tl.int16).to(tl.float16, bitcast=True) - 1023.0
         scale = multiple.to(tl.float16) * tl.load(STEPS + block * 4 + J + n // 128)[:, None].to(tl.float16)
-        zero = tl.full((128, 1), 1 << (BITS - 1), tl.float16)
+        zero = tl.full(word.shape, 1 << (BITS - 1), tl.float16)
     return scale, zero
 
 
@@ -143,9 +149,10 @@ def _write_block(
     UNITS: tl.constexpr,
     PTX: tl.constexpr,
 ) -> None:
-    low, high = load_block(words, LANES, BITS, PTX)
+    n = tl.arange(0, 128)
+    low, high = load_block(words, LANES, n, BITS, PTX)
     for j in tl.static_range(4):
-        scale, zero = load_scale(SCALES, STEPS, block, BITS, UNITS, j)
+        scale, zero = load_scale(SCALES, STEPS, block, n, BITS, UNITS, j)
         tl.store(out + j * 32, centred(low, high, zero, BITS, j, PTX) * scale)
 
 

@@ -17,7 +17,7 @@ LAUNCHED = {
     for path in (ROOT / "cogmill/kernels").glob("*_triton.py")
     for name in re.findall(r"^\s+(_\w+)\[", path.read_text(), re.MULTILINE)
 }
-CAPABILITIES = [80, 86, 89, 90]
+CAPABILITIES = [80, 86, 89, 90, 100]
 
 
 @pytest.fixture(scope="module")
@@ -46,5 +46,15 @@ def test_kernels_compile_ahead_of_time(compiled, capability):
         assert kernel["waits"] == (capability >= 90), kernel
         assert not (kernel["waits"] and kernel["writes_early"]), kernel  # or prefetches: its inputs are not there yet
         if kernel["name"] in ("_packed", "_plain", "_attend"):
-            assert kernel["prefetches"] and kernel["stack"] == 0, kernel
+            assert kernel["prefetches"], kernel
+            assert kernel["stack"] == 0 or capability == 100, kernel  # which is supported, but not tuned for
             assert set(kernel["k_widths"]) <= {"2"}, kernel  # any other regroups the inputs, and so changes the sums
+
+
+@pytest.mark.parametrize("capability", [capability for capability in CAPABILITIES if capability != 90])
+def test_the_size_of_a_batch_does_not_pick_the_matrix_instruction(compiled, capability):
+    """Hopper does take two, which give the same bits on an H100: see test_a_row_has_the_same_bits_at_any_height."""
+    kernels = json.loads(compiled[capability].stdout)["kernels"]
+    products = [kernel for kernel in kernels if kernel["name"] in ("_packed", "_plain", "_shrink", "_expand")]
+    assert len({kernel["constants"]["BM"] for kernel in products}) >= 4
+    assert len({tuple(kernel["instructions"]) for kernel in products}) == 1

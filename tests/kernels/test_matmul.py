@@ -8,6 +8,7 @@ from support import ptx
 from support.pocket import error
 
 from bench.synthetic import exl2_matrix, gptq_matrix
+from cogmill.engine import graphs
 from cogmill.formats import exl2, gptq
 from cogmill.formats.tensors import Tensors
 from cogmill.kernels import card, matmul, matmul_triton, tiles, unpack_triton
@@ -67,7 +68,7 @@ def test_inline_ptx_unpacks_every_width(matrix, gpu, monkeypatch):
     assert torch.equal(unpack_triton.dequantize(matrix[0]), matrix[2])
 
 
-@pytest.mark.parametrize(("rows", "prompt"), [(1, False), (19, False), (70, True)])
+@pytest.mark.parametrize(("rows", "prompt"), [(1, False), (19, False), (5, True), (70, True)])
 def test_packed_product_matches_its_twin(matrix, gpu, rows, prompt):
     packed, _, weight = matrix
     x, bias = torch.randn(rows, weight.shape[1], device=gpu).half(), torch.randn(len(weight), device=gpu)
@@ -91,6 +92,13 @@ def test_a_step_splits_its_inputs_unless_told_not_to(tmp_path, gpu):
     x = torch.randn(2, 896, device=gpu).half()
     assert len(matmul_triton.multiply(x, packed, None, prompt=False)) == 3
     assert len(matmul_triton.multiply(x, packed, None, prompt=False, split=False)) == 1
+
+
+@pytest.mark.parametrize("rows", graphs.PROMPT_SIZES)
+def test_a_short_prompt_has_a_program_for_nearly_every_multiprocessor(rows):
+    h100, columns = card.Card(132, 227 * 1024, 90), 4096  # a 7B's narrowest matrices
+    height, width = matmul_triton.prompt_tile(h100, rows, columns)
+    assert rows // height * columns // width >= 128 and rows % height == 0
 
 
 def test_exl2_parts_with_different_widths_run_as_one_matrix(tmp_path, gpu):
@@ -118,7 +126,7 @@ def test_a_long_prompt_takes_the_dense_route_to_the_same_product(tmp_path, gpu):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", [(4, 128, True), (3, 32, True), ALL_WIDTHS], ids=["4-bit", "3-bit", "exl2"])
-@pytest.mark.parametrize(("prompt", "counts"), [(False, (1, 8, 16, 32, 96)), (True, (1, 100, 200, 2048))])
+@pytest.mark.parametrize(("prompt", "counts"), [(False, (1, 8, 16, 32, 96)), (True, (1, 100, 200, 383, 2048))])
 def test_a_row_has_the_same_bits_at_any_height(tmp_path, kind, prompt, counts):
     packed = tiles.pack([align(quantized(tmp_path, torch.device("cuda"), 4096, kind, outputs=1024), tiles.TILE)])
     x = torch.randn(max(counts), packed.blocks * tiles.TILE, device="cuda").half()

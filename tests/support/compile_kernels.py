@@ -36,6 +36,7 @@ CARDS = {
     86: card.Card(82, 99 * 1024, 86),  # RTX 3090
     89: card.Card(142, 99 * 1024, 89),  # L40S
     90: card.Card(132, 227 * 1024, 90),  # H100
+    100: card.Card(148, 227 * 1024, 100),  # B200
 }
 SHAPE = Shape(hidden=512, inner=1024, layers=1, heads=4, kv_heads=1, vocabulary=4096)
 
@@ -91,6 +92,8 @@ def describe(kernel, scratch):
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
         "stack": int(re.search(r"STACK:(\d+)", usage)[1]),
         "k_widths": sorted(set(re.findall(r"kWidth = (\d+)", kernel.asm["ttgir"]))),
+        "instructions": sorted(set(re.findall(r"\b(mma\.sync|wgmma\.mma_async|tcgen05\.mma)", kernel.asm["ptx"]))),
+        "constants": {kernel.src.fn.arg_names[n]: str(value) for (n,), value in kernel.src.constants.items()},
         "prefetches": "cp.async" in kernel.asm["ptx"],
         "waits": "griddepcontrol.wait" in kernel.asm["ptx"],
         "writes_early": bool(
@@ -112,7 +115,7 @@ def compile_all(capability, scratch):
     Tensors.read = lambda self, name: self[name].read().clone()  # aligned, as a copy to the card would be
     gptq = write_model(scratch / "gptq", SHAPE, "gptq")
     run_steps(gptq, write_adapter(scratch / "lora", gptq, 64), [[64], [13] * 32, [192]])
-    run_steps(write_model(scratch / "exl2", SHAPE, "exl2"), None, [[400]])
+    run_steps(write_model(scratch / "exl2", SHAPE, "exl2"), None, [[400], [20]])
     run_steps(write_model(scratch / "bf16", SHAPE, "bfloat16"), None, [[400]])
 
     edit_tensors(gptq, rare_options)
