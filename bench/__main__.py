@@ -19,7 +19,7 @@ import torch
 from bench import cases, report, synthetic
 from bench.engines import PEERS, Subject, peers_for
 from cogmill import ModelError, hardware
-from cogmill.formats.locate import locate_model
+from cogmill.formats.sources.locate import locate_model
 from cogmill.options import LoadOptions, cache_home
 
 T = TypeVar("T")

@@ -17,8 +17,9 @@ from torch import Tensor
 
 from cogmill import LLM, Params, hardware
 from cogmill.formats.checkpoint import Checkpoint
-from cogmill.formats.locate import ModelFiles
 from cogmill.formats.quantized import dense
+from cogmill.formats.sources.locate import ModelFiles
+from cogmill.request import ParamsKeywords
 from cogmill.runtimes import exllama
 
 CONTEXT = 4096
@@ -66,7 +67,7 @@ class Cogmill(Engine):
         return self.llm.logits(ids)
 
     def decode(self, streams: int, context: int, steps: int, lora: bool) -> float:
-        settings = {"min_new_tokens": steps + 1, "max_new_tokens": steps + 1, "lora": "lora" if lora else None}
+        settings = ParamsKeywords(min_new_tokens=steps + 1, max_new_tokens=steps + 1, lora="lora" if lora else None)
         running = [self.llm.stream(prompt(context), **settings) for _ in range(streams)]
         while not running[-1].completion_tokens:
             running[-1].read(1)

@@ -59,7 +59,9 @@ def with_load_options(command: Callable[..., None]) -> Callable[..., None]:
 @with_load_options
 def predict(flags: dict[str, Any], inputs: Inputs = None) -> None:
     """One prediction with Cog's inputs and no Docker. Text streams to stdout, and the rest goes to stderr."""
-    from cogmill.serving import cog_bridge, cog_inputs, cog_schema
+    from cogmill.serving.cog import bridge as cog_bridge
+    from cogmill.serving.cog import inputs as cog_inputs
+    from cogmill.serving.cog import schema as cog_schema
     from cogmill.serving.predict import Predictor
 
     values = cog_schema.parse_inputs(inputs or [], cog_schema.input_properties(Predictor.predict))
@@ -93,7 +95,7 @@ def serve(
     if api == Api.COG:
         if api_key is not None or max_waiting is not None:
             raise InputError("Cog's server has no API key and no queue: those need --api openai or --api ray")
-        from cogmill.serving import cog_server
+        from cogmill.serving.cog import server as cog_server
 
         cog_server.run(flags, host, port)
 

@@ -9,7 +9,7 @@ import weakref
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
 import torch
 from torch import Tensor
@@ -19,12 +19,12 @@ from cogmill.batch.run import Row, run_batch
 from cogmill.engine.job import Drawn, Job, PromptLogits
 from cogmill.engine.loop import Engine, Stats
 from cogmill.errors import ContextLengthError, EngineError, InputError, brief
-from cogmill.formats.locate import locate_adapters, locate_model
-from cogmill.options import LoadOptions, default_model
-from cogmill.request import Params, Prompt
+from cogmill.formats.sources.locate import locate_adapters, locate_model
+from cogmill.options import LoadKeywords, LoadOptions, default_model
+from cogmill.request import BatchKeywords, Params, ParamsKeywords, Prompt
 from cogmill.result import Completion
 from cogmill.runtimes import choose
-from cogmill.runtimes.base import Variant
+from cogmill.runtimes.base import ServedModel
 from cogmill.sampling import Sampling
 from cogmill.stream import Source, Stream
 from cogmill.text.prompts import PromptEncoder, checked_ids
@@ -40,7 +40,7 @@ class LLM:
     `Params`. A prompt is a string (used as it is), a list of token ids, or a list of chat messages.
     """
 
-    def __init__(self, model: str | os.PathLike[str] | None = None, **options: Any) -> None:
+    def __init__(self, model: str | os.PathLike[str] | None = None, **options: Unpack[LoadKeywords]) -> None:
         started = time.monotonic()
         self.options = LoadOptions.parse({"model": model, **options})
         self.device = hardware.pick_device(self.options.device)
@@ -54,7 +54,7 @@ class LLM:
         hardware.release_threads()  # from here on, the arithmetic runs on the engine's thread
         self._engine, sandbox = Engine(self._runtime), Sandbox()
         self._close = weakref.finalize(self, _release, self._engine, sandbox)
-        tokenizers = {variant.tokenizer for variant in self._runtime.variants.values()}
+        tokenizers = {served.tokenizer for served in self._runtime.served.values()}
         self._encoders = {tokenizer: PromptEncoder(tokenizer, sandbox) for tokenizer in tokenizers}
         log.info(
             "Loaded %s in %.1f s with the %s runtime (%s). Context: %d tokens. Adapters: %s.",
@@ -62,10 +62,10 @@ class LLM:
             *(self.context_length, ", ".join(self.loras) or "none"),
         )
 
-    def generate(self, prompt: Prompt, **params: Any) -> Completion:
+    def generate(self, prompt: Prompt, **params: Unpack[ParamsKeywords]) -> Completion:
         return self.stream(prompt, **params).result()
 
-    def stream(self, prompt: Prompt, **params: Any) -> Stream:
+    def stream(self, prompt: Prompt, **params: Unpack[ParamsKeywords]) -> Stream:
         """Starts at once. Bad input raises here, before any output."""
         return self.submit(prompt, Params.parse(params))
 
@@ -85,10 +85,10 @@ class LLM:
         job.notify = notify
         return Stream(self._engine, job, source)
 
-    def batch(self, prompts: Iterable[Prompt], **keywords: Any) -> list[Completion]:
+    def batch(self, prompts: Iterable[Prompt], **keywords: Unpack[BatchKeywords]) -> list[Completion]:
         """Takes what `iter_batch` takes. Every prompt is checked before the first one runs."""
-        settings = {key: keywords.pop(key) for key in _BATCH_KEYWORDS if key in keywords}
-        params, rows = Params.parse(keywords), []
+        settings: dict[str, Any] = {key: value for key, value in keywords.items() if key in _BATCH_KEYWORDS}
+        params, rows = Params.parse({key: value for key, value in keywords.items() if key not in settings}), []
         for row in _rows(prompts, params):
             try:
                 ids = self._checked(row.prompt, params, None)
@@ -106,7 +106,7 @@ class LLM:
         cache: str | os.PathLike[str] | None = None,
         force: bool = False,
         cache_only: bool = False,
-        **params: Any,
+        **params: Unpack[ParamsKeywords],
     ) -> Iterator[Completion]:
         """`n` answers for each prompt, in order, reading only as far ahead as keeps the engine's batch full.
 
@@ -119,7 +119,7 @@ class LLM:
 
     def logits(self, tokens: Sequence[int], lora: str | None = None) -> Tensor:
         """float32 [tokens, vocabulary], on the CPU."""
-        ids = checked_ids(tokens, self._variant(lora).vocabulary, "tokens")
+        ids = checked_ids(tokens, self._served(lora).vocabulary, "tokens")
         job, _ = self._prepare(ids, Params(max_new_tokens=0, echo=True, temperature=0, lora=lora))
         job, logits = replace(job, prompt_output="logits", salt=None), torch.empty(len(ids), job.vocabulary)
         self._engine.submit(job)
@@ -135,19 +135,19 @@ class LLM:
 
     def tokenize(self, prompt: Prompt, lora: str | None = None) -> list[int]:
         """The ids that the model would be given, BOS included."""
-        variant = self._variant(lora)
-        return self._encoders[variant.tokenizer].encode(prompt, variant.vocabulary)
+        served = self._served(lora)
+        return self._encoders[served.tokenizer].encode(prompt, served.vocabulary)
 
     def detokenize(self, tokens: Sequence[int], lora: str | None = None, *, special: bool = False) -> str:
         """Special tokens are left out, unless `special` asks for their spellings."""
-        variant = self._variant(lora)
-        return variant.tokenizer.decode(checked_ids(tokens, variant.vocabulary, "tokens"), special=special)
+        served = self._served(lora)
+        return served.tokenizer.decode(checked_ids(tokens, served.vocabulary, "tokens"), special=special)
 
     def has_chat_template(self, lora: str | None = None) -> bool:
-        return self._variant(lora).tokenizer.chat_template is not None
+        return self._served(lora).tokenizer.chat_template is not None
 
     def spells_special_token(self, text: str, lora: str | None = None) -> bool:
-        return self._variant(lora).tokenizer.special_pattern.search(text) is not None
+        return self._served(lora).tokenizer.special_pattern.search(text) is not None
 
     @property
     def healthy(self) -> bool:
@@ -168,27 +168,27 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _variant(self, lora: str | None) -> Variant:
-        if lora not in self._runtime.variants:
+    def _served(self, lora: str | None) -> ServedModel:
+        if lora not in self._runtime.served:
             raise InputError(
                 f"lora={brief(lora)} is not loaded; the adapters are: {', '.join(self.loras) or 'none'}", "lora"
             )
-        return self._runtime.variants[lora]
+        return self._runtime.served[lora]
 
     def _checked(self, prompt: Prompt, params: Params, known: Sequence[int] | None) -> list[int]:
         """The ids of a request that this model can take."""
-        variant = self._variant(params.lora)
-        if params.lora_scale != 1 and not variant.scalable:
+        served = self._served(params.lora)
+        if params.lora_scale != 1 and not served.scalable:
             message = f"lora_scale={params.lora_scale} cannot apply to {params.lora!r}, which replaces whole tensors"
             raise InputError(message, "lora_scale")
-        checked_ids(list(params.logit_bias), variant.vocabulary, "logit_bias")
+        checked_ids(list(params.logit_bias), served.vocabulary, "logit_bias")
         ids = self.tokenize(prompt if known is None else list(known), params.lora)
         self._check_length(len(ids), room=min(params.max_new_tokens, 1))
         return ids
 
     def _prepare(self, prompt: Prompt, params: Params, known: Sequence[int] | None = None) -> tuple[Job, Source]:
-        ids, variant = self._checked(prompt, params, known), self._variant(params.lora)
-        tokenizer, encoder = variant.tokenizer, self._encoders[variant.tokenizer]
+        ids, served = self._checked(prompt, params, known), self._served(params.lora)
+        tokenizer, encoder = served.tokenizer, self._encoders[served.tokenizer]
         text = ""
         if params.echo:
             text = (
@@ -205,12 +205,12 @@ class LLM:
             tokens=ids,
             limit=max(len(ids) + 1, min(len(ids) + params.max_new_tokens, self.context_length)),
             end_ids=encoder.end_ids,
-            salt=None if kind is None else repr((variant.index, params.lora_scale, kind)).encode(),
+            salt=None if kind is None else repr((served.digest, params.lora_scale, kind)).encode(),
             sampling=Sampling(
-                params, seed, encoder.end_ids, min(variant.vocabulary, len(tokenizer.pieces)), first_tokens
+                params, seed, encoder.end_ids, min(served.vocabulary, len(tokenizer.pieces)), first_tokens
             ),
-            adapter=variant.index,
-            vocabulary=variant.vocabulary,
+            adapter=served.index,
+            vocabulary=served.vocabulary,
             prompt_output="scores" if scored else None,
         )
         return job, Source(params.lora or self.name, tokenizer, text, len(healed), self)
@@ -226,7 +226,7 @@ class LLM:
             )
 
 
-_BATCH_KEYWORDS = ("n", "progress", "cache", "force", "cache_only")
+_BATCH_KEYWORDS = BatchKeywords.__optional_keys__ - ParamsKeywords.__optional_keys__
 
 
 def _rows(prompts: Iterable[Prompt], params: Params) -> Iterator[Row]:

@@ -2,9 +2,9 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypedDict
 
 from pydantic import BeforeValidator, Field, PositiveFloat, field_validator
 
@@ -58,6 +58,27 @@ class LoadOptions(Settings):
     @classmethod
     def _split_text(cls, split: Any) -> Any:
         return None if split == "auto" else split.split(",") if isinstance(split, str) else split
+
+
+class LoadKeywords(TypedDict, total=False):
+    """The fields of `LoadOptions` after `model`, as keywords, for editors and type checkers."""
+
+    loras: Mapping[str, str | Path] | None
+    runtime: RuntimeName
+    device: str
+    max_seq_len: int | None
+    rope_scale: float | None
+    rope_alpha: float | None
+    max_batch: int
+    cache_tokens: int | None
+    revision: str | None
+    model_file: str | None
+    cache_dir: str | Path | None
+    local_files_only: bool
+    threads: int | None
+    gpu_layers: int | None
+    gpu_split: str | Sequence[float] | None
+    model_type: str | None
 
 
 def default_model(device_type: str) -> str:

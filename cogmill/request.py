@@ -1,7 +1,8 @@
 """What a caller asks for."""
 
+import os
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, Self, TypeAlias
+from typing import Annotated, Any, Self, TypeAlias, TypedDict
 
 from pydantic import Field, field_validator, model_validator
 
@@ -69,3 +70,34 @@ class Params(Settings):
     def for_answer(self, index: int) -> Self:
         """The parameters for one of several answers to a prompt: seeds count up from the given one."""
         return self if self.seed is None else self.model_copy(update={"seed": (self.seed + index) % SEEDS})
+
+
+class ParamsKeywords(TypedDict, total=False):
+    """The fields of `Params` as keywords, for editors and type checkers."""
+
+    max_new_tokens: int
+    min_new_tokens: int
+    temperature: float
+    top_k: int
+    top_p: float
+    min_p: float
+    repetition_penalty: float
+    repetition_range: int
+    presence_penalty: float
+    frequency_penalty: float
+    logit_bias: Mapping[int, float] | None
+    seed: int | None
+    stop: str | Sequence[str] | None
+    lora: str | None
+    lora_scale: float
+    logprobs: int | None
+    echo: bool
+    token_healing: bool
+
+
+class BatchKeywords(ParamsKeywords, total=False):
+    n: int
+    progress: bool
+    cache: str | os.PathLike[str] | None
+    force: bool
+    cache_only: bool

@@ -15,8 +15,9 @@ from support.pocket import ROOT
 
 from bench.cog_client import cog_server
 from cogmill import Params, limits
-from cogmill.options import LoadOptions
-from cogmill.serving import cog_schema
+from cogmill.options import LoadKeywords, LoadOptions
+from cogmill.request import ParamsKeywords
+from cogmill.serving.cog import schema as cog_schema
 from cogmill.serving.predict import Predictor
 
 # A module imports only from its own line and those above it. docs/architecture.md draws the same list.
@@ -26,6 +27,7 @@ LAYERS = [
     "text kernels",
     "sampling",
     "engine",
+    "model",
     "runtimes stream",
     "batch",
     "llm __init__",
@@ -46,10 +48,15 @@ def test_imports_point_one_way():
                 assert top != "cogmill" or level[rest[0] if rest else "__init__"] <= own, (path, rest)
 
 
+def test_the_keywords_that_editors_offer_are_the_fields():
+    assert list(ParamsKeywords.__annotations__) == list(Params.model_fields)
+    assert ["model", *LoadKeywords.__annotations__] == list(LoadOptions.model_fields)
+
+
 def test_the_image_pins_what_the_package_needs():
     config = yaml.safe_load((ROOT / "cog.yaml").read_text())
     lines = [line for line in (ROOT / "requirements.txt").read_text().splitlines() if "==" in line]
-    lines += [f"cog=={config['build']['sdk_version']}", config["build"]["run"][0].removeprefix("pip install ")]
+    lines += [f"cog=={config['build']['sdk_version']}", config["build"]["run"][0].split()[-1]]
     pins = dict(line.split("==") for line in lines)
     for needed in map(Requirement, tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]):
         assert pins[needed.name] in needed.specifier, needed

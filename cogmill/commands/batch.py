@@ -18,7 +18,7 @@ from cogmill.errors import InputError, brief
 from cogmill.llm import LLM
 from cogmill.request import Params
 from cogmill.result import Completion
-from cogmill.serving.cog_inputs import ALIASES, params_of, translate
+from cogmill.serving.cog.inputs import ALIASES, params_of, translate
 from cogmill.settings import assignments
 
 log = logging.getLogger(__name__)

@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 from cogmill.errors import InputError, ModelError, brief
-from cogmill.formats.hub import Repository, is_hub_id
+from cogmill.formats.sources.hub import Repository, is_hub_id
 
 log = logging.getLogger(__name__)
 

@@ -9,16 +9,19 @@ from pathlib import Path
 import torch
 
 from cogmill import hardware
-from cogmill.engine import memory
-from cogmill.engine.rope import natural_length
 from cogmill.errors import CogmillError, ModelError
-from cogmill.formats import ggml, gguf, gptq
-from cogmill.formats.checkpoint import HEAD, Checkpoint, layout_of
-from cogmill.formats.config import ARCHITECTURES, architecture_of
+from cogmill.formats import ggml, gguf
+from cogmill.formats.architectures import ARCHITECTURES, architecture_of
+from cogmill.formats.checkpoint import Checkpoint
+from cogmill.formats.config import HEAD
 from cogmill.formats.files import read_json
-from cogmill.formats.locate import ModelFiles, locate_adapter, locate_model, on_hub
 from cogmill.formats.peft import Adapter
+from cogmill.formats.quantizers import layout_of
+from cogmill.formats.quantizers.settings import read_settings
+from cogmill.formats.sources.locate import ModelFiles, locate_adapter, locate_model, on_hub
 from cogmill.formats.tensors import Tensors
+from cogmill.model import memory
+from cogmill.model.rope import natural_length
 from cogmill.options import LoadOptions, default_model
 from cogmill.runtimes import choose, exllamav2_config
 from cogmill.runtimes.native import adapter_tokenizer
@@ -82,7 +85,7 @@ def _native(
         size = 2 * sum(inputs * outputs for inputs, outputs in (*checkpoint.shapes.values(), checkpoint.shapes[HEAD]))
     per_token = memory.bytes_per_token(config, torch.float32 if on_cpu else torch.float16)
     report.facts |= {
-        "Format": f"{_layout_name(checkpoint.layout)}, {config.architecture}, {config.layers} layers",
+        "Format": f"{_layout_name(checkpoint.layout)}, {config.architecture.name}, {config.layers} layers",
         "Bits": f"{checkpoint.bits:.3g} for each weight of the projections",
         "Context": f"{context:,} tokens, {config.rope.kind} RoPE",
         "Memory": _needs(size, per_token * context, memory.working_bytes(config, options.max_batch, device)),
@@ -98,7 +101,7 @@ def _native(
 
 def _exllamav2(files: ModelFiles, size: int, report: Report) -> None:
     layout = layout_of(Tensors(files.weights))
-    config, text = exllamav2_config.rewritten(files.folder, gptq.read_settings(files.folder))
+    config, text = exllamav2_config.rewritten(files.folder, read_settings(files.folder))
     report.facts |= {
         "Format": f"{_layout_name(layout)}, {config['architectures'][0]}",
         "Bits": str((text.get("quantization_config") or {}).get("bits", "not declared")),

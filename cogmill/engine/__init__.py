@@ -1,1 +1,1 @@
-"""Running requests: the scheduler and loop that all runtimes share, and the native model."""
+"""The loop, the scheduler and the page pool. All runtimes share them, and they know no architecture."""

@@ -3,47 +3,36 @@
 import logging
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Literal
 
 import torch
 from torch import Tensor
 
-from cogmill.formats import exl2, gptq
-from cogmill.formats.config import read_config
-from cogmill.formats.quantized import Matrix
+from cogmill.formats.config import EMBEDDING, HEAD, read_config
+from cogmill.formats.quantized import Matrix, Outline
+from cogmill.formats.quantizers import layout_of, plain, quantizer_of
+from cogmill.formats.quantizers.settings import read_settings
 from cogmill.formats.tensors import FLOATS, Tensors
 
 log = logging.getLogger(__name__)
 
-EMBEDDING = "model.embed_tokens"
-HEAD = "lm_head"
-Layout = Literal["gptq", "exl2", "plain"]
-
-_FOREIGN = {".trellis": "EXL3", ".B": "Marlin", ".absmax": "bitsandbytes", ".SCB": "bitsandbytes"}
 _LEFTOVERS = (".inv_freq", ".cos_cached", ".sin_cached")
-
-
-def layout_of(tensors: Tensors) -> Layout:
-    """How a file's matrices are stored. Quantizers that we cannot read are refused by name."""
-    for name in tensors:
-        for suffix, quantizer in _FOREIGN.items():
-            if name.endswith(suffix):
-                raise tensors.fault(name, f"is a {quantizer} tensor, which is not supported; use GPTQ, EXL2 or GGUF")
-    suffixes = {name.rpartition(".")[2] for name in tensors}
-    return "exl2" if "q_weight" in suffixes else "gptq" if "qweight" in suffixes else "plain"
 
 
 class Checkpoint:
     def __init__(self, folder: Path, files: Sequence[Path]) -> None:
-        self.settings = gptq.read_settings(folder)
+        self.settings = read_settings(folder)
         self.config = read_config(folder)
         self.tensors = Tensors(files)
         self.layout = layout_of(self.tensors)
         self.shapes = self.config.matrices()
         # EXL2 and some GPTQ files carry a head of their own even when the config ties it.
-        has_head = any(f"{HEAD}.{suffix}" in self.tensors for suffix in ("weight", "qweight", "q_weight"))
-        self.tied = self.config.tied and not has_head
-        self.bits = self._check()
+        self.tied = self.config.tied and quantizer_of(self.tensors, HEAD) is None
+        self._quantizers = {
+            module: quantizer_of(self.tensors, module) or plain  # which names the tensor that is missing
+            for module in self.shapes
+            if module != HEAD or not self.tied
+        }
+        self.outlines = self._check()  # by module; a tied head has none
         if self.settings.act_order and not any(name.endswith(".g_idx") for name in self.tensors):
             log.warning("%s: the config says desc_act, but there is no g_idx; taking the groups as consecutive", folder)
 
@@ -53,12 +42,16 @@ class Checkpoint:
         plain_bf16 = self.layout == "plain" and self.tensors[f"{EMBEDDING}.weight"].dtype == "bfloat16"
         return torch.bfloat16 if plain_bf16 else torch.float16
 
+    @property
+    def bits(self) -> float:
+        """The mean width of the projections' weights."""
+        sizes = [(one.bits, one.inputs * one.outputs) for module, one in self.outlines.items() if module != HEAD]
+        return sum(bits * size for bits, size in sizes) / sum(size for _, size in sizes)
+
     def matrix(self, module: str, device: torch.device) -> Matrix:
-        if f"{module}.qweight" in self.tensors:
-            return gptq.read(self.tensors, module, *self.shapes[module], self.settings, device)
-        if f"{module}.q_weight" in self.tensors:
-            return exl2.read(self.tensors, module, *self.shapes[module], device)
-        return self.weight(EMBEDDING if module == HEAD and self.tied else module).to(device)
+        if module == HEAD and self.tied:
+            return self.weight(EMBEDDING).to(device)
+        return self._quantizers[module].read(self.tensors, module, *self.shapes[module], self.settings, device)
 
     def weight(self, module: str) -> Tensor:
         return self.tensors.read(f"{module}.weight")
@@ -70,15 +63,11 @@ class Checkpoint:
 
     def check_indices(self) -> None:
         """Check the group tables and permutations, which are small, without reading any weights."""
-        for module, (inputs, _) in self.shapes.items():
-            if f"{module}.qweight" in self.tensors:
-                gptq.group_of_each_input(self.tensors, module, inputs, self.settings)
-            elif f"{module}.q_weight" in self.tensors:
-                exl2.read_groups(self.tensors, module, inputs)
-                exl2.read_order(self.tensors, module)
+        for module, quantizer in self._quantizers.items():
+            self.outlines[module] = quantizer.check_indices(self.tensors, module, *self.shapes[module], self.settings)
 
-    def _check(self) -> float:
-        """Every tensor is there with the right shape, and none is left over. Returns the projections' mean width."""
+    def _check(self) -> dict[str, Outline]:
+        """Every tensor is there with the right shape, and none is left over."""
         tensors, config = self.tensors, self.config
         tensors.expect(f"{EMBEDDING}.weight", FLOATS, config.vocabulary, config.hidden)
         known = {f"{EMBEDDING}.weight"}
@@ -86,27 +75,15 @@ class Checkpoint:
             tensors.expect(f"{module}.weight", FLOATS, width)
             known.add(f"{module}.weight")
 
-        total_bits, total_weights = 0.0, 0
-        for module, (inputs, outputs) in self.shapes.items():
-            if module == HEAD and self.tied:
-                continue
-            bits, suffixes = self._check_matrix(module, inputs, outputs)
+        outlines = {}
+        for module, quantizer in self._quantizers.items():
+            outlines[module] = quantizer.check(tensors, module, *self.shapes[module])
             if f"{module}.bias" in tensors:
-                tensors.expect(f"{module}.bias", FLOATS, outputs)
-            known |= {f"{module}.{suffix}" for suffix in (*suffixes, "bias")}
-            if module != HEAD:
-                total_bits += bits * inputs * outputs
-                total_weights += inputs * outputs
+                tensors.expect(f"{module}.bias", FLOATS, outlines[module].outputs)
+            known |= {f"{module}.{suffix}" for suffix in (*quantizer.SUFFIXES, "bias")}
 
         for name in tensors:
             if name not in known and not name.endswith(_LEFTOVERS):
-                raise tensors.fault(name, f"has no place in the {config.architecture} model that config.json describes")
-        return total_bits / total_weights
-
-    def _check_matrix(self, module: str, inputs: int, outputs: int) -> tuple[float, Sequence[str]]:
-        if f"{module}.qweight" in self.tensors:
-            return gptq.check(self.tensors, module, inputs, outputs), gptq.SUFFIXES
-        if f"{module}.q_weight" in self.tensors:
-            return exl2.check(self.tensors, module, inputs, outputs), exl2.SUFFIXES
-        self.tensors.expect(f"{module}.weight", FLOATS, outputs, inputs)
-        return int(self.tensors[f"{module}.weight"].dtype[-2:]), ["weight"]
+                kind = config.architecture.name
+                raise tensors.fault(name, f"has no place in the {kind} model that config.json describes")
+        return outlines

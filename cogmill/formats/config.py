@@ -7,9 +7,10 @@ from typing import Annotated, Any, Literal
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field
 
 from cogmill.errors import ModelError, brief
+from cogmill.formats.architectures import ARCHITECTURES, Architecture, architecture_of
 from cogmill.formats.files import read_json, validated
 
-ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3")
+EMBEDDING, FINAL_NORM, HEAD = "model.embed_tokens", "model.norm", "lm_head"
 
 Size = Annotated[int, Field(gt=0, le=2**24, strict=True)]
 Factor = Annotated[float, Field(ge=1e-3, le=1e6, strict=True)]
@@ -54,7 +55,7 @@ class _ConfigFile(BaseModel):
     num_attention_heads: Size
     num_key_value_heads: Size | None = None
     head_dim: Size | None = None
-    hidden_act: Literal["silu", "swish"] = "silu"
+    hidden_act: str | None = None
     rms_norm_eps: float = Field(default=1e-6, gt=0, le=1, strict=True)
     tie_word_embeddings: bool = False
     sliding_window: Size | None = None
@@ -65,7 +66,7 @@ class _ConfigFile(BaseModel):
 
 @dataclass(frozen=True)
 class ModelConfig:
-    architecture: str
+    architecture: Architecture
     vocabulary: int
     hidden: int
     inner: int  # the MLP's width
@@ -81,63 +82,51 @@ class ModelConfig:
     def layers(self) -> int:
         return len(self.windows)
 
-    @property
-    def head_norms(self) -> bool:
-        return self.architecture == "qwen3"
-
     def projections(self, layer: int) -> dict[str, tuple[int, int]]:
         """A layer's matrices, as module name: (inputs, outputs)."""
-        queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
+        modules, queries, keys = self.architecture.modules, self.heads * self.head_dim, self.kv_heads * self.head_dim
         shapes = {
-            "self_attn.q_proj": (self.hidden, queries),
-            "self_attn.k_proj": (self.hidden, keys),
-            "self_attn.v_proj": (self.hidden, keys),
-            "self_attn.o_proj": (queries, self.hidden),
-            "mlp.gate_proj": (self.hidden, self.inner),
-            "mlp.up_proj": (self.hidden, self.inner),
-            "mlp.down_proj": (self.inner, self.hidden),
+            **{name: (self.hidden, width) for name, width in zip(modules.qkv, (queries, keys, keys), strict=True)},
+            modules.out: (queries, self.hidden),
+            **dict.fromkeys(modules.gate_up, (self.hidden, self.inner)),
+            modules.down: (self.inner, self.hidden),
         }
-        return {f"model.layers.{layer}.{name}": shape for name, shape in shapes.items()}
+        return {in_layer(layer, name): shape for name, shape in shapes.items()}
 
     def matrices(self) -> dict[str, tuple[int, int]]:
         """Every projection and the head."""
         shapes = {name: shape for layer in range(self.layers) for name, shape in self.projections(layer).items()}
-        return shapes | {"lm_head": (self.hidden, self.vocabulary)}
+        return shapes | {HEAD: (self.hidden, self.vocabulary)}
 
     def norms(self) -> dict[str, int]:
         """Every RMSNorm, as module name: width."""
-        widths = {"input_layernorm": self.hidden, "post_attention_layernorm": self.hidden}
-        if self.head_norms:
-            widths |= {"self_attn.q_norm": self.head_dim, "self_attn.k_norm": self.head_dim}
-        layered = {f"model.layers.{n}.{name}": width for n in range(self.layers) for name, width in widths.items()}
-        return layered | {"model.norm": self.hidden}
+        modules = self.architecture.modules
+        widths = dict.fromkeys((modules.attention_norm, modules.mlp_norm), self.hidden)
+        widths |= dict.fromkeys(modules.qk_norms, self.head_dim)
+        layered = {in_layer(n, name): width for n in range(self.layers) for name, width in widths.items()}
+        return layered | {FINAL_NORM: self.hidden}
 
 
-def architecture_of(content: dict[str, Any]) -> str:
-    """The short name of an architecture that we know, or else the name that the file gives.
-
-    The class name is trusted over `model_type`, which custom models often leave as "llama".
-    """
-    classes = content.get("architectures")
-    name = str(classes[0] if isinstance(classes, list) and classes else content.get("model_type", "unnamed"))
-    short = name.lower().removesuffix("forcausallm")
-    return short if short in ARCHITECTURES else name
+def in_layer(layer: int, module: str) -> str:
+    return f"model.layers.{layer}.{module}"
 
 
 def read_config(folder: Path) -> ModelConfig:
     path = folder / "config.json"
     content = read_json(path)
-    architecture = architecture_of(content)
-    if architecture not in ARCHITECTURES:
+    if (architecture := ARCHITECTURES.get(name := architecture_of(content))) is None:
         raise ModelError(
-            f"{path}: the architecture {brief(architecture)} is not supported by the native runtime, which knows "
+            f"{path}: the architecture {brief(name)} is not supported by the native runtime, which knows "
             f"{', '.join(ARCHITECTURES)}. On CUDA, runtime='exllamav2' knows more."
         )
-    if architecture == "mistral":
-        content.setdefault("sliding_window", 4096)  # transformers' default; an explicit null turns it off
+    # A null counts as absent, except that it turns the window off.
+    given = {key: value for key, value in content.items() if value is not None or key == "sliding_window"}
+    content = {**architecture.defaults, **given}
     file = validated(_ConfigFile, content, path)
     heads, kv_heads = file.num_attention_heads, file.num_key_value_heads or file.num_attention_heads
-    head_dim = file.head_dim or (128 if architecture == "qwen3" else file.hidden_size // heads)
+    head_dim = file.head_dim or file.hidden_size // heads
+    if file.hidden_act not in (None, *architecture.activations):
+        raise ModelError(f"{path}: hidden_act={brief(file.hidden_act)}: should be {architecture.activations[0]!r}")
     if heads % kv_heads:
         raise ModelError(f"{path}: {heads} attention heads cannot be shared evenly by {kv_heads} key-value heads")
     if head_dim % 2 or not 4 <= head_dim <= 256:
@@ -184,14 +173,13 @@ def read_rope(content: dict[str, Any], head_dim: int, path: Path) -> RopeConfig:
     return rope
 
 
-def _windows(architecture: str, file: _ConfigFile, path: Path) -> tuple[int | None, ...]:
+def _windows(architecture: Architecture, file: _ConfigFile, path: Path) -> tuple[int | None, ...]:
     layers = file.num_hidden_layers
-    if architecture == "mistral" and file.layer_types is None:
-        return (file.sliding_window,) * layers
-    if architecture == "llama" or not (file.use_sliding_window or architecture == "mistral"):
+    if architecture.window == "never" or (architecture.window == "optional" and not file.use_sliding_window):
         return (None,) * layers
     if file.layer_types is None:
-        return tuple(file.sliding_window if n >= file.max_window_layers else None for n in range(layers))
+        first = file.max_window_layers if architecture.window == "optional" else 0
+        return tuple(file.sliding_window if n >= first else None for n in range(layers))
     if len(file.layer_types) != layers:
         raise ModelError(f"{path}: layer_types has {len(file.layer_types)} entries for {layers} layers")
     return tuple(file.sliding_window if kind == "sliding_attention" else None for kind in file.layer_types)

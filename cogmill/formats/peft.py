@@ -1,5 +1,6 @@
 """LoRA adapters as PEFT saves them, checked against the base model's shape from the headers alone."""
 
+import hashlib
 import math
 import re
 from dataclasses import dataclass
@@ -11,8 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from torch import Tensor
 
 from cogmill.errors import ModelError, brief
-from cogmill.formats.checkpoint import EMBEDDING, HEAD
-from cogmill.formats.config import Size
+from cogmill.formats.config import EMBEDDING, HEAD, Size
 from cogmill.formats.files import read_json, validated
 from cogmill.formats.tensors import FLOATS, Tensors
 
@@ -87,6 +87,14 @@ class Adapter:
                 raise self.tensors.fault(
                     next(iter(keys.values())), "belongs to no module that adapters can change here"
                 )
+
+    def digest(self) -> bytes:
+        """Of the weights and the config. It follows a copy of the adapter, whatever its name or place."""
+        digest = hashlib.sha256()
+        for path in (*self.tensors.files, self._config_path):
+            with path.open("rb") as file:
+                digest.update(hashlib.file_digest(file, "sha256").digest())
+        return digest.digest()
 
     def has(self, module: str, role: str) -> bool:
         return role in self.keys.get(module, {})

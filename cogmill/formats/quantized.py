@@ -44,6 +44,18 @@ class Quantized:
         return stored[torch.argsort(self.order).to(stored.device)].T.contiguous()
 
 
+@dataclass(frozen=True)
+class Outline:
+    """What is known of a matrix before its weights are read."""
+
+    inputs: int
+    outputs: int
+    bits: float  # the mean width
+    widest: int
+    groups: int = 0  # none in a plain matrix
+    stepped: bool = False  # whether it has `multiples` and `steps`
+
+
 Matrix: TypeAlias = Quantized | Tensor  # a plain matrix is [N, K]
 
 

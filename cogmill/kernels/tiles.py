@@ -21,7 +21,7 @@ from itertools import accumulate, groupby
 import torch
 from torch import Tensor
 
-from cogmill.formats.exl2 import WIDTHS
+from cogmill.formats.quantizers.exl2 import WIDTHS
 from cogmill.kernels.layout import Aligned
 
 TILE = 128

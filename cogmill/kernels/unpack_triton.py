@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from cogmill.formats.exl2 import WIDTHS
+from cogmill.formats.quantizers.exl2 import WIDTHS
 from cogmill.kernels.card import card_of
 from cogmill.kernels.common_triton import wait
 from cogmill.kernels.tiles import PLANES, TILE, Tiles

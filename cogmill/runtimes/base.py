@@ -9,18 +9,19 @@ from cogmill.text.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)
-class Variant:
+class ServedModel:
     """The base model, or the model with one adapter."""
 
     index: int  # 0 is the base
     tokenizer: Tokenizer
     vocabulary: int  # the width of its logits
+    digest: bytes = b""  # of the adapter's content, by which its pages are found in the prefix cache
     scalable: bool = True  # whether `lora_scale` can apply
 
 
 class Runtime(Runner, Protocol):
     description: str
-    variants: Mapping[str | None, Variant]  # by adapter name
+    served: Mapping[str | None, ServedModel]  # by adapter name
 
     def prefix_kind(self, prompt_length: int) -> int | None:
         """Prompts may share pages of the cache only if this is equal. None if the runtime has no such pages."""

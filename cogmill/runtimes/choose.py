@@ -9,9 +9,9 @@ from pathlib import Path
 import torch
 
 from cogmill.errors import InputError, ModelError
-from cogmill.formats.config import ARCHITECTURES, architecture_of
+from cogmill.formats.architectures import ARCHITECTURES, architecture_of
 from cogmill.formats.files import read_json
-from cogmill.formats.locate import ModelFiles
+from cogmill.formats.sources.locate import ModelFiles
 from cogmill.options import LoadOptions
 from cogmill.runtimes.base import Runtime
 

@@ -14,11 +14,11 @@ import torch
 from torch import Tensor
 
 from cogmill import hardware
-from cogmill.engine.rope import warn_if_unscaled
 from cogmill.errors import EngineError, InputError, ModelError
 from cogmill.formats import ggml
 from cogmill.formats.files import read_json
-from cogmill.formats.locate import ModelFiles
+from cogmill.formats.sources.locate import ModelFiles
+from cogmill.model.rope import warn_if_unscaled
 from cogmill.options import LoadOptions
 from cogmill.runtimes.serial import SerialRuntime, borrowed_logits
 from cogmill.text.folder import has_tokenizer, load_tokenizer
@@ -71,7 +71,7 @@ class CTransformersRuntime(SerialRuntime):
 
     def close(self) -> None:
         self._model = None
-        if isinstance(tokenizer := self.variants[None].tokenizer, GgmlTokenizer):
+        if isinstance(tokenizer := self.served[None].tokenizer, GgmlTokenizer):
             tokenizer.model = None
 
 

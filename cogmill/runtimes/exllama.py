@@ -11,11 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cogmill.engine.rope import natural_length, warn_if_unscaled
 from cogmill.errors import ModelError
-from cogmill.formats.checkpoint import EMBEDDING, HEAD, Checkpoint
-from cogmill.formats.config import ModelConfig
-from cogmill.formats.locate import ModelFiles
+from cogmill.formats.architectures import Modules
+from cogmill.formats.checkpoint import Checkpoint
+from cogmill.formats.config import EMBEDDING, HEAD, ModelConfig
+from cogmill.formats.sources.locate import ModelFiles
+from cogmill.model.rope import natural_length, warn_if_unscaled
 from cogmill.options import LoadOptions
 from cogmill.runtimes.exllama_common import ADVICE, CHUNK, LibraryAdapter, check_gptq, has_flash_attn, rope_tables
 from cogmill.runtimes.serial import SerialRuntime
@@ -84,7 +85,7 @@ def check_checkpoint(checkpoint: Checkpoint, folder: Path) -> None:
     shape, tensors = checkpoint.config, checkpoint.tensors
     projections = [module for module in checkpoint.shapes if module != HEAD]
     obstacles = {
-        f"the {shape.architecture} architecture": shape.head_norms or any(shape.windows),
+        f"the {shape.architecture.name} architecture": shape.architecture.modules != Modules() or any(shape.windows),
         "weights other than GPTQ": not all(f"{module}.qweight" in tensors for module in projections),
         "the gptq_v2 format": checkpoint.settings.format == "gptq_v2",
         "a model in several shards": len(tensors.files) > 1,

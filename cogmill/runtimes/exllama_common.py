@@ -11,14 +11,13 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from cogmill.engine.rope import Rope
 from cogmill.errors import ModelError
-from cogmill.formats.checkpoint import HEAD
-from cogmill.formats.config import RopeConfig
-from cogmill.formats.gptq import GptqSettings
+from cogmill.formats.config import HEAD, RopeConfig
 from cogmill.formats.peft import Adapter
 from cogmill.formats.quantized import unpack
+from cogmill.formats.quantizers.settings import QuantizationConfig
 from cogmill.formats.tensors import Tensors
+from cogmill.model.rope import Rope
 from cogmill.options import LoadOptions
 
 CHUNK = 1024
@@ -29,7 +28,7 @@ def has_flash_attn() -> bool:
     return importlib.util.find_spec("flash_attn") is not None and torch.cuda.get_device_capability() >= (8, 0)
 
 
-def check_gptq(tensors: Tensors, settings: GptqSettings, runtime: str) -> None:
+def check_gptq(tensors: Tensors, settings: QuantizationConfig, runtime: str) -> None:
     for name in (name for name in tensors if name.endswith(".qzeros")):
         outputs = tensors[name.removesuffix("qzeros") + "scales"].shape[-1]
         if tensors[name.removesuffix("qzeros") + "qweight"].shape[-1] != outputs:
@@ -53,8 +52,8 @@ def rope_tables(
     if config.kind == "dynamic":
         raise ModelError(f"{where}: the exllamas cannot apply dynamic RoPE; {ADVICE}")
     rope = Rope(config, size, context, options.rope_scale, options.rope_alpha, torch.device("cpu"))
-    turns = rope.turns(torch.arange(context), torch.full((context,), rope.variant(context)))
-    cos, sin = turns.repeat(1, 1, 2).half().transpose(0, 1)[:, None, None]
+    cos_sin = rope.cos_sin(torch.arange(context), torch.full((context,), rope.frequency_set(context)))
+    cos, sin = cos_sin.repeat(1, 1, 2).half().transpose(0, 1)[:, None, None]
     return sin.contiguous(), cos.contiguous()
 
 

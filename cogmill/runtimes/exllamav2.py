@@ -13,13 +13,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cogmill.engine.rope import natural_length, warn_if_unscaled
 from cogmill.errors import CogmillError, InputError, ModelError
-from cogmill.formats import exl2, gptq
-from cogmill.formats.checkpoint import HEAD, layout_of
-from cogmill.formats.config import read_rope
-from cogmill.formats.locate import ModelFiles
+from cogmill.formats.config import HEAD, read_rope
+from cogmill.formats.quantizers import exl2, layout_of
+from cogmill.formats.quantizers.settings import read_settings
+from cogmill.formats.sources.locate import ModelFiles
 from cogmill.formats.tensors import Tensors
+from cogmill.model.rope import natural_length, warn_if_unscaled
 from cogmill.options import LoadOptions
 from cogmill.progress import progress
 from cogmill.runtimes import cuda_build
@@ -39,7 +39,7 @@ class ExLlamaV2Runtime(SerialRuntime):
     ) -> None:
         tensors, settings, tokenizer = (
             Tensors(files.weights),
-            gptq.read_settings(files.folder),
+            read_settings(files.folder),
             load_tokenizer(files.folder),
         )
         layout = layout_of(tensors)

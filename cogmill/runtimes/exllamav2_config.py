@@ -4,9 +4,9 @@ from pathlib import Path
 from typing import Any
 
 from cogmill.errors import ModelError, brief
-from cogmill.formats.config import architecture_of
+from cogmill.formats.architectures import architecture_of
 from cogmill.formats.files import read_json
-from cogmill.formats.gptq import GptqSettings
+from cogmill.formats.quantizers.settings import QuantizationConfig
 
 # exllamav2 loads any other name as Llama, after printing a line.
 _CAUSAL = (
@@ -23,7 +23,7 @@ ARCHITECTURES = {f"{name}ForCausalLM" for name in _CAUSAL.split()} | {
 }
 
 
-def rewritten(folder: Path, settings: GptqSettings) -> tuple[dict[str, Any], dict[str, Any]]:
+def rewritten(folder: Path, settings: QuantizationConfig) -> tuple[dict[str, Any], dict[str, Any]]:
     """The config for the library, and the language model's settings with their RoPE scaling intact.
 
     The library is told of linear scaling only. For the other kinds it is given tables.

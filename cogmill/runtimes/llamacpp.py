@@ -15,10 +15,10 @@ import torch
 from torch import Tensor
 
 from cogmill import hardware
-from cogmill.engine.rope import ntk_base, warn_if_unscaled
 from cogmill.errors import InputError, ModelError
 from cogmill.formats import gguf
-from cogmill.formats.locate import ModelFiles
+from cogmill.formats.sources.locate import ModelFiles
+from cogmill.model.rope import ntk_base, warn_if_unscaled
 from cogmill.options import LoadOptions
 from cogmill.runtimes import cuda_build
 from cogmill.runtimes.serial import SerialRuntime, borrowed_logits

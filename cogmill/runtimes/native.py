@@ -7,27 +7,27 @@ from pathlib import Path
 import torch
 
 from cogmill import hardware
-from cogmill.engine import memory
 from cogmill.engine.job import Job
-from cogmill.engine.model import Model
 from cogmill.engine.readout import Readout
-from cogmill.engine.rope import Rope, natural_length, warn_if_unscaled
-from cogmill.engine.runner import ModelRunner
 from cogmill.engine.scheduler import Step
 from cogmill.errors import ModelError
 from cogmill.formats.checkpoint import Checkpoint
-from cogmill.formats.locate import ModelFiles
 from cogmill.formats.peft import Adapter
+from cogmill.formats.sources.locate import ModelFiles
 from cogmill.kernels.backend import backend_for
+from cogmill.model import memory
+from cogmill.model.model import Model
+from cogmill.model.rope import Rope, natural_length, warn_if_unscaled
+from cogmill.model.runner import ModelRunner
 from cogmill.options import LoadOptions
 from cogmill.progress import progress
-from cogmill.runtimes.base import Variant
+from cogmill.runtimes.base import ServedModel
 from cogmill.text.folder import has_tokenizer, load_tokenizer
 from cogmill.text.tokenizer import Tokenizer
 
 
 class NativeRuntime:
-    variants: Mapping[str | None, Variant]
+    served: Mapping[str | None, ServedModel]
 
     def __init__(
         self, files: ModelFiles, loras: Mapping[str, Path], options: LoadOptions, device: torch.device
@@ -59,13 +59,13 @@ class NativeRuntime:
 
         self.runs_ahead = device.type == "cuda"
         self.description = f"{checkpoint.layout}, {checkpoint.bits:.3g} bits, on {device} with {backend.description}"
-        self.variants = {None: Variant(0, tokenizer, config.vocabulary)} | {
-            name: Variant(n, own, adapter.vocabulary, scalable=n not in model.unscalable)
+        self.served = {None: ServedModel(0, tokenizer, config.vocabulary)} | {
+            name: ServedModel(n, own, adapter.vocabulary, adapter.digest(), scalable=n not in model.unscalable)
             for n, (name, adapter, own) in enumerate(zip(loras, adapters, tokenizers, strict=True), 1)
         }
 
     def prefix_kind(self, prompt_length: int) -> int | None:
-        return self._rope.variant(prompt_length)
+        return self._rope.frequency_set(prompt_length)
 
     def bind_thread(self) -> None:
         torch.set_num_threads(self._threads)

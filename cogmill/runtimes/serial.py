@@ -14,7 +14,7 @@ from cogmill.engine.pages import pages_for
 from cogmill.engine.readout import Readout
 from cogmill.engine.scheduler import Capacity, Step
 from cogmill.kernels.backend import cpu_backend
-from cogmill.runtimes.base import Variant
+from cogmill.runtimes.base import ServedModel
 from cogmill.sampling import Sampler
 from cogmill.text.tokenizer import Tokenizer
 
@@ -28,13 +28,13 @@ class SerialRuntime(ABC):
 
     runs_ahead = False
     description: str
-    variants: Mapping[str | None, Variant]
+    served: Mapping[str | None, ServedModel]
 
     def __init__(
         self, tokenizer: Tokenizer, vocabulary: int, context: int, chunk: int, adapters: Iterable[str]
     ) -> None:
         self.capacity = Capacity(context, 1, pages_for(context), chunk, chunk)
-        self.variants = {name: Variant(n, tokenizer, vocabulary) for n, name in enumerate([None, *adapters])}
+        self.served = {name: ServedModel(n, tokenizer, vocabulary) for n, name in enumerate([None, *adapters])}
         self._sampler = Sampler(cpu_backend(), 1, vocabulary)
         self._slots, self._position = torch.zeros(2, 1, dtype=torch.int32)
         self._adapter = (0, 1.0)

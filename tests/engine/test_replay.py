@@ -86,3 +86,14 @@ def test_the_prefix_cache_tells_adapters_and_scales_apart():
             llm.generate(prompt, max_new_tokens=1, **params)
             reused.append(llm.stats.reused_tokens)
     assert reused == [0, 0, 0, 192]
+
+
+def test_the_prefix_cache_knows_an_adapter_by_its_content(tmp_path):
+    copy, weaker = (pocket.copy("lora-pirate", tmp_path / name) for name in "ab")
+    pocket.edit_json(weaker / "adapter_config.json", lora_alpha=1)
+    prompt, reused = [1, *range(300, 500)], []
+    with pocket.load("fp16", loras={"first": pocket.LORAS["lora-pirate"], "weaker": weaker, "copy": copy}) as llm:
+        for lora in llm.loras:
+            llm.generate(prompt, max_new_tokens=1, lora=lora)
+            reused.append(llm.stats.reused_tokens)
+    assert reused == [0, 0, 192]

@@ -11,7 +11,8 @@ from safetensors.torch import save_file
 from support import pocket
 
 from bench.synthetic import gptq_matrix
-from cogmill.formats import gptq
+from cogmill.formats.quantizers import gptq
+from cogmill.formats.quantizers.settings import QuantizationConfig
 from cogmill.formats.tensors import Tensors
 from cogmill.kernels import (
     attention,
@@ -72,7 +73,7 @@ def check(kernels):
 @pytest.mark.parametrize(("bits", "group"), [(4, 128), (4, 48), (3, 32), (2, 64), (8, 128)])
 def test_quantized_products_are_exact_and_treat_rows_alike(check, tmp_path, bits, group):
     save_file({f"m.{k}": v for k, v in gptq_matrix(576, 192, bits, group, torch.randperm(576)).items()}, tmp_path / "m")
-    source = gptq.read(Tensors([tmp_path / "m"]), "m", 576, 192, gptq.GptqSettings("gptq"), torch.device("cpu"))
+    source = gptq.read(Tensors([tmp_path / "m"]), "m", 576, 192, QuantizationConfig("gptq"), torch.device("cpu"))
     held_as = torch.int32 if bits <= 4 else torch.float16
     check(source, source.dequantize(), held_as, 3e-4)  # the reference rounds weights to float16
 

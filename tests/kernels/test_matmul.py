@@ -8,12 +8,13 @@ from support import ptx
 from support.pocket import error
 
 from bench.synthetic import exl2_matrix, gptq_matrix
-from cogmill.engine import graphs
-from cogmill.formats import exl2, gptq
+from cogmill.formats.quantizers import exl2, gptq
+from cogmill.formats.quantizers.settings import QuantizationConfig
 from cogmill.formats.tensors import Tensors
 from cogmill.kernels import card, matmul, matmul_triton, tiles, unpack_triton
 from cogmill.kernels.common import total
 from cogmill.kernels.layout import align, can_join, ordered
+from cogmill.model import graphs
 
 ALL_WIDTHS = [(8, 32, 0.03), (6, 64, 0.2), (5, 32, 0.13), (4, 128, 0.2), (3, 32, 0.2), (2, 128, 0.2)]
 MATRICES = {  # inputs, and GPTQ's (bits, group size, act-order) or an EXL2 mix
@@ -41,8 +42,8 @@ def quantized(folder, device, inputs, kind, order=None, outputs=256):
     path = folder / f"{len(list(folder.iterdir()))}.safetensors"
     save_file({f"m.{suffix}": tensor for suffix, tensor in parts.items()}, path)
     if is_gptq:
-        return gptq.read(Tensors([path]), "m", inputs, outputs, gptq.GptqSettings("gptq", kind[1]), device)
-    return exl2.read(Tensors([path]), "m", inputs, outputs, device)
+        return gptq.read(Tensors([path]), "m", inputs, outputs, QuantizationConfig("gptq", kind[1]), device)
+    return exl2.read(Tensors([path]), "m", inputs, outputs, QuantizationConfig(), device)
 
 
 @pytest.fixture(params=MATRICES)

@@ -9,8 +9,8 @@ from support.pocket import ANSWERS, GREEDY, HELLO
 
 from bench.synthetic import Shape, write_adapter, write_model
 from cogmill import LLM
-from cogmill.engine import graphs
 from cogmill.kernels import backend
+from cogmill.model import graphs
 from cogmill.runtimes import native
 
 
@@ -66,7 +66,7 @@ def graphed(gpu, monkeypatch):
     if gpu.type == "cpu":
         recorded_graphs.install(monkeypatch)
         monkeypatch.setattr(graphs, "PROMPT_SIZES", (4, 16))  # the interpreter is slow
-        monkeypatch.setattr("cogmill.engine.runner._LONG_PROMPT", 17)
+        monkeypatch.setattr("cogmill.model.runner._LONG_PROMPT", 17)
     replay = torch.cuda.CUDAGraph.replay
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(graph) or replay(graph))
     return replays

@@ -12,11 +12,11 @@ from transformers import LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from cogmill import ModelError
-from cogmill.formats import gptq
 from cogmill.formats.checkpoint import Checkpoint
 from cogmill.formats.config import read_rope
-from cogmill.formats.locate import locate_model
 from cogmill.formats.peft import Adapter
+from cogmill.formats.quantizers.settings import QuantizationConfig
+from cogmill.formats.sources.locate import locate_model
 from cogmill.options import LoadOptions
 from cogmill.runtimes import choose, exllama, exllama_common, exllamav2_config
 
@@ -40,12 +40,12 @@ def test_exllamav2_is_given_the_settings_that_it_would_miss(tmp_path):
         folder / "config.json",
         rope_parameters={"rope_type": "linear", "type": "linear", "factor": 2, "rope_theta": 5e5},
     )
-    config, _ = exllamav2_config.rewritten(folder, gptq.GptqSettings("gptq_v2"))
+    config, _ = exllamav2_config.rewritten(folder, QuantizationConfig("gptq_v2"))
     assert (config["rope_theta"], config["rope_scaling"]) == (5e5, {"type": "linear", "factor": 2})
     assert config["quantization_config"]["checkpoint_format"] == "gptq_v2"
     pocket.edit_json(folder / "config.json", architectures=["MambaForCausalLM"])
     with pytest.raises(ModelError, match="'MambaForCausalLM' is not supported"):
-        exllamav2_config.rewritten(folder, gptq.GptqSettings())
+        exllamav2_config.rewritten(folder, QuantizationConfig())
 
 
 def test_rope_tables_match_transformers():

@@ -18,15 +18,15 @@ from triton.runtime.jit import JITFunction
 
 from bench.synthetic import Shape, gptq_matrix, write_adapter, write_model
 from cogmill.engine.job import Job
-from cogmill.engine.model import Model
-from cogmill.engine.rope import Rope
-from cogmill.engine.runner import ModelRunner
 from cogmill.engine.scheduler import Capacity, Scheduler
 from cogmill.formats.checkpoint import Checkpoint
 from cogmill.formats.peft import Adapter
 from cogmill.formats.tensors import Tensors
 from cogmill.kernels import card
 from cogmill.kernels.backend import triton_backend
+from cogmill.model.model import Model
+from cogmill.model.rope import Rope
+from cogmill.model.runner import ModelRunner
 from cogmill.request import Params
 from cogmill.sampling import Sampling
 from support.pocket import edit_json, edit_tensors

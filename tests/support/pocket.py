@@ -8,7 +8,7 @@ from pathlib import Path
 from safetensors.torch import load_file, save_file
 
 from cogmill import LLM
-from cogmill.formats import gptq
+from cogmill.formats.quantizers.settings import read_settings
 from cogmill.formats.tensors import Tensors
 
 ROOT = Path(__file__).parents[2]
@@ -62,7 +62,7 @@ def gptq_layer(name, folder):
     """One of the gptq-layers fixtures, with its tensors under the module name `m`."""
     tensors = load_file(FIXTURES / "gptq-layers" / name / "layer.safetensors")
     save_file({f"m.{key}": tensor for key, tensor in tensors.items()}, folder / "layer.safetensors")
-    return Tensors([folder / "layer.safetensors"]), gptq.read_settings(FIXTURES / "gptq-layers" / name)
+    return Tensors([folder / "layer.safetensors"]), read_settings(FIXTURES / "gptq-layers" / name)
 
 
 def eventually(condition, seconds=60):

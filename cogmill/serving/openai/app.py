@@ -58,10 +58,10 @@ def create_app(llm: LLM, *, api_key: str | None = None, max_waiting: int = limit
             raise HTTPException(401, "the API key is missing or wrong")
 
     async def answer(request: Request, *, chat: bool) -> Response:
-        order = requests.parse(await _json_body(request), models, llm.context_length, chat=chat)
+        parsed = requests.parse(await _json_body(request), models, llm.context_length, chat=chat)
         if not llm.healthy:
             raise HTTPException(503, "the engine has failed, and this server must be restarted")
-        return Exchange(llm, order, metrics, admission.hold(order.choices))
+        return Exchange(llm, parsed, metrics, admission.hold(parsed.choices))
 
     def card(name: str) -> dict[str, Any]:
         facts = {"parent": None if name == llm.name else llm.name, "max_model_len": llm.context_length}

@@ -15,7 +15,7 @@ from cogmill.errors import CogmillError
 from cogmill.llm import LLM
 from cogmill.serving.openai.metrics import Metrics
 from cogmill.serving.openai.replies import Reply, describe
-from cogmill.serving.openai.requests import Order
+from cogmill.serving.openai.requests import CompletionRequest
 from cogmill.stream import Stream
 
 _PATIENCE = 5.0  # seconds between looks at the engine's health, when nothing arrives
@@ -30,11 +30,11 @@ class Exchange(Response):
     """The streams start and end inside `__call__`, so that no path leaves one running."""
 
     def __init__(
-        self, llm: LLM, order: Order, metrics: Metrics, admission: contextlib.AbstractContextManager[None]
+        self, llm: LLM, request: CompletionRequest, metrics: Metrics, admission: contextlib.AbstractContextManager[None]
     ) -> None:
         super().__init__()
-        self._llm, self._order, self._metrics, self._admission = llm, order, metrics, admission
-        self._arrived, self._reply = time.perf_counter(), Reply(order)
+        self._llm, self._request, self._metrics, self._admission = llm, request, metrics, admission
+        self._arrived, self._reply = time.perf_counter(), Reply(request)
         self._streams: list[Stream] = []
         self._news: dict[int, None] = {}  # the streams with something to read
         self._wake = asyncio.Event()
@@ -51,9 +51,9 @@ class Exchange(Response):
             if self._gone:
                 return None
             completions = [stream.result() for stream in self._streams]
-            if not self._order.stream:
+            if not self._request.stream:
                 return await json_response(200, self._reply.whole(completions))(scope, receive, send)
-            if self._order.usage_chunk:
+            if self._request.usage_chunk:
                 await self._send_event(send, json.dumps(self._reply.usage(completions)))
             await self._send_event(send, "[DONE]", last=True)
         except CogmillError as error:
@@ -73,11 +73,11 @@ class Exchange(Response):
                 with contextlib.suppress(RuntimeError):  # the loop has closed
                     on_loop(self._wake.set)
 
-        order = self._order
-        for prompt in order.prompts:
-            ids = self._llm.tokenize(prompt, order.params.lora)
-            for answer in range(order.n):
-                params = order.params.for_answer(answer)
+        request = self._request
+        for prompt in request.prompts:
+            ids = self._llm.tokenize(prompt, request.params.lora)
+            for answer in range(request.n):
+                params = request.params.for_answer(answer)
                 stream = self._llm.submit(prompt, params, partial(notify, len(self._streams)), ids)
                 self._streams.append(stream)
                 if self._gone:
@@ -103,12 +103,12 @@ class Exchange(Response):
                 self._metrics.generated_tokens.inc(stream.completion_tokens - before)
                 if stream.completion_tokens and not before:
                     self._metrics.first_token.observe(time.perf_counter() - self._arrived)
-                if chunk and self._order.stream:
+                if chunk and self._request.stream:
                     sent[index] += len(chunk.token_ids)
                     yield self._reply.chunk(index, chunk.text, chunk.logprobs, None)
                 if done:
                     unfinished.remove(index)
-                    if self._order.stream:
+                    if self._request.stream:
                         yield self._reply.chunk(
                             index, "", done.logprobs and done.logprobs[sent[index] :], done.finish_reason
                         )

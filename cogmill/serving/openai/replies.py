@@ -7,17 +7,19 @@ from typing import Any
 
 from cogmill.errors import BusyError, ContextLengthError, InputError
 from cogmill.result import Completion, FinishReason, TokenLogprob, openai_choice, openai_usage
-from cogmill.serving.openai.requests import Order, UnknownModelError
+from cogmill.serving.openai.requests import CompletionRequest, UnknownModelError
 
 
 class Reply:
     """The objects of one request, which share an id."""
 
-    def __init__(self, order: Order) -> None:
-        self._order = order
-        kind = "text_completion" if not order.chat else "chat.completion.chunk" if order.stream else "chat.completion"
-        identity = f"{'chatcmpl' if order.chat else 'cmpl'}-{uuid.uuid4().hex}"
-        self._envelope = {"id": identity, "object": kind, "created": int(time.time()), "model": order.model}
+    def __init__(self, request: CompletionRequest) -> None:
+        self._request = request
+        kind = (
+            "text_completion" if not request.chat else "chat.completion.chunk" if request.stream else "chat.completion"
+        )
+        identity = f"{'chatcmpl' if request.chat else 'cmpl'}-{uuid.uuid4().hex}"
+        self._envelope = {"id": identity, "object": kind, "created": int(time.time()), "model": request.model}
         self._opened: set[int] = set()
 
     def whole(self, completions: Sequence[Completion]) -> dict[str, Any]:
@@ -27,25 +29,25 @@ class Reply:
     def chunk(
         self, index: int, text: str, logprobs: Sequence[TokenLogprob] | None, finish: FinishReason | None
     ) -> dict[str, Any]:
-        usage = {"usage": None} if self._order.usage_chunk else {}
+        usage = {"usage": None} if self._request.usage_chunk else {}
         return {**self._envelope, "choices": [self._choice(index, text, logprobs, finish)], **usage}
 
     def usage(self, completions: Sequence[Completion]) -> dict[str, Any]:
-        prompts = sum(done.prompt_tokens for done in completions[:: self._order.n])
+        prompts = sum(done.prompt_tokens for done in completions[:: self._request.n])
         counts = openai_usage(prompts, sum(done.completion_tokens for done in completions))
         return {**self._envelope, "choices": [], "usage": counts}
 
     def _choice(
         self, index: int, text: str, logprobs: Sequence[TokenLogprob] | None, finish: FinishReason | None
     ) -> dict[str, Any]:
-        if not self._order.chat:
+        if not self._request.chat:
             return openai_choice(index, text, logprobs, finish)
         message = {"content": text} if index in self._opened else {"role": "assistant", "content": text}
         self._opened.add(index)
         entries = [_entry(token) | {"top_logprobs": [_entry(other) for other in token.top]} for token in logprobs or ()]
         return {
             "index": index,
-            "delta" if self._order.stream else "message": message,
+            "delta" if self._request.stream else "message": message,
             "logprobs": None if logprobs is None else {"content": entries, "refusal": None},
             "finish_reason": finish,
         }

@@ -42,7 +42,7 @@ class UnknownModelError(InputError):
 
 
 @dataclass(frozen=True)
-class Order:
+class CompletionRequest:
     chat: bool
     model: str
     prompts: list[Prompt]
@@ -56,7 +56,7 @@ class Order:
         return len(self.prompts) * self.n
 
 
-def parse(body: Any, models: list[str], context: int, *, chat: bool) -> Order:
+def parse(body: Any, models: list[str], context: int, *, chat: bool) -> CompletionRequest:
     """`models` is the base's name, then the adapters'."""
     if not isinstance(body, dict):
         raise InputError(f"the body should be a JSON object, not {brief(body)}")
@@ -79,7 +79,9 @@ def parse(body: Any, models: list[str], context: int, *, chat: bool) -> Order:
     if not isinstance(options, dict) or any(value for key, value in options.items() if key != "include_usage"):
         raise InputError(f"stream_options={brief(options)}: only include_usage is supported", "stream_options")
     params = _params(fields, None if model == models[0] else model, context if chat else 16, chat=chat)
-    return Order(chat, model, _prompts(fields, chat=chat), params, n, stream, _flag(options, "include_usage"))
+    return CompletionRequest(
+        chat, model, _prompts(fields, chat=chat), params, n, stream, _flag(options, "include_usage")
+    )
 
 
 def _params(fields: dict[str, Any], lora: str | None, most_tokens: int, *, chat: bool) -> Params:

@@ -7,29 +7,41 @@ q_scale_max  float16 [G]          scale = (c + 1)^2 * (q_scale_max / 256), with 
 q_invperm    int32   [K]          the stored row of each input
 """
 
+import math
+from dataclasses import replace
 from itertools import groupby
 
 import torch
 
-from cogmill.formats.quantized import Quantized, unpack
+from cogmill.formats.quantized import Outline, Quantized, unpack
+from cogmill.formats.quantizers.settings import QuantizationConfig
 from cogmill.formats.tensors import Tensors
 
 SUFFIXES = ("q_weight", "q_groups", "q_scale", "q_scale_max", "q_invperm", "q_perm")
 WIDTHS = (8, 6, 5, 4, 3, 2)
 
 
-def check(tensors: Tensors, module: str, inputs: int, outputs: int) -> float:
-    """The matrix's mean bit width, once its headers agree with each other and with the model's shape."""
+def check(tensors: Tensors, module: str, inputs: int, outputs: int) -> Outline:
+    """The headers give the mean width alone, so the widest is a guess until `check_indices` has read it."""
     padded = -(-outputs // 32) * 32
     rows, _ = tensors.expect(f"{module}.q_weight", ["int32"], None, padded)
     (groups,) = tensors.expect(f"{module}.q_scale_max", ["float16"], None)
     tensors.expect(f"{module}.q_scale", ["int32"], groups, padded // 8)
     tensors.expect(f"{module}.q_groups", ["int16"], 2 * groups)
     tensors.expect(f"{module}.q_invperm", ["int32", "int16"], inputs)
-    return rows * 32 / inputs
+    bits = rows * 32 / inputs
+    return Outline(inputs, outputs, bits, math.ceil(bits), groups, stepped=True)
 
 
-def read(tensors: Tensors, module: str, inputs: int, outputs: int, device: torch.device) -> Quantized:
+def check_indices(tensors: Tensors, module: str, inputs: int, outputs: int, settings: QuantizationConfig) -> Outline:
+    (widest, _), *_ = read_groups(tensors, module, inputs)
+    read_order(tensors, module)
+    return replace(check(tensors, module, inputs, outputs), widest=widest)
+
+
+def read(
+    tensors: Tensors, module: str, inputs: int, outputs: int, settings: QuantizationConfig, device: torch.device
+) -> Quantized:
     check(tensors, module, inputs, outputs)
     groups = read_groups(tensors, module, inputs)
     words, runs, start = tensors.read(f"{module}.q_weight").to(device), [], 0

@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from cogmill.options import LoadOptions, cache_home, options_from_environment, variable
-from cogmill.serving import cog_schema, predict
+from cogmill.serving import predict
+from cogmill.serving.cog import schema as cog_schema
 
 
 def run(flags: Mapping[str, Any], host: str, port: int) -> NoReturn:

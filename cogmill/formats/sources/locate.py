@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from cogmill.errors import InputError, ModelError
-from cogmill.formats import archive, gguf, hub
+from cogmill.formats import gguf
 from cogmill.formats.files import FileKind, kind_of
+from cogmill.formats.sources import archive, hub
+from cogmill.formats.sources.weight_files import only_set, weight_sets
 from cogmill.formats.tensors import Tensors
-from cogmill.formats.weight_files import only_set, weight_sets
 from cogmill.options import LoadOptions
 
 _OUR_FOLDERS = ("weights/", "loras/")  # a mistyped path in these is no Hub id

@@ -10,7 +10,7 @@ from support.pocket import ANSWERS, GREEDY, HELLO, POCKET
 
 from cogmill import LLM, ModelError
 from cogmill.commands import download, inspect
-from cogmill.formats import archive, hub
+from cogmill.formats.sources import archive, hub
 from cogmill.options import LoadOptions, options_from_environment
 
 

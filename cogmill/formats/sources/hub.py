@@ -15,7 +15,7 @@ from huggingface_hub.utils import build_hf_headers
 
 from cogmill.errors import ModelError
 from cogmill.formats.peft import WEIGHT_FILES
-from cogmill.formats.weight_files import only_set, weight_sets
+from cogmill.formats.sources.weight_files import only_set, weight_sets
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")

@@ -37,7 +37,7 @@ def ntk_base(theta: float, alpha: float, size: int) -> float:
 
 
 class Rope:
-    """Dynamic RoPE and longrope change with the length of the sequence, so there is a table of variants.
+    """Dynamic RoPE and longrope change with the length of the sequence, so there are several sets of frequencies.
 
     A prompt is rotated for its whole length and a drawn token for the length so far. Cached keys keep their rotation.
     """
@@ -58,21 +58,21 @@ class Rope:
         linear = scale or (config.factor if config.kind == "linear" else None) or 1
         self._frequencies = (frequencies / linear).to(device, torch.float32)
 
-    def variant(self, length: int) -> int:
+    def frequency_set(self, length: int) -> int:
         if self._config.kind == "dynamic":
             return max(0, length - self._config.max_position_embeddings)
         return int(self._config.kind == "longrope" and length > self._config.original_length)
 
-    def turns(self, positions: Tensor, variants: Tensor) -> Tensor:
+    def cos_sin(self, positions: Tensor, frequency_sets: Tensor) -> Tensor:
         """float32 [rows, 2, size / 2]: cosines, then sines."""
         table = self._frequencies
-        angles = positions[:, None] * (table if len(table) == 1 else table.index_select(0, variants))
-        turns = torch.stack([angles.cos(), angles.sin()], 1)
-        return turns if self._amplitude == 1 else turns * self._amplitude
+        angles = positions[:, None] * (table if len(table) == 1 else table.index_select(0, frequency_sets))
+        cos_sin = torch.stack([angles.cos(), angles.sin()], 1)
+        return cos_sin if self._amplitude == 1 else cos_sin * self._amplitude
 
 
 def _frequencies(config: RopeConfig, size: int, context: int, theta: float) -> tuple[Tensor, float]:
-    """[variants, size / 2], and the factor on the cosines and sines."""
+    """[frequency_sets, size / 2], and the factor on the cosines and sines."""
     pair = torch.arange(size // 2, dtype=torch.float64)[None]
     base, original = theta ** (-2 * pair / size), config.original_length
     factor = config.factor or config.max_position_embeddings / original
@@ -87,7 +87,8 @@ def _frequencies(config: RopeConfig, size: int, context: int, theta: float) -> t
         return base * (kept + (1 - kept) / factor), 1.0
     if config.kind == "yarn":
         low, high = (
-            size * math.log(original / (math.tau * turns), theta) / 2 for turns in (config.beta_fast, config.beta_slow)
+            size * math.log(original / (math.tau * rotations), theta) / 2
+            for rotations in (config.beta_fast, config.beta_slow)
         )
         if config.truncate:
             low, high = math.floor(low), math.ceil(high)

@@ -4,12 +4,12 @@ import logging
 
 import torch
 
-from cogmill.engine.graphs import PROMPT_SIZES
 from cogmill.engine.pages import pages_for
 from cogmill.engine.scheduler import Capacity
 from cogmill.errors import InputError, ModelError
 from cogmill.formats.config import ModelConfig
 from cogmill.kernels.common import PAGE
+from cogmill.model.graphs import PROMPT_SIZES
 from cogmill.options import LoadOptions
 
 log = logging.getLogger(__name__)

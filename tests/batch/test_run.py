@@ -45,7 +45,7 @@ def test_the_lazy_form_reads_just_enough_to_fill_the_batch(llm, submitted):
 
 @pytest.mark.parametrize("method", ["batch", "iter_batch"])
 def test_a_prompt_is_encoded_once_for_all_its_answers(llm, method, monkeypatch, tmp_path):
-    tokenizer, texts = llm._variant(None).tokenizer, []
+    tokenizer, texts = llm._served(None).tokenizer, []
     encode = tokenizer.encode
     monkeypatch.setattr(tokenizer, "encode", lambda text: texts.append(text) or encode(text))
     answers = list(getattr(llm, method)([HELLO, STORY], n=3, echo=True, max_new_tokens=0, cache=tmp_path / "c"))

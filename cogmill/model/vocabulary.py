@@ -7,14 +7,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from cogmill.engine.linear import Change, Linear, Projection, dora_factor
 from cogmill.errors import ModelError
-from cogmill.formats.checkpoint import EMBEDDING, HEAD, Checkpoint
+from cogmill.formats.checkpoint import Checkpoint
+from cogmill.formats.config import EMBEDDING, HEAD
 from cogmill.formats.peft import Adapter
 from cogmill.formats.quantized import Matrix, dense
 from cogmill.kernels.backend import Backend
 from cogmill.kernels.layout import ordered
 from cogmill.kernels.lora import LoraRows
+from cogmill.model.linear import Change, Linear, Projection, dora_factor
 
 
 class Embedding:

@@ -11,7 +11,10 @@ from support import pocket
 from support.pocket import ROOT
 
 from cogmill import InputError, Params
-from cogmill.serving import cog_bridge, cog_files, cog_inputs, cog_schema
+from cogmill.serving.cog import bridge as cog_bridge
+from cogmill.serving.cog import files as cog_files
+from cogmill.serving.cog import inputs as cog_inputs
+from cogmill.serving.cog import schema as cog_schema
 from cogmill.serving.predict import Predictor
 
 PROPERTIES = cog_schema.input_properties(Predictor.predict)

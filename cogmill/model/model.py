@@ -6,15 +6,16 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from cogmill.engine.linear import Change, Linear, Projection
-from cogmill.engine.vocabulary import Embedding, Head
-from cogmill.formats.checkpoint import EMBEDDING, Checkpoint
+from cogmill.formats.checkpoint import Checkpoint
+from cogmill.formats.config import EMBEDDING
 from cogmill.formats.peft import Adapter
 from cogmill.kernels.attention import Attention
 from cogmill.kernels.backend import Backend
 from cogmill.kernels.layout import Order
 from cogmill.kernels.lora import LoraRows
 from cogmill.kernels.rotate import Heads
+from cogmill.model.linear import Change, Linear, Projection
+from cogmill.model.vocabulary import Embedding, Head
 
 
 @dataclass(frozen=True)
@@ -93,7 +94,7 @@ class _Reader:
         qkv = self._linear([f"{prefix}.self_attn.{name}_proj" for name in "qkv"])
         down = self._linear([f"{prefix}.mlp.down_proj"])
         head_gains = None
-        if config.head_norms:
+        if config.architecture.modules.qk_norms:
             head_gains = torch.cat([self.gains(f"{prefix}.self_attn.{name}_norm") for name in "qk"])
         return Layer(
             attention_gains=self.gains(f"{prefix}.input_layernorm"),

@@ -9,17 +9,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cogmill.engine import graphs
 from cogmill.engine.job import Job
-from cogmill.engine.model import Batch, Model
 from cogmill.engine.pages import pages_for
 from cogmill.engine.readout import Readout
-from cogmill.engine.rope import Rope
 from cogmill.engine.scheduler import Capacity, Piece, Step
 from cogmill.kernels.attention import Attention, Span
 from cogmill.kernels.common import PAGE
 from cogmill.kernels.lora import LoraRows
 from cogmill.kernels.transfer import staged, to_device
+from cogmill.model import graphs
+from cogmill.model.model import Batch, Model
+from cogmill.model.rope import Rope
 from cogmill.sampling import Sampler
 
 # What the device is told about each row, as int32. TOKEN is -1 while only the device knows it; DRAW_SLOT is -1 for a
@@ -113,7 +113,7 @@ class ModelRunner:
 
     def _describe(self, piece: Piece[Job]) -> list[tuple[int, ...]]:
         job, start, stop, draws = piece
-        tokens, pages, slot, adapter, variant = job.tokens, job.pages, job.slot, job.adapter, self._rope.variant
+        tokens, pages, slot, adapter, variant = job.tokens, job.pages, job.slot, job.adapter, self._rope.frequency_set
         scale = int(np.float32(job.sampling.params.lora_scale).view(np.int32))
         return [
             (
@@ -160,7 +160,7 @@ class ModelRunner:
         return self._forward(fields, fields[TOKEN], attention, True, adapted)
 
     def _forward(self, fields: Tensor, tokens: Tensor, attention: Attention, prompt: bool, adapted: bool) -> Tensor:
-        turns = self._rope.turns(fields[POSITION], fields[VARIANT])
+        turns = self._rope.cos_sin(fields[POSITION], fields[VARIANT])
         batch = Batch(prompt, tokens, turns, fields[CACHE_SLOT], attention, _lora_rows(fields, adapted))
         return self._model.forward(batch, self._caches)
 

@@ -6,9 +6,9 @@ from safetensors.torch import load_file
 from support.pocket import FIXTURES, POCKET, gptq_layer
 
 from bench.synthetic import pack_rows
-from cogmill.formats import gptq
 from cogmill.formats.checkpoint import Checkpoint
 from cogmill.formats.quantized import unpack
+from cogmill.formats.quantizers import gptq
 
 
 @pytest.mark.parametrize("folder", sorted((FIXTURES / "gptq-layers").iterdir()), ids=lambda folder: folder.name)

@@ -1,0 +1,1 @@
+"""Cog: the predictor's inputs, their schema, streaming, and starting the server."""
