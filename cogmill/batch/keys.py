@@ -1,4 +1,8 @@
-"""What an answer depends on, as a cache key. A change to the recipe orphans every stored answer."""
+"""What an answer depends on, as a cache key.
+
+Format 1's recipe is frozen, since any change to it would orphan every stored answer. A later parameter or option
+enters a key only when it is set, so a request that does not use it keeps its key.
+"""
 
 import hashlib
 import json
@@ -10,8 +14,8 @@ from typing import Any, Protocol
 import torch
 
 from cogmill.batch.cache import AnswerCache
-from cogmill.formats.locate import ModelFiles
 from cogmill.formats.peft import WEIGHT_FILES
+from cogmill.formats.sources.locate import ModelFiles
 from cogmill.options import LoadOptions
 from cogmill.request import Params, Prompt
 
@@ -29,6 +33,13 @@ _SIDE_FILES = (
     "tokenizer.model",
     "tokenizer_config.json",
 )
+_FORMAT_1_PARAMS = {  # always in the key, defaults included
+    *("max_new_tokens", "min_new_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty"),
+    *("repetition_range", "presence_penalty", "frequency_penalty", "logit_bias", "seed", "stop", "lora_scale"),
+    *("logprobs", "echo", "token_healing"),
+}
+# The load options that can change an answer, besides those that show in the files, runtime, device and context.
+KEYED_OPTIONS = {"rope_scale", "rope_alpha", "gpu_layers", "model_type"}
 
 
 class Loaded(Protocol):
@@ -61,16 +72,17 @@ class Keys:
             else identity([path], path.parent)
             for name, path in llm.loras.items()
         }
-        options = llm.options.model_dump(
-            include={"rope_scale", "rope_alpha", "gpu_layers", "model_type"}, exclude_none=True
-        )
+        options = llm.options.model_dump(include=KEYED_OPTIONS, exclude_defaults=True)
         model = identity(llm.files.weights, llm.files.folder)
         self._model = digest_of([model, llm.runtime, llm.device.type, llm.context_length, options]).hex()
         self._unseeded: Counter[bytes] = Counter()
 
     def next(self, prompt: Prompt, params: Params) -> bytes:
         """Without a seed, a repeated prompt asks for another sample, so it gets a key of its own."""
-        key = digest_of([self._model, self._adapters.get(params.lora), prompt, params.model_dump(exclude={"lora"})])
+        fields = params.model_dump(include=_FORMAT_1_PARAMS) | params.model_dump(
+            exclude={"lora"}, exclude_defaults=True
+        )
+        key = digest_of([self._model, self._adapters.get(params.lora), prompt, fields])
         if params.seed is None and params.temperature > 0:
             self._unseeded[key] += 1
             key = digest_of([key.hex(), self._unseeded[key]])

@@ -1,0 +1,78 @@
+"""What users have from commit 332048c still holds: their caches, their seeds and their programs."""
+
+import inspect
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+from support import pocket
+
+from cogmill import LLM, CacheMissError, Params
+from cogmill.batch import keys
+from cogmill.options import LoadOptions
+
+RELEASED = pocket.FIXTURES / "released"
+REQUESTS = json.loads((RELEASED / "requests.json").read_text())
+TOKEN_IDS = json.loads((RELEASED / "token_ids.json").read_text())
+
+
+@pytest.fixture
+def stored(tmp_path):
+    return {"cache": shutil.copy(RELEASED / "python.sqlite", tmp_path), "cache_only": True}
+
+
+@pytest.mark.parametrize("model", pocket.MODELS)
+def test_seeds_give_the_same_tokens(model):
+    with pocket.load(model) as llm:
+        assert [llm.generate(**request, max_new_tokens=24).token_ids for request in REQUESTS] == TOKEN_IDS[model]
+
+
+def test_every_answer_that_python_stored_is_found(llm, stored):
+    for request, want in zip(map(dict, REQUESTS), TOKEN_IDS["gptq-4bit"], strict=True):
+        (done,) = llm.batch([request.pop("prompt")], **request, max_new_tokens=24, **stored)
+        assert done.token_ids == want
+    assert len({done.seed for done in llm.batch(["One,", "One,"], n=2, max_new_tokens=4, **stored)}) == 4
+    with pocket.load("fp16", loras={}, rope_scale=2, rope_alpha=1.5, max_seq_len=700) as scaled:
+        assert scaled.batch(["One,"], max_new_tokens=4, **stored)[0].completion_tokens == 4
+
+
+def test_every_answer_that_the_command_stored_is_found(tmp_path):
+    for name in pocket.LORAS:
+        pocket.copy(name, tmp_path / "loras")
+    shutil.copy(RELEASED / "command.sqlite", tmp_path / "out.jsonl.cache")
+    command = ["batch", RELEASED / "rows.jsonl", "-o", "out.jsonl", "-n", "2", "-i", "max_tokens=12", "--cache-only"]
+    options = ["--model", pocket.POCKET / "gptq-4bit", "--device", "cpu"]
+    subprocess.run([sys.executable, "-m", "cogmill", *command, *options], cwd=tmp_path, check=True)
+    assert (tmp_path / "out.jsonl").read_text() == (RELEASED / "answers.jsonl").read_text()
+
+
+def test_a_new_parameter_enters_a_key_only_when_it_is_set(llm, stored, monkeypatch):
+    class Later(Params):
+        novelty: int = 3
+
+    monkeypatch.setattr("cogmill.llm.Params", Later)
+    assert llm.batch(["One,"], max_new_tokens=4, **stored) == llm.batch(["One,"], max_new_tokens=4, novelty=3, **stored)
+    with pytest.raises(CacheMissError):
+        llm.batch(["One,"], max_new_tokens=4, novelty=4, **stored)
+
+
+def test_each_load_option_is_in_the_key_or_known_not_to_need_it():
+    seen_in_what_loads = {"model", "loras", "revision", "model_file", "runtime", "device", "max_seq_len"}
+    change_no_answer = {"max_batch", "cache_tokens", "cache_dir", "local_files_only", "threads", "gpu_split"}
+    assert LoadOptions.model_fields.keys() == keys.KEYED_OPTIONS | seen_in_what_loads | change_no_answer
+
+
+def test_names_that_users_files_hold():
+    from cogmill.serving.cog_bridge import chunks, prediction, start
+    from cogmill.serving.ray import build
+
+    for function, parameters in {
+        LLM.submit: "self prompt params notify ids",
+        start: "weights",
+        prediction: "llm inputs record_metric",
+        chunks: "llm inputs record_metric cancelled",
+        build: "arguments",
+    }.items():
+        assert list(inspect.signature(function).parameters)[: len(parameters.split())] == parameters.split()
