@@ -1,0 +1,141 @@
+"""What `cog build` makes of this project, in a folder and with no Docker.
+
+The folder stands for the image's root. It has the image's Python, which is externally managed and whose scripts are
+not on PATH, and a PATH with no other Python tool. The system's compilers and libraries are this machine's.
+"""
+
+import hashlib
+import json
+import logging
+import os
+import re
+import shutil
+import subprocess
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import yaml
+from docker.utils.build import exclude_paths
+from uv import find_uv_bin
+
+log = logging.getLogger(__name__)
+
+_ABSENT = re.compile(r"python|pip|ninja|cmake|uv|nvcc")  # programs that the image may not take from this machine
+_PASSED_ON = re.compile(r"PIP_|UV_|SSL_|HF_|REQUESTS_CA|(HTTPS?|NO)_PROXY$|MAX_JOBS$|CMAKE_BUILD_PARALLEL", re.I)
+_DESCRIBE = "import json, sys, sysconfig as s; print(json.dumps([sys._base_executable, s.get_paths()]))"
+
+
+class BuildError(Exception):
+    pass
+
+
+class Image:
+    def __init__(self, project: Path, root: Path, overrides: Mapping[str, str]) -> None:
+        """`overrides` are variables that take the place of those in cog.yaml."""
+        self.project, self.root, self.source = project, root, root / "src"
+        self.config = yaml.safe_load((project / "cog.yaml").read_text())
+        self._bin, self._cuda = root / "bin", root / "cuda"
+        declared = dict(line.split("=", 1) for line in self.config["environment"])
+        self.environment = {
+            **{name: value for name, value in os.environ.items() if _PASSED_ON.match(name)},
+            **{name: re.sub("^/src", str(self.source), value) for name, value in declared.items()},
+            "HOME": str(root / "home"),
+            "PATH": f"{self._cuda}/bin:{self._bin}",
+            "LD_LIBRARY_PATH": str(self._cuda / "lib64"),
+            "PYTHONUNBUFFERED": "1",
+            "UV_SYSTEM_PYTHON": "true",
+            "COG_PREDICT_TYPE_STUB": self.config["predict"],
+            "COG_MAX_CONCURRENCY": str(self.config["concurrency"]["max"]),
+            **overrides,
+        }
+        self._history = hashlib.sha256(repr(sorted((declared | dict(overrides)).items())).encode())
+
+    @property
+    def python(self) -> Path:
+        return self._bin / "python"
+
+    def install_python(self, interpreter: str | None = None) -> None:
+        """uv's Python, as in the image, or else a copy of `interpreter` that is laid out like it."""
+        if self.python.exists():
+            return
+        shutil.rmtree(self._bin, ignore_errors=True)
+        for folder in (self._bin, self.root / "home", self.root / "layers"):
+            folder.mkdir(parents=True, exist_ok=True)
+        for program in Path("/usr/bin").iterdir():
+            if not _ABSENT.match(program.name):
+                (self._bin / program.name).symlink_to(program)
+        (self._bin / "uv").symlink_to(find_uv_bin())
+
+        prefix = self.root / "python"
+        if interpreter is None:
+            version = self.config["build"]["python_version"]
+            if subprocess.run([find_uv_bin(), "python", "install", "--no-bin", "-i", prefix, version]).returncode:
+                raise BuildError(f"uv could not fetch Python {version}. Name one on this machine with --python")
+            executable = next(prefix.glob(f"cpython-*/bin/python{version}"))
+        else:
+            executable = _copy_python(interpreter, prefix)
+        for name in ("python3", "python"):
+            (self._bin / name).symlink_to(executable)
+
+    def install_requirements(self) -> None:
+        """The two commands that Cog itself runs."""
+        build = self.config["build"]
+        requirements = shutil.copy(self.project / build["python_requirements"], self.root / "requirements.txt")
+        self._history.update(Path(requirements).read_bytes())
+        self.run("uv run pip install --break-system-packages --no-cache-dir -r requirements.txt")
+        self.run(f"uv pip install --break-system-packages --no-cache cog=={build['sdk_version']}")
+
+    def install_cuda(self, toolkit: Path) -> None:
+        """NVIDIA's `devel` image has the whole toolkit. What this machine's lacks is taken from torch's wheels."""
+        if self._cuda.exists():
+            return
+        shutil.copytree(toolkit, self._cuda, symlinks=True)
+        for wheels in (self.root / "python").glob("**/site-packages/nvidia/cu[0-9]*"):
+            for file in (*wheels.glob("include/*"), *wheels.glob("lib/*")):
+                folder = self._cuda / ("lib64" if file.parent.name == "lib" else "include")
+                for name in {file.name, re.sub(r"\.so\..*", ".so", file.name)}:  # a linker wants no version
+                    if not (folder / name).exists():
+                        (folder / name).symlink_to(file)
+
+    def run_steps(self) -> None:
+        for step in self.config["build"]["run"]:
+            self.run(step.strip())
+
+    def run(self, command: str) -> None:
+        """One `RUN` line. As with Docker's layers, it is skipped if it has succeeded after the same lines before."""
+        if "\n" in command:
+            raise BuildError(f"Cog takes one line for each step, and this has more: {command!r}")
+        self._history.update(command.encode())
+        if not (layer := self.root / "layers" / self._history.hexdigest()).exists():
+            log.info("RUN %s", command)
+            if status := subprocess.run(["/bin/sh", "-c", command], env=self.environment, cwd=self.root).returncode:
+                raise BuildError(f"this step ended with status {status}: {command}")
+            layer.touch()
+
+    def copy_project(self) -> None:
+        shutil.rmtree(self.source, ignore_errors=True)
+        for name in sorted(context(self.project)):
+            source, target = self.project / name, self.source / name
+            target.parent.mkdir(parents=True, exist_ok=True)
+            if source.is_symlink() or not source.is_dir():
+                shutil.copy2(source, target, follow_symlinks=False)
+
+
+def context(project: Path) -> Sequence[str]:
+    """The files and folders that .dockerignore lets through."""
+    lines = [line.strip() for line in (project / ".dockerignore").read_text().splitlines()]
+    return list(exclude_paths(str(project), [line for line in lines if line and not line.startswith("#")]))
+
+
+def _copy_python(interpreter: str, prefix: Path) -> Path:
+    original, paths = json.loads(subprocess.run([interpreter, "-c", _DESCRIBE], capture_output=True, check=True).stdout)
+    name = Path(paths["stdlib"]).name  # python3.12
+    library, executable = prefix / "lib" / name, prefix / "bin" / name
+    shutil.rmtree(prefix, ignore_errors=True)
+    shutil.copytree(paths["stdlib"], library, ignore=shutil.ignore_patterns("site-packages", "test", "EXTERNALLY-*"))
+    shutil.copytree(paths["include"], prefix / "include" / name)
+    executable.parent.mkdir()
+    shutil.copy(original, executable)
+    subprocess.run([executable, "-I", "-m", "ensurepip", "--default-pip"], capture_output=True, check=True)
+    (library / "EXTERNALLY-MANAGED").write_text("[externally-managed]\nError=This Python is managed by uv.\n")
+    return executable
