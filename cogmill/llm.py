@@ -79,7 +79,7 @@ class LLM:
         """`stream` for servers. `notify` is called when there is more to `read`, and told whether that is the last.
 
         It runs on the engine's thread, so it must be quick and must not raise. A caller that has the prompt's `ids`
-        from `tokenize` saves encoding it again.
+        from `prompt_ids` saves encoding it again.
         """
         job, source = self._prepare(prompt, params, ids)
         job.notify = notify
@@ -93,7 +93,7 @@ class LLM:
             try:
                 ids = self._checked(row.prompt, params, None)
             except InputError as error:
-                raise InputError(f"{row.place}: {error}", error.param) from None
+                raise type(error)(f"{row.place}: {error}", error.param) from None
             rows.append(replace(row, ids=array("i", ids)))  # a list would take nine times the memory
         return [answer.completion() for answer in run_batch(self, rows, len(rows), **settings)]
 
@@ -137,6 +137,13 @@ class LLM:
         """The ids that the model would be given, BOS included."""
         served = self._served(lora)
         return self._encoders[served.tokenizer].encode(prompt, served.vocabulary)
+
+    def prompt_ids(self, prompt: Prompt, lora: str | None = None) -> list[int]:
+        """`tokenize` for a prompt that is about to be run. One far past the context raises `ContextLengthError`."""
+        ids = self.tokenize(prompt, lora)
+        if len(ids) > self.context_length:
+            self._check_length(len(ids), room=0)
+        return ids
 
     def detokenize(self, tokens: Sequence[int], lora: str | None = None, *, special: bool = False) -> str:
         """Special tokens are left out, unless `special` asks for their spellings."""
@@ -182,7 +189,7 @@ class LLM:
             message = f"lora_scale={params.lora_scale} cannot apply to {params.lora!r}, which replaces whole tensors"
             raise InputError(message, "lora_scale")
         checked_ids(list(params.logit_bias), served.vocabulary, "logit_bias")
-        ids = self.tokenize(prompt if known is None else list(known), params.lora)
+        ids = self.prompt_ids(prompt if known is None else list(known), params.lora)
         self._check_length(len(ids), room=min(params.max_new_tokens, 1))
         return ids
 

@@ -1,5 +1,6 @@
 """The tokenizer of a Hugging Face folder, with what the folder's configs say about BOS, end tokens and chat."""
 
+import copy
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +49,16 @@ def load_tokenizer(folder: Path, model_folder: Path | None = None) -> Tokenizer:
     tokenizer.template_tokens = {k: tokenizer.decode(v[:1], special=True) for k, v in fallback.items() if v} | roles
     tokenizer.chat_template = _chat_template(folder, config)
     return tokenizer
+
+
+def for_adapter(base: Tokenizer, folder: Path) -> Tokenizer:
+    """The base's tokenizer, with the chat template in the adapter's `folder` if there is one."""
+    template = _chat_template(folder, read_json(folder / "tokenizer_config.json", optional=True))
+    if not template or template == base.chat_template:
+        return base
+    own = copy.copy(base)  # the vocabulary is shared
+    own.chat_template = template
+    return own
 
 
 def _spelling(token: Any, path: Path) -> str:
