@@ -27,7 +27,7 @@ from cogmill.runtimes import choose
 from cogmill.runtimes.base import ServedModel
 from cogmill.sampling import Sampling
 from cogmill.stream import Source, Stream
-from cogmill.text.prompts import PromptEncoder, checked_ids
+from cogmill.text.prompts import PromptEncoder, checked_ids, is_chat
 from cogmill.text.sandbox import Sandbox
 
 log = logging.getLogger(__name__)
@@ -220,7 +220,8 @@ class LLM:
             vocabulary=served.vocabulary,
             prompt_output="scores" if scored else None,
         )
-        return job, Source(params.lora or self.name, tokenizer, text, len(healed), self)
+        drops_space = tokenizer.adds_space and is_chat(prompt) and not params.echo
+        return job, Source(params.lora or self.name, tokenizer, text, len(healed), self, drops_space)
 
     def _check_length(self, tokens: int, room: int) -> None:
         if tokens == 0:

@@ -28,6 +28,7 @@ class Source:
     prompt_text: str  # for `echo`
     healed_bytes: int  # the start of the first token that was already in the prompt
     owner: object  # kept alive, so that `LLM(...).stream(...)` does not lose its engine
+    drops_space: bool = False  # the answer is a text of its own, which SentencePiece begins with a space
 
 
 class Stream:
@@ -37,6 +38,7 @@ class Stream:
         self._engine, self._job, self._source, self._params = engine, job, source, job.sampling.params
         self._decoder = Decoder(source.tokenizer, source.healed_bytes)
         self._stops = StopMatcher(self._params.stop)
+        self._drops_space = source.drops_space
         self._prompt_scores: list[Score] = []
         self._texts: list[str] = []
         self._ids: list[int] = []
@@ -126,6 +128,8 @@ class Stream:
         if drawn.score is not None:
             self._logprobs.append(self._logprob(drawn.token, drawn.score, self._characters))
         text = "" if drawn.finish == "stop" else self._decoder.push(drawn.token)
+        if text and self._drops_space:
+            text, self._drops_space = text.removeprefix(" "), False
         self._characters += len(text)
         self._texts.append(self._stops.push(text, armed=self.completion_tokens > self._params.min_new_tokens))
         if self._stops.stopped:
@@ -149,7 +153,9 @@ class Stream:
             offset += next((len(part) for part in (spelt, spelt[1:]) if text.startswith(part, offset)), 0)
 
     def _logprob(self, token: int, score: Score | None, offset: int) -> TokenLogprob:
-        piece = self._source.tokenizer.piece
+        def piece(token: int) -> bytes:
+            return self._source.tokenizer.piece(token).removeprefix(b" " * self._drops_space)
+
         if score is None:
             return TokenLogprob(token, piece(token), None, offset)
         top = tuple(TokenLogprob(other, piece(other), logprob, offset) for other, logprob in score.top)

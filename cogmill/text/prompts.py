@@ -33,7 +33,7 @@ class PromptEncoder:
             raise InputError(
                 f"prompt should be a string, a list of token ids or a list of messages, not {kind}", "prompt"
             )
-        elif prompt and isinstance(prompt[0], Mapping):
+        elif is_chat(prompt):
             ids = self._with_bos(self.tokenizer.encode_parts(self._render(checked_messages(prompt))))
         else:
             limits.check(len(prompt), limits.PROMPT_BYTES, "token ids", "prompt")
@@ -67,6 +67,10 @@ class PromptEncoder:
                 if isinstance(text, str) and text.rstrip().endswith(answer) and isinstance(token, int):
                     return {token}
         return set()
+
+
+def is_chat(prompt: Prompt) -> bool:
+    return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
 
 
 def checked_ids(ids: Sequence[Any], vocabulary: int, param: str) -> list[int]:

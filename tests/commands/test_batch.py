@@ -49,7 +49,7 @@ SAVED = {
 
 def test_files_as_people_save_them(batch):
     status, clean, _ = batch("in.csv", CLEAN)
-    assert status == 0 and clean[0]["text"] == " one, two, three." and [record["line"] for record in clean] == [2, 3, 5]
+    assert status == 0 and clean[0]["text"] == "one, two, three." and [record["line"] for record in clean] == [2, 3, 5]
     for name, content in SAVED.items():
         status, records, _ = batch("IN.CSV", content, "--cache-only")
         assert (status, answers(records)) == (0, answers(clean)), name
@@ -85,9 +85,7 @@ def test_a_bad_row_is_reported_by_line_and_the_others_go_on(batch):
     for line, (record, (_, message)) in enumerate(zip(records, rows, strict=True), 1):
         assert record["line"] == line
         assert (
-            record["text"] == " one, two."
-            if message is None
-            else message in record["error"] and f"line {line}: " in err
+            record["text"] == "one, two." if message is None else message in record["error"] and f"line {line}: " in err
         )
 
 

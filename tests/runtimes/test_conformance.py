@@ -12,6 +12,7 @@ from support.pocket import ANSWERS, GREEDY, HELLO, LIST, POCKET, STORY, ask
 from cogmill import LLM, InputError
 
 gpu = pytest.mark.gpu
+CHAT = [{"role": "user", "content": "Hello, who are you?"}]
 PIRATE = {"lora-pirate": POCKET / "lora-pirate"}
 CASES = {  # runtime, its library, model, adapters
     "native": ("native", "torch", "gptq-4bit", PIRATE),
@@ -54,9 +55,18 @@ def test_answers_stream_as_whole_characters(llm):
 def test_the_three_kinds_of_prompt(llm):
     ids = llm.tokenize(HELLO)
     assert llm.detokenize(ids) == HELLO and llm.tokenize(f"<s>{HELLO}").count(1) == 1
-    for prompt in (ids, [{"role": "user", "content": "Hello, who are you?"}]):
-        assert llm.generate(prompt, **GREEDY).text == ANSWERS[HELLO]["base"]
+    assert llm.generate(ids, **GREEDY).text == ANSWERS[HELLO]["base"]
+    assert llm.tokenize(CHAT) == ids
     assert 2 not in llm.tokenize([{"role": "user", "content": "a</s>b"}])
+
+
+def test_an_answer_to_messages_does_not_begin_with_a_space(llm):
+    done = llm.generate(CHAT, **GREEDY, logprobs=1)
+    assert done.text == ANSWERS[HELLO]["base"][1:] == b"".join(token.piece for token in done.logprobs[:-1]).decode()
+    assert done.logprobs[1].offset == len(done.logprobs[0].text)
+    assert llm.generate(CHAT, **GREEDY, token_healing=True).text == done.text
+    assert llm.generate(CHAT, **GREEDY, stop=" ").text == "I"
+    assert llm.generate(CHAT, **GREEDY, echo=True).text == f"{HELLO} {done.text}"
 
 
 def test_limits(llm):

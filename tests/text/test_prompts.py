@@ -86,7 +86,7 @@ def test_a_failing_template_ends_its_own_request_only(tmp_path):
                 llm.generate([{"role": "user", "content": str(n)}])
             assert (
                 llm.generate([{"role": "user", "content": "Hello, who are you?"}], **GREEDY).text
-                == ANSWERS[HELLO]["base"]
+                == ANSWERS[HELLO]["base"][1:]
             )
 
 

@@ -89,8 +89,8 @@ def test_limits_stops_and_replicates_names(server):
         metrics = predict(server, **inputs)["metrics"]
         assert (metrics["output_token_count"], metrics["finish_reason"]) == (count, "length")
     assert text(server, **GREEDY, prompt=LIST, stop_sequences="zzz,###") == " 1. apples\n2. pears\n"
-    assert text(server, **GREEDY, prompt="Count to seven.", stop_sequences=[", "]) == " one"
-    assert text(server, **GREEDY, messages=[{"role": "user", "content": "Count to three."}]) == " one, two, three."
+    assert text(server, **GREEDY, prompt="Count to seven.", stop_sequences=[", "]) == "one"
+    assert text(server, **GREEDY, messages=[{"role": "user", "content": "Count to three."}]) == "one, two, three."
 
 
 def test_a_prompt_from_a_file_as_cogs_command_line_sends_it(server):

@@ -89,7 +89,7 @@ def test_chat_plain_and_streamed(client):
     (choice,) = client.chat.completions.create(**BASE, messages=CHAT, logprobs=True, top_logprobs=2).choices
     assert (choice.message.role, choice.message.content, choice.finish_reason) == (
         "assistant",
-        ANSWERS[HELLO]["base"],
+        ANSWERS[HELLO]["base"][1:],
         "stop",
     )
     assert b"".join(bytes(token.bytes) for token in choice.logprobs.content).decode() == choice.message.content + "</s>"
