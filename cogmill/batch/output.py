@@ -4,7 +4,7 @@ import csv
 import json
 import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +13,21 @@ from filelock import FileLock, Timeout
 from cogmill.errors import InputError
 
 SUFFIXES = (".jsonl", ".ndjson", ".csv", ".tsv")
-# What a spreadsheet would not leave as text: a formula, a truth value, and anything that could be a number or a date.
-_NOT_TEXT = re.compile(
-    r"\s*[=+\-@'].*|[\t\r].*|\s*(true|false)\s*|(?=.*\d)(.{1,24}|[\d\s.,eE]+)", re.IGNORECASE | re.DOTALL
+_FORMULA_STARTS = ("=", "+", "-", "@")
+_MONTH = (
+    "(jan(uary)?|feb(ruary)?|mar(ch)?|apr(il)?|may|june?|july?|aug(ust)?"
+    "|sep(t|tember)?|oct(ober)?|nov(ember)?|dec(ember)?)"
 )
+_NUMBER = r"\(?([$€£¥] ?)?-?(\d+([., ]\d{3})*([.,]\d*)?|[.,]\d+)(e[+-]?\d+)?( ?[%$€£¥])?\)?"
+_DATE = (
+    r"(\d+ )?\d{1,4}[/.-]\d{1,4}([/.-]\d{1,4})?"  # or a fraction
+    rf"|\d{{1,4}}[ ./-]{{0,2}}{_MONTH}([ ,./-]{{0,2}}\d{{1,4}})?"
+    rf"|{_MONTH}[ ./-]{{0,2}}\d{{1,4}}([ ,/-]{{1,2}}\d{{2,4}})?"
+)
+_TIME = r"\d{1,4}(:\d{1,2}){1,2}([.,]\d+)?( ?[ap]m?)?|\d{1,2} ?[ap]m"
+# What a spreadsheet reads as a value, and then writes in its own way. It gives back a short whole number as it was.
+_VALUE = re.compile(rf"true|false|{_NUMBER}|({_DATE})([ t]({_TIME}))?|{_TIME}", re.IGNORECASE)
+_WHOLE_NUMBER = re.compile(r"0|[1-9]\d{0,10}")
 
 
 def check_name(path: Path) -> None:
@@ -24,24 +35,33 @@ def check_name(path: Path) -> None:
         raise InputError(f"{path} should be a file that ends in {', '.join(SUFFIXES)}", "output")
 
 
+def working_files(path: Path) -> tuple[Path, Path]:
+    """The unfinished output and its lock."""
+    return path.with_name(f".{path.name}.partial"), path.with_name(f".{path.name}.lock")
+
+
 def as_text(text: str) -> str:
     """A spreadsheet's own mark for text is an apostrophe in front. Taking one off always gives the text back."""
-    return f"'{text}" if _NOT_TEXT.fullmatch(text) else text
+    runs = text.startswith(("\t", "\r", "'")) or text.lstrip().startswith(_FORMULA_STARTS)
+    changes = _VALUE.fullmatch(text.strip(" ")) and not _WHOLE_NUMBER.fullmatch(text)
+    return f"'{text}" if runs or changes else text
 
 
 @contextmanager
 def writer(path: Path, columns: Sequence[str]) -> Iterator[Callable[[dict[str, Any]], object]]:
-    suffix, unfinished = path.suffix.lower(), path.with_name(f"{path.name}.partial")
+    suffix, (unfinished, lock_file) = path.suffix.lower(), working_files(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
-        lock = FileLock(path.with_name(f".{path.name}.lock")).acquire(timeout=0)
+        lock = FileLock(lock_file).acquire(timeout=0)
     except Timeout:
         raise InputError(f"{path} is being written by another run", "output") from None
     table = suffix in (".csv", ".tsv")
     with (
         lock,
+        ExitStack() as cleanup,
         unfinished.open("w", encoding="utf-8-sig" if table else "utf-8", errors="backslashreplace", newline="") as file,
     ):
+        cleanup.callback(unfinished.unlink, missing_ok=True)
         if table:
             rows = csv.writer(file, delimiter="\t" if suffix == ".tsv" else ",")
             rows.writerow(map(as_text, columns))
@@ -57,4 +77,5 @@ def _cell(column: str, value: Any) -> Any:
         return json.dumps(value, ensure_ascii=False)
     if not isinstance(value, str):
         return value
-    return as_text(value) if column == "text" or value.lstrip().startswith(("=", "+", "-", "@")) else value
+    formula = value.lstrip().startswith(_FORMULA_STARTS) and not re.fullmatch(r"-\d+([.,]\d+)?", value)
+    return as_text(value) if column == "text" or formula else value

@@ -1,11 +1,9 @@
 """Rows of prompts from JSONL, CSV or plain lines, as people and spreadsheets save them."""
 
-import codecs
 import csv
-import difflib
+import hashlib
 import json
-import re
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from itertools import chain, islice
@@ -13,13 +11,13 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from cogmill import limits
+from cogmill.batch.columns import Columns, plain
 from cogmill.errors import InputError, brief
 
 FORMATS = {".jsonl": "jsonl", ".ndjson": "jsonl", ".csv": "csv", ".tsv": "csv", ".txt": "lines"}
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"
 _TITLE_LINES = 50
-_UNDECODED = re.compile("[\udc80-\udcff]")  # what `surrogateescape` leaves
 
 
 @dataclass(frozen=True)
@@ -31,41 +29,56 @@ class FileRow:
 
 
 class RowFile:
-    """May be iterated more than once. A row that cannot be read comes with an error, and the rest follow."""
+    """A row that cannot be read comes with an error, and the rest follow.
+
+    It may be iterated more than once. A pass that finds other text than the first one did raises at its end.
+    """
 
     def __init__(
         self, path: Path, names: Collection[str], kind: str | None = None, encoding: str | None = None
     ) -> None:
         if not path.is_file():
             raise InputError(f"{path} is not a file")
-        self.path, self._names, self.kind = path, names, kind or FORMATS.get(path.suffix.lower())
+        self.path, self.columns, self.kind = path, Columns(names), kind or FORMATS.get(path.suffix.lower())
         if self.kind not in FORMATS.values():
             raise InputError(f"{path} does not end in {', '.join(FORMATS)}: give --format jsonl, csv or lines")
         with path.open("rb") as file:
             start = file.read(4)
         if start[:4] in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0") or start[:2] == b"\x1f\x8b":
             raise InputError(f"{path} is a workbook or an archive: save it as CSV, or unpack it")
-        try:
-            self._encoding = codecs.lookup(encoding or json.detect_encoding(start)).name
-        except LookupError:
-            raise InputError(f"encoding={encoding!r} is not known") from None
+        self._encoding = encoding or json.detect_encoding(start)
+        self._digest: bytes | None = None
         self.title_lines = 0
 
     def __iter__(self) -> Iterator[FileRow]:
-        with self.path.open(encoding=self._encoding, errors="surrogateescape") as file:
-            try:
-                lines = _numbered(file)
-                yield from self._table(lines) if self.kind == "csv" else self._line_by_line(lines)
-            except UnicodeError as error:
-                raise InputError(f"{self.path} is not {self._encoding} ({error}): give --encoding") from None
+        return self._table(self._lines()) if self.kind == "csv" else self._line_by_line(self._lines())
+
+    def _lines(self) -> Iterator[tuple[int, str]]:
+        digest = hashlib.sha256()
+        try:
+            with self.path.open(encoding=self._encoding) as file:
+                for number, line in _numbered(file):
+                    digest.update(line.encode())
+                    yield number, line
+        except LookupError:
+            raise InputError(f"--encoding {brief(self._encoding)} is not a known text encoding") from None
+        except UnicodeError:
+            raise InputError(
+                f"{self.path} is not {self._encoding}: save it as UTF-8, or give --encoding (such as cp1252)"
+            ) from None
+        self._digest = self._digest or digest.digest()
+        if self._digest != digest.digest():
+            raise InputError(f"{self.path} changed during the run. Run again: the finished answers are kept")
 
     def _line_by_line(self, lines: Iterator[tuple[int, str]]) -> Iterator[FileRow]:
         for number, line in lines:
             if not line.strip():
                 continue
             try:
-                self._check_text(line)
-                content = json.loads(line) if self.kind == "jsonl" else line.removesuffix("\n")
+                _check_length(line)
+                content = (
+                    json.loads(line, object_pairs_hook=_object) if self.kind == "jsonl" else line.removesuffix("\n")
+                )
             except json.JSONDecodeError as error:
                 if line.strip() == "[":
                     raise InputError(f"{self.path} is one JSON list; write one object on each line") from None
@@ -84,7 +97,7 @@ class RowFile:
             try:
                 if isinstance(cells, csv.Error):
                     raise InputError(f"not valid CSV ({cells}); check its quotes")
-                self._check_text("".join(cells))
+                _check_length("".join(cells))
                 named = list(zip(chain(header, [""] * len(cells)), cells, strict=False))
                 if stray := [cell for name, cell in named if not name and cell.strip()]:
                     raise InputError(f"{brief(stray[0])} is under no heading; quote a text that holds {delimiter!r}")
@@ -103,38 +116,33 @@ class RowFile:
                 header = [
                     cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
                 ]
-                if {"prompt", "messages"} & set(map(_plain, header)):
-                    if error := self._naming_fault([name for name in header if name]):
+                if {"prompt", "messages"} & set(map(plain, header)):
+                    if error := self.columns.fault([name for name in header if name]):
                         raise InputError(f"{self.path}, line {at + 1}: {error}")
                     return at, delimiter, header
         raise InputError(f"{self.path} has no prompt or messages column in its first {_TITLE_LINES} lines")
 
     def _row(self, number: int, pairs: list[tuple[str, Any]]) -> FileRow:
-        fields = {_plain(name): value for name, value in pairs if _plain(name) in self._names and value is not None}
-        carried = {name: value for name, value in pairs if _plain(name) not in self._names}
+        error = self.columns.fault([name for name, _ in pairs])
+        if len(pairs) > limits.COLUMNS:
+            return FileRow(number, {}, {}, error)
+        parameter = self.columns.parameter
+        fields = {known: value for name, value in pairs if (known := parameter[name]) and value is not None}
+        carried = {name: value for name, value in pairs if not parameter[name]}
         missing = None if fields.keys() & {"prompt", "messages"} else "it has no prompt or messages"
-        return FileRow(number, fields, carried, self._naming_fault([name for name, _ in pairs]) or missing)
-
-    def _naming_fault(self, names: list[str]) -> str | None:
-        """A misspelt parameter would otherwise be carried along as if it were an id, and have no effect."""
-        seen = set()
-        for name in map(_plain, names):
-            if name in seen:
-                return f"{brief(name)} is given twice"
-            if name not in self._names and (close := difflib.get_close_matches(name[:100], self._names, 1, 0.85)):
-                return f"{brief(name)} is not a parameter; did you mean {close[0]!r}?"
-            seen.add(name)
-        return None
-
-    def _check_text(self, text: str) -> None:
-        if len(text) >= limits.BODY_BYTES:
-            raise InputError(f"it is longer than the limit of {limits.BODY_BYTES:,} characters")
-        if _UNDECODED.search(text):
-            raise InputError(f"it is not {self._encoding}: save the file as UTF-8, or give --encoding (such as cp1252)")
+        return FileRow(number, fields, carried, error or missing)
 
 
-def _plain(name: str) -> str:
-    return re.sub(r"[\s-]+", "_", name.strip().lower())
+def _check_length(text: str) -> None:
+    if len(text) >= limits.BODY_BYTES:
+        raise InputError(f"it is longer than the limit of {limits.BODY_BYTES:,} characters")
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """`json` would keep the last of two values without a word."""
+    if len(content := dict(pairs)) < len(pairs):
+        raise InputError(f"{brief(Counter(name for name, _ in pairs).most_common(1)[0][0])} is given twice")
+    return content
 
 
 def _numbered(file: TextIO) -> Iterator[tuple[int, str]]:

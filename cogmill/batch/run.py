@@ -28,7 +28,7 @@ class Generator(Loaded, Protocol):
     @property
     def healthy(self) -> bool: ...
 
-    def tokenize(self, prompt: Prompt, lora: str | None = None) -> list[int]: ...
+    def prompt_ids(self, prompt: Prompt, lora: str | None = None) -> list[int]: ...
 
     def submit(
         self, prompt: Prompt, params: Params, notify: Callable[[bool], object], ids: Sequence[int] | None
@@ -52,7 +52,7 @@ class Answer:
 
     def completion(self) -> Completion:
         if isinstance(self.outcome, InputError):
-            raise InputError(f"{self.row.place}: {self.outcome}", self.outcome.param)
+            raise type(self.outcome)(f"{self.row.place}: {self.outcome}", self.outcome.param)
         if not isinstance(self.outcome, Completion):
             raise type(self.outcome or EngineError())(f"{self.row.place}: {self.outcome}")
         return self.outcome
@@ -92,7 +92,7 @@ def _encoded(llm: Generator, rows: Iterable[Row]) -> Iterator[Row]:
     for row in rows:
         if row.ids is None and isinstance(row.params, Params):
             try:
-                row = replace(row, ids=array("i", llm.tokenize(row.prompt, row.params.lora)))
+                row = replace(row, ids=array("i", llm.prompt_ids(row.prompt, row.params.lora)))
             except InputError as error:
                 row = replace(row, params=error)
         yield row

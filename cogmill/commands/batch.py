@@ -5,12 +5,14 @@ import logging
 import re
 from collections import Counter, deque
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import combinations
 from pathlib import Path
 from typing import Any
 
 from pydantic import TypeAdapter
 
 from cogmill.batch import output
+from cogmill.batch.columns import output_names
 from cogmill.batch.keys import digest_of
 from cogmill.batch.rows import FileRow, RowFile
 from cogmill.batch.run import Answer, Row, run_batch
@@ -28,6 +30,7 @@ _TEXTS = ("prompt", "system_prompt", "prompt_template", "lora")
 NAMES = (*Params.model_fields, *ALIASES, "prompt", "messages", "system_prompt", "prompt_template", "use_lora")
 _RESULTS = ("text", "finish_reason", "seed", "prompt_tokens", "completion_tokens")
 _COLUMNS = ("line", "answer", *_RESULTS, "logprobs", "error")
+_SHOWN = 20  # columns that the log names
 
 
 def run(
@@ -36,23 +39,13 @@ def run(
     """Returns how many answers failed. The whole output is written each time, from the cache and the model."""
     output.check_name(target)
     cache = cache or target.with_name(f"{target.name}.cache")
-    if len({path.resolve() for path in (source.path, target, cache)}) < 3:
-        raise InputError("the input, the output and the cache should be three different files", "output")
+    _check_apart(source.path, target, cache)
     defaults = _defaults(pairs)
     params_of(defaults, list(options.get("loras", ())))
-    total, carried = 0, dict[str, None]()
-    for file_row in source:
-        total += 1
-        carried |= dict.fromkeys(map(_carried_name, file_row.carried))
-    if total == 0:
-        raise InputError(f"{source.path} holds no prompts")
-    if source.title_lines:
-        log.info("Lines above the header were passed over: %d.", source.title_lines)
-    if carried:
-        log.info("Not parameters, so copied to the output: %s.", ", ".join(carried))
+    total, carried = _survey(source)
 
     failed, pending = 0, deque[FileRow]()
-    with output.writer(target, [_COLUMNS[0], *carried, *_COLUMNS[1:]]) as write, LLM(**options) as llm:
+    with output.writer(target, [_COLUMNS[0], *carried.values(), *_COLUMNS[1:]]) as write, LLM(**options) as llm:
         for answer in run_batch(
             llm, _rows(llm, source, defaults, pending), total, progress=True, cache=cache, **settings
         ):
@@ -61,9 +54,37 @@ def run(
             if not isinstance(answer.outcome, Completion):
                 failed += 1
                 log.error("%s, %s: %s", source.path, answer.row.place, answer.outcome)
-            write(_record(file_row, answer))
+            write(_record(file_row, answer, carried))
     log.info("Wrote %s: %d rows%s.", target, total, f", with {failed} errors" if failed else "")
     return failed
+
+
+def _check_apart(source: Path, target: Path, cache: Path) -> None:
+    """Nothing that the run writes may be the input, under any name, or another of the files that it writes."""
+    files = [source, target, *output.working_files(target), cache, cache.with_name(f"{cache.name}-journal")]
+    for first, second in combinations(files, 2):
+        if first.resolve() == second.resolve() or (first.exists() and second.exists() and first.samefile(second)):
+            raise InputError(
+                f"{first} would be overwritten: the input, the output and the cache should be different files", "output"
+            )
+
+
+def _survey(source: RowFile) -> tuple[int, dict[str, str]]:
+    """Read the whole file before any work. Gives the number of rows, and each copied column's name in the output."""
+    total, carried = 0, dict[str, None]()
+    for file_row in source:
+        total += 1
+        carried |= dict.fromkeys(file_row.carried)
+    if total == 0:
+        raise InputError(f"{source.path} holds no prompts")
+    if source.title_lines:
+        log.info("Lines above the header were passed over: %d.", source.title_lines)
+    if carried:
+        shown = ", ".join(map(brief, list(carried)[:_SHOWN])) + (", ..." if len(carried) > _SHOWN else "")
+        log.info("Not parameters, so copied to the output: %s.", shown)
+    for name, parameter in list(source.columns.resembles.items())[:_SHOWN]:
+        log.warning("The column %s has no effect on the answers. If you meant %r, rename it.", brief(name), parameter)
+    return total, output_names(carried, _COLUMNS)
 
 
 def _rows(llm: LLM, source: RowFile, defaults: dict[str, Any], pending: deque[FileRow]) -> Iterator[Row]:
@@ -76,6 +97,7 @@ def _rows(llm: LLM, source: RowFile, defaults: dict[str, Any], pending: deque[Fi
             if file_row.error:
                 raise InputError(file_row.error)
             fields = {name: _typed(name, value) for name, value in file_row.fields.items()}
+            _check_kinds(fields)
             overridden = {ALIASES.get(name, name) for name in fields}
             inputs = {name: value for name, value in defaults.items() if ALIASES.get(name, name) not in overridden}
             ids = fields.pop("prompt") if isinstance(fields.get("prompt"), list) else None
@@ -127,16 +149,20 @@ def _typed(name: str, value: Any) -> Any:
     return int(text) if re.fullmatch(r"-?\d{1,20}", text) else text
 
 
-def _carried_name(name: str) -> str:
-    return f"input_{name}" if name in _COLUMNS else name
+def _check_kinds(fields: Mapping[str, Any]) -> None:
+    """Cog's inputs take any empty value for one that is not set, which would let 0, false and [] pass."""
+    for name in _TEXTS:
+        value = fields.get(name, "")
+        if not isinstance(value, str) and not (name == "prompt" and isinstance(value, list) and value):
+            raise InputError(f"{name}={brief(value)}: should be text", name)
+    messages = fields.get("messages", [])
+    if not isinstance(messages, list) or not (messages or "prompt" in fields):
+        raise InputError(f"messages={brief(messages)}: should be a list of one or more objects", "messages")
 
 
-def _record(row: FileRow, answer: Answer) -> dict[str, Any]:
-    record = {
-        "line": row.line,
-        **{_carried_name(name): value for name, value in row.carried.items()},
-        "answer": answer.index,
-    }
+def _record(row: FileRow, answer: Answer, names: Mapping[str, str]) -> dict[str, Any]:
+    carried = {names.get(name, name): value for name, value in row.carried.items()}
+    record = {"line": row.line, **carried, "answer": answer.index}
     if not isinstance(done := answer.outcome, Completion):
         return record | {"error": str(done)}
     record |= {name: getattr(done, name) for name in _RESULTS}

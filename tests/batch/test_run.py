@@ -11,6 +11,7 @@ from support import pocket
 from support.pocket import FIXTURES, GREEDY, HELLO, POCKET, STORY, ask
 
 from cogmill import LLM, CacheMissError, InputError
+from cogmill.errors import ContextLengthError
 
 PROMPTS = [STORY, ask("Count to ten."), [{"role": "user", "content": "Count to two."}], [1, 300, 301]]
 PARAMS = {"seed": 5, "temperature": 1.0, "max_new_tokens": 30}
@@ -61,6 +62,14 @@ def test_a_bad_prompt_is_named_before_any_work(llm, submitted):
         with pytest.raises(InputError, match=next(iter(keywords))):
             llm.batch([HELLO], **keywords)
     assert submitted == []
+
+
+@pytest.mark.parametrize("length", [512, 600])
+@pytest.mark.parametrize("method", ["batch", "iter_batch"])
+def test_a_long_prompt_keeps_its_kind_of_error(llm, method, length):
+    with pytest.raises(ContextLengthError, match=r"prompts\[1\]") as failure:
+        list(getattr(llm, method)([HELLO, [5] * length], max_new_tokens=1))
+    assert failure.value.param == "prompt"
 
 
 def test_the_cache_keeps_answers_whole(llm, submitted, tmp_path):

@@ -9,7 +9,7 @@ import pytest
 from support import pocket
 from support.pocket import POCKET
 
-from cogmill import LLM
+from cogmill import LLM, limits
 from cogmill.batch.output import as_text
 
 MODEL = ["--model", POCKET / "gptq-4bit", "--device", "cpu"]
@@ -39,6 +39,7 @@ SAVED = {
     "CRLF": CLEAN.replace("\n", "\r\n"),
     "UTF-16 with tabs": CLEAN.replace(",", "\t").replace("red\t", "red,").encode("utf-16"),
     "UTF-16 with no mark": CLEAN.encode("utf-16-le"),
+    "UTF-32": CLEAN.encode("utf-32"),
     "semicolons and decimal commas": CLEAN.replace(",", ";").replace("red;", "red,").replace("0.7", "0,7"),
     "letter case": CLEAN.replace("id,prompt,temperature,max_tokens", "ID, Prompt ,TEMPERATURE,Max Tokens"),
     "empty rows and columns": CLEAN.replace("\na", ",\n\n,,,\na") + " \n,,,,\n",
@@ -91,16 +92,14 @@ def test_a_bad_row_is_reported_by_line_and_the_others_go_on(batch):
 
 def test_ambiguous_tables_name_the_cause(batch):
     table = 'prompt,max_tokens\na,1.024\nHello, you,3\n"unclosed,1\ncafé,1\nfine,1\n'.encode("cp1252")
-    status, records, _ = batch("in.csv", table)
-    causes = ["decimal mark or a thousands mark", "under no heading", "check its quotes", "--encoding"]
-    assert (
-        status == 1 and [cause in record["error"] for cause, record in zip(causes, records, strict=False)] == [True] * 4
-    )
-    assert (
-        records[4]["completion_tokens"]
-        == batch("in.csv", table, "--encoding", "cp1252")[1][3]["completion_tokens"]
-        == 1
-    )
+    status, records, err = batch("in.csv", table)
+    assert (status, records) == (2, []) and "is not utf-8" in err and "--encoding" in err
+    for name in ("klingon", "hex"):
+        assert "not a known text encoding" in batch("in.csv", table, "--encoding", name)[2]
+    status, records, _ = batch("in.csv", table, "--encoding", "cp1252")
+    causes = ["decimal mark or a thousands mark", "under no heading", "check its quotes"]
+    assert status == 1 and all(cause in record["error"] for cause, record in zip(causes, records[:3], strict=True))
+    assert [record["completion_tokens"] for record in records[3:]] == [1, 1]
     for name, content, message in [
         ("in.csv", "question\na", "no prompt or messages column"),
         ("in.csv", "prompt,Prompt\na,b", "given twice"),
@@ -131,6 +130,74 @@ def test_the_input_is_never_overwritten(cogmill, tmp_path):
     (tmp_path / "in.csv").write_text(CLEAN)
     assert cogmill("batch", "in.csv", "-o", tmp_path / "in.csv", *MODEL)[0] == 2
     assert (tmp_path / "in.csv").read_text() == CLEAN
+
+
+@pytest.mark.parametrize(
+    ("name", "status"),
+    [("out.jsonl.partial", 0), (".out.jsonl.partial", 2), (".out.jsonl.lock", 2), ("out.jsonl.cache-journal", 2)],
+)
+def test_an_input_named_like_a_working_file_survives(batch, tmp_path, name, status):
+    assert batch(name, CLEAN, "--format", "csv")[0] == status
+    assert (tmp_path / name).read_text() == CLEAN
+
+
+@pytest.mark.parametrize("later", ["a\n", "a\nb\nc\nd\n", "a\nx\nc\n"], ids=["shorter", "longer", "same size"])
+def test_an_input_that_changes_during_the_run_gives_no_output(batch, tmp_path, monkeypatch, later):
+    def edit_then_load(**options):
+        (tmp_path / "in.txt").write_text(later)
+        return LLM(**options)
+
+    monkeypatch.setattr("cogmill.commands.batch.LLM", edit_then_load)
+    status, records, err = batch("in.txt", "a\nb\nc\n", "-i", "max_tokens=1")
+    assert (status, records) == (2, []) and "in.txt changed during the run" in err
+    assert not list(tmp_path.glob("*.partial"))
+
+
+def test_empty_values_of_the_wrong_kind_are_errors(batch):
+    wrong = [
+        *({"prompt": value} for value in (0, False, [], {})),
+        *({"messages": value} for value in (0, False, [], {})),
+        *({"prompt": "a", name: 0} for name in ("system_prompt", "prompt_template", "lora", "messages")),
+    ]
+    lines = [*map(json.dumps, wrong), "0", "[]", '{"prompt": "a", "prompt": "b"}', '{"prompt": [1, 9], "lora": null}']
+    status, records, _ = batch("in.jsonl", "\n".join(lines), "-i", "max_tokens=1")
+    named = [f"{name}={value!r}" for *_, (name, value) in map(dict.items, wrong)]
+    named += ["prompt=0", "prompt=[]", "'prompt' is given twice"]
+    assert status == 1 and [record.get("error", "").partition(":")[0] for record in records] == [*named, ""]
+
+
+def test_an_output_fed_back_in_loses_no_column(batch):
+    row = {"prompt": "a", "text": "1", "input_text": "2", "input_input_text": "3", "line": "4", "Text": "5"}
+    _, (record, _), _ = batch("in.jsonl", f'{json.dumps(row)}\n"b"', "-i", "max_tokens=1")
+    names = ["input_input_input_text", "input_text", "input_input_text", "input_line", "Text"]
+    assert [record[name] for name in names] == list("12345") and record["line"] == 1
+
+
+def test_a_word_near_a_parameter_is_copied_with_a_warning(batch):
+    words = ["speed", "message", "prompts", "stops", "flora", "temperate", "temperatura", "temperature_c"]
+    table = f"prompt,{','.join(words)},\x1b[2Jid\na{',x' * len(words)},y"
+    status, (record,), err = batch("in.csv", table, "-i", "max_tokens=1")
+    assert status == 0 and all(record[word] == "x" and f"column {word!r} has no effect" in err for word in words)
+    assert record["\x1b[2Jid"] == "y" and "\x1b[2J" not in err and r"\x1b[2Jid" in err
+
+
+def test_the_limit_on_columns(batch):
+    names = ["prompt", *(f"c{n}" for n in range(limits.COLUMNS))]
+    status, (record,), _ = batch("in.csv", ",".join(names[:-1]) + "," * 9000 + "\na,b", "-i", "max_tokens=1")
+    assert status == 0 and record["c0"] == "b"
+    status, records, err = batch("in.csv", ",".join(names) + "\na")
+    assert (status, records) == (2, []) and "4,097 columns; the limit is 4,096" in err
+    status, records, _ = batch("in.jsonl", json.dumps(dict.fromkeys(names, "a")) + '\n"a"', "-i", "max_tokens=1")
+    assert status == 1 and "the limit is 4,096" in records[0]["error"] and "text" in records[1]
+    status, records, err = batch("in.jsonl", "\n".join(json.dumps({"prompt": "a", name: 1}) for name in names[1:]))
+    assert (status, records) == (2, []) and "limit of 4,096 columns" in err
+
+
+def test_only_what_a_spreadsheet_would_change_is_marked():
+    same = "2 apples|42|R2-D2|Route 66|1, 2, 3|It is 4.|May I have 2?|3 maybe|1st|2 + 2|B12|H2O|Paris|7 days|no 'x'|"
+    assert [text for text in same.split("|") if as_text(text) != text] == []
+    changed = " 42|4.|1.50|1,000|123456789012|50%|$5|(7)|1 1/2|2024-01-05|2024-01-05 10:30|3:45|3 pm|SEPT2|5 May 2020"
+    assert [text for text in changed.split("|") if as_text(text) != f"'{text}"] == []
 
 
 def test_text_in_a_csv_stays_text(cogmill, tmp_path):
