@@ -86,7 +86,7 @@ def gpu_memory(subject: Subject, rate: float) -> Figures:
     assert isinstance(engine, Cogmill)
     runtime: Any = engine.llm._runtime
     model, source = runtime._runner._model, torch.empty(2**28, dtype=torch.uint8, device="cuda")
-    weights = sum(dict(_storages(model)).values())
+    weights = sum(dict(storages(model)).values())
     source.clone()
     torch.cuda.synchronize()
     started = time.perf_counter()
@@ -94,7 +94,7 @@ def gpu_memory(subject: Subject, rate: float) -> Figures:
         source.clone()
     torch.cuda.synchronize()
     bandwidth = 100 * source.nbytes / (time.perf_counter() - started)
-    read = sum(dict(_storages([model.layers, model.head])).values())  # a token reads one row of the embedding
+    read = sum(dict(storages([model.layers, model.head])).values())  # a token reads one row of the embedding
     file = sum(path.stat().st_size for path in subject.files.weights)
     return {
         "weights in memory over the file": weights / file,
@@ -102,14 +102,14 @@ def gpu_memory(subject: Subject, rate: float) -> Figures:
     }
 
 
-def _storages(value: Any) -> Iterator[tuple[int, int]]:
+def storages(value: Any) -> Iterator[tuple[int, int]]:
     """The address and size of every tensor in a model, apart from its adapters'."""
     if isinstance(value, Tensor):
         yield value.untyped_storage().data_ptr(), value.untyped_storage().nbytes()
     elif isinstance(value, list | tuple):
-        yield from (storage for item in value for storage in _storages(item))
+        yield from (storage for item in value for storage in storages(item))
     elif type(value).__module__.startswith("cogmill"):
-        yield from _storages([item for name, item in vars(value).items() if name != "_lora"])
+        yield from storages([item for name, item in vars(value).items() if name != "_lora"])
 
 
 def host_time(subject: Subject) -> Figures:

@@ -13,14 +13,15 @@ from cogmill.errors import CogmillError, ModelError
 from cogmill.formats import ggml, gguf
 from cogmill.formats.architectures import ARCHITECTURES, architecture_of
 from cogmill.formats.checkpoint import Checkpoint
-from cogmill.formats.config import HEAD
 from cogmill.formats.files import read_json
 from cogmill.formats.peft import Adapter
 from cogmill.formats.quantizers import layout_of
 from cogmill.formats.quantizers.settings import read_settings
 from cogmill.formats.sources.locate import ModelFiles, locate_adapter, locate_model, on_hub
 from cogmill.formats.tensors import Tensors
+from cogmill.kernels.backend import backend_for
 from cogmill.model import memory
+from cogmill.model.loading import weight_bytes
 from cogmill.model.rope import natural_length
 from cogmill.options import LoadOptions, default_model
 from cogmill.runtimes import choose, exllamav2_config
@@ -62,7 +63,7 @@ def run(options: LoadOptions) -> Report:
             report.facts["Format"] = f"GGML, {ggml.model_type(files.weights[0], options.model_type)}"
             report.facts["Memory"] = f"{_size(size)} of weights, and the cache"
         elif architecture_of(read_json(files.folder / "config.json")) in ARCHITECTURES:
-            check = _native(files, size, options, device, report, whole=not on_hub(name))
+            check = _native(files, options, device, report, whole=not on_hub(name))
         else:
             _exllamav2(files, size, report)
         for adapter, where in options.loras.items():
@@ -76,22 +77,23 @@ def run(options: LoadOptions) -> Report:
 
 
 def _native(
-    files: ModelFiles, size: int, options: LoadOptions, device: torch.device, report: Report, *, whole: bool
+    files: ModelFiles, options: LoadOptions, device: torch.device, report: Report, *, whole: bool
 ) -> AdapterCheck:
     checkpoint = Checkpoint(files.folder, files.weights)
-    config, on_cpu = checkpoint.config, device.type == "cpu"
+    config, backend = checkpoint.config, backend_for(device, checkpoint.stored_dtype)
     context = options.max_seq_len or natural_length(config.rope, options.rope_scale)
-    if on_cpu and checkpoint.layout != "plain" and checkpoint.bits > 4:  # unpacked to float16
-        size = 2 * sum(inputs * outputs for inputs, outputs in (*checkpoint.shapes.values(), checkpoint.shapes[HEAD]))
-    per_token = memory.bytes_per_token(config, torch.float32 if on_cpu else torch.float16)
     report.facts |= {
         "Format": f"{_layout_name(checkpoint.layout)}, {config.architecture.name}, {config.layers} layers",
         "Bits": f"{checkpoint.bits:.3g} for each weight of the projections",
         "Context": f"{context:,} tokens, {config.rope.kind} RoPE",
-        "Memory": _needs(size, per_token * context, memory.working_bytes(config, options.max_batch, device)),
     }
     if whole:
         checkpoint.check_indices()
+    report.facts["Memory"] = _needs(
+        weight_bytes(checkpoint, backend),
+        memory.bytes_per_token(config, backend.dtype) * context,
+        memory.working_bytes(config, options.max_batch, device),
+    )
     tokenizer = load_tokenizer(files.folder)
     report.facts["Chat template"] = "yes" if tokenizer.chat_template else "no"
     return lambda path: adapter_tokenizer(

@@ -14,7 +14,7 @@ from cogmill.engine.job import Drawn, Job
 from cogmill.engine.readout import Readout
 from cogmill.engine.scheduler import Capacity, Scheduler, Step
 from cogmill.errors import BusyError, EngineError
-from cogmill.kernels.sample import FAILED
+from cogmill.kernels.sampler_state import FAILED
 
 log = logging.getLogger(__name__)
 

@@ -5,7 +5,7 @@ from array import array
 from collections import OrderedDict
 from collections.abc import Sequence
 
-from cogmill.kernels.common import PAGE
+from cogmill.kernels.kv_cache import PAGE
 
 
 def pages_for(tokens: int) -> int:

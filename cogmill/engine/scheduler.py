@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, TypeVar
 
 from cogmill.engine.pages import PagePool, pages_for, prefix_keys
-from cogmill.kernels.common import PAGE
+from cogmill.kernels.kv_cache import PAGE
 from cogmill.result import FinishReason
 
 
@@ -33,7 +33,7 @@ class Sequence:
     prompt_length: int = field(init=False)
     in_flight: int = 0  # tokens drawn on the device that the host has not seen yet
     computed: int = 0  # positions that are in the cache, or will be when the scheduled steps have run
-    slot: int = -1
+    seq_id: int = -1  # its row in the sampler's state, while it runs
     pages: list[int] = field(default_factory=list)
     keys: list[bytes] = field(init=False, repr=False)
     ended: bool = False
@@ -59,9 +59,9 @@ class Piece(NamedTuple, Generic[S]):
 
 @dataclass(frozen=True)
 class Step(Generic[S]):
-    prompt: bool
+    prefill: bool  # or else decode
     pieces: list[Piece[S]]
-    admitted: list[S]  # sequences that have just been given a slot
+    admitted: list[S]  # sequences that have just been given a seq_id
 
 
 class Scheduler(Generic[S]):
@@ -71,7 +71,7 @@ class Scheduler(Generic[S]):
         self.waiting: OrderedDict[S, None] = OrderedDict()  # oldest first; all are younger than the running ones
         self.running: list[S] = []  # oldest first
         self.reused_tokens = self.preemptions = 0
-        self._slots = list(range(capacity.max_batch))
+        self._seq_ids = list(range(capacity.max_batch))
         self._prompts_went_last = False
 
     def add(self, sequence: S) -> None:
@@ -81,7 +81,7 @@ class Scheduler(Generic[S]):
         """Its pages are free at once, even with a step in flight: whatever writes them next is queued after it."""
         sequence.ended = True
         self.waiting.pop(sequence, None)
-        if sequence.slot >= 0:
+        if sequence.seq_id >= 0:
             self._evict(sequence)
 
     def record(self, sequence: S, token: int) -> FinishReason | None:
@@ -118,14 +118,14 @@ class Scheduler(Generic[S]):
 
     def _admit(self, step: Step[S]) -> S | None:
         sequence = next(iter(self.waiting), None)
-        if sequence is None or not self._slots or sequence.in_flight:
+        if sequence is None or not self._seq_ids or sequence.in_flight:
             return None
         reusable = sequence.keys[: (sequence.prompt_length - 1) // PAGE]  # the last token must run, for its logits
         # A page stays free for each running sequence, or the newcomer would soon be set aside again.
         claim = self.pool.claim(reusable, pages_for(sequence.length), spare=len(self.running))
         if claim is None:
             return None
-        sequence.pages, sequence.computed, sequence.slot = claim[0], claim[1] * PAGE, self._slots.pop()
+        sequence.pages, sequence.computed, sequence.seq_id = claim[0], claim[1] * PAGE, self._seq_ids.pop()
         self.reused_tokens += sequence.computed
         del self.waiting[sequence]
         self.running.append(sequence)
@@ -138,12 +138,12 @@ class Scheduler(Generic[S]):
         for sequence in decoding:
             extra = min(sequence.length - sequence.computed - 1, spare_rows)
             stop = sequence.computed + 1 + extra
-            while sequence.slot >= 0 and len(sequence.pages) < pages_for(stop):
+            while sequence.seq_id >= 0 and len(sequence.pages) < pages_for(stop):
                 if self.pool.free:
                     sequence.pages.append(self.pool.take())
                 else:
                     self._set_aside(self.running[-1])
-            if sequence.slot >= 0:
+            if sequence.seq_id >= 0:
                 spare_rows -= extra
                 pieces.append(self._advance(sequence, stop))
         return Step(False, pieces, []) if pieces else None
@@ -163,5 +163,5 @@ class Scheduler(Generic[S]):
     def _evict(self, sequence: S) -> None:
         self.running.remove(sequence)
         self.pool.release(sequence.pages)
-        self._slots.append(sequence.slot)
-        sequence.slot, sequence.pages, sequence.computed = -1, [], 0
+        self._seq_ids.append(sequence.seq_id)
+        sequence.seq_id, sequence.pages, sequence.computed = -1, [], 0

@@ -1,54 +1,42 @@
 """Which implementation of each operation a device gets."""
 
 import importlib.util
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any
 
 import torch
-from torch import Tensor
 
-from cogmill.formats.quantized import Matrix, Quantized
-from cogmill.kernels import (
-    attention,
-    attention_cpu,
-    c_library,
-    gate,
-    lora,
-    lora_cpu,
-    matmul,
-    matmul_cpu,
-    norm,
-    rotate,
-    rowwise_cpu,
-    sample,
-    tiles,
-)
 from cogmill.kernels.card import card_of
-from cogmill.kernels.layout import Aligned, align
-from cogmill.kernels.sample import SamplerState
+from cogmill.kernels.cpu import activation as cpu_activation
+from cogmill.kernels.cpu import attention as cpu_attention
+from cogmill.kernels.cpu import library
+from cogmill.kernels.cpu import lora as cpu_lora
+from cogmill.kernels.cpu import matmul as cpu_matmul
+from cogmill.kernels.cpu import norm as cpu_norm
+from cogmill.kernels.cpu import rope as cpu_rope
+from cogmill.kernels.layout import WeightLayout
+from cogmill.kernels.ops import MakeDecodeAttention, MakePrefillAttention, Ops, SamplerOps
+from cogmill.kernels.reference import activation, attention, lora, matmul, norm, rope, sample
+from cogmill.kernels.tiles import TiledLayout
+
+_REFERENCE = Ops(matmul.multiply, lora.add_lora, norm.add_norm, activation.gate, rope.rotate)
+REFERENCE_SAMPLER = SamplerOps(sample.draw, sample.commit, sample.draw_and_commit)
 
 
 @dataclass(frozen=True)
 class Backend:
+    """An operation that is not given is the reference."""
+
     description: str
     device: torch.device
     dtype: torch.dtype  # of activations and the cache
-    prepare: Callable[[Matrix], Aligned | Tensor]
-    pack: Callable[[Sequence[Aligned | Tensor]], Any]  # gives what `multiply` takes as its weight
-    column_multiple: int  # `prepare` takes matrices with a multiple of this many outputs
+    layout: WeightLayout
+    prefill: Ops = _REFERENCE
+    decode: Ops = _REFERENCE
+    head: Ops = _REFERENCE  # for the logits of both kinds of step; its products are one plane
+    prefill_attention: MakePrefillAttention = attention.PrefillAttention
+    decode_attention: MakeDecodeAttention = attention.DecodeAttention
+    sampler: SamplerOps = REFERENCE_SAMPLER
     capturable: bool = False  # no operation reads a tensor on the host, so a step can be a CUDA graph
-    multiply: Callable[..., Tensor] = matmul.multiply
-    add_norm: Callable[..., Tensor] = norm.add_norm
-    rotate: Callable[..., Tensor] = rotate.rotate
-    gate: Callable[..., Tensor] = gate.gate
-    add_lora: Callable[..., None] = lora.add_lora
-    step_attention: Callable[[Tensor, Tensor], attention.Attention] = attention.StepAttention
-    prompt_attention: Callable[[Sequence[attention.Span], torch.device], attention.Attention] = (
-        attention.PromptAttention
-    )
-    sample: Callable[[Tensor, SamplerState, Tensor, Tensor], Tensor] = sample.sample
 
 
 def backend_for(device: torch.device, dtype: torch.dtype = torch.float16) -> Backend:
@@ -56,70 +44,43 @@ def backend_for(device: torch.device, dtype: torch.dtype = torch.float16) -> Bac
     if device.type == "cpu":
         return cpu_backend()
     if card_of(device).capability < 80:
-        return twin_backend(device, torch.float16, "the card is older than Ampere")
+        return reference_backend(device, torch.float16, "the card is older than Ampere")
     if importlib.util.find_spec("triton") is None:
-        return twin_backend(device, dtype, "Triton is not installed")
+        return reference_backend(device, dtype, "Triton is not installed")
     return triton_backend(device, dtype)
 
 
+def reference_backend(device: torch.device, dtype: torch.dtype, reason: str) -> Backend:
+    """The GPU's layout with plain arithmetic: right, and slow."""
+    return Backend(f"plain PyTorch with no flash attention, because {reason}", device, dtype, TiledLayout(dtype))
+
+
 def cpu_backend() -> Backend:
-    cpu, prepare, pack, tile = torch.device("cpu"), matmul_cpu.prepare, matmul_cpu.pack, matmul_cpu.TILE
-    backend = Backend("plain PyTorch", cpu, torch.float32, prepare, pack, tile, multiply=matmul_cpu.multiply)
-    if c_library.library() is None:
-        return backend
-    return replace(
-        backend,
-        description="C kernels",
-        add_norm=rowwise_cpu.add_norm,
-        rotate=rowwise_cpu.rotate,
-        gate=rowwise_cpu.gate,
-        add_lora=lora_cpu.add_lora,
-        step_attention=attention_cpu.StepAttention,
-    )
-
-
-def twin_backend(device: torch.device, dtype: torch.dtype, reason: str) -> Backend:
-    """The GPU's layouts with the twins' arithmetic: right, and slow."""
-    description = f"plain PyTorch with no flash attention, because {reason}"
-    return Backend(description, device, dtype, _prepare, partial(_pack, dtype=dtype), tiles.TILE)
+    common = torch.device("cpu"), torch.float32, cpu_matmul.PackedLayout()
+    if library.library() is None:
+        ops = replace(_REFERENCE, multiply=cpu_matmul.multiply)
+        return Backend("plain PyTorch", *common, ops, ops, ops)
+    ops = Ops(cpu_matmul.multiply, cpu_lora.add_lora, cpu_norm.add_norm, cpu_activation.gate, cpu_rope.rotate)
+    return Backend("C kernels", *common, ops, ops, ops, decode_attention=cpu_attention.DecodeAttention)
 
 
 def triton_backend(device: torch.device, dtype: torch.dtype) -> Backend:
-    from cogmill.kernels import (
-        attention_flash,
-        attention_triton,
-        gate_triton,
-        lora_triton,
-        matmul_triton,
-        norm_triton,
-        rotate_triton,
-        sample_triton,
-    )
+    from cogmill.kernels.triton import activation, attention, flash, lora, matmul, norm, rope, sample
 
-    backend = replace(
-        twin_backend(device, dtype, ""),
+    decode = Ops(matmul.decode, lora.decode, norm.decode, activation.decode, rope.decode)
+    backend = Backend(
         description="Triton kernels, and plain attention for prompts",
+        device=device,
+        dtype=dtype,
+        layout=TiledLayout(dtype),
+        prefill=Ops(matmul.prefill, lora.prefill, norm.prefill, activation.prefill, rope.prefill),
+        decode=decode,
+        head=replace(decode, multiply=matmul.head),
+        decode_attention=attention.DecodeAttention,
+        sampler=SamplerOps(sample.draw, sample.commit, sample.draw_and_commit),
         capturable=device.type == "cuda",
-        multiply=matmul_triton.multiply,
-        add_norm=norm_triton.add_norm,
-        rotate=rotate_triton.rotate,
-        gate=gate_triton.gate,
-        add_lora=lora_triton.add_lora,
-        step_attention=attention_triton.StepAttention,
-        sample=sample_triton.sample,
     )
     if device.type != "cuda" or not torch.backends.cuda.is_flash_attention_available():
         return backend
-    description = f"Triton kernels in CUDA graphs, and {attention_flash.best_flash()[0]} for prompts"
-    return replace(backend, description=description, prompt_attention=attention_flash.PromptAttention)
-
-
-def _prepare(matrix: Matrix) -> Aligned | Tensor:
-    return align(matrix, tiles.TILE) if isinstance(matrix, Quantized) else matrix
-
-
-def _pack(parts: Sequence[Aligned | Tensor], dtype: torch.dtype) -> tiles.Tiles | Tensor:
-    plain = [part.to(dtype) for part in parts if isinstance(part, Tensor)]
-    if not plain:
-        return tiles.pack([part for part in parts if isinstance(part, Aligned)])
-    return plain[0].contiguous() if len(plain) == 1 else torch.cat(plain)  # a tied head stays the embedding's memory
+    description = f"Triton kernels in CUDA graphs, and {flash.best_flash()[0]} for prompts"
+    return replace(backend, description=description, prefill_attention=flash.PrefillAttention)

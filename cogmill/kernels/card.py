@@ -17,11 +17,6 @@ class Card:
     def ptx(self) -> bool:
         return self.capability > 0
 
-    @property
-    def launch(self) -> dict[str, Any]:
-        """Launch options. From Hopper on, a kernel may start while the one before it is still running."""
-        return {"PDL": True, "launch_pdl": True} if self.capability >= 90 else {"PDL": False}
-
 
 HOST = Card(multiprocessors=2, shared_memory=99 * 1024, capability=0)  # stands in when the tensors are on a CPU
 

@@ -2,70 +2,109 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from cogmill.formats.quantized import Quantized
+from cogmill.formats.quantized import Matrix, Outline, Quantized
 
 
 @dataclass(frozen=True)
-class Order:
-    """Where a matrix wants its K inputs, among K' >= K slots. A spare slot repeats an input and has zero weights."""
+class Permutation:
+    """Where a matrix wants its K inputs, among K' >= K. The padding repeats an input, and has zero weights."""
 
-    gather: Tensor  # int32 [K']: the input in each slot
-    scatter: Tensor  # int32 [K]: the slot of each input
+    gather: Tensor  # int32 [K']: the input at each place
+    scatter: Tensor  # int32 [K]: the place of each input
+
+    @property
+    def width(self) -> int:
+        return self.gather.shape[0]
 
     def apply(self, x: Tensor) -> Tensor:
         return x.index_select(-1, self.gather)
 
     def place(self, weight: Tensor) -> Tensor:
         """A plain [..., K] matrix rearranged to take the same input."""
-        placed = weight.new_zeros(*weight.shape[:-1], len(self.gather))
+        placed = weight.new_zeros(*weight.shape[:-1], self.width)
         placed[..., self.scatter.to(weight.device)] = weight
         return placed
 
 
-def ordered(x: Tensor, order: Order | None) -> Tensor:
-    return x if order is None else order.apply(x)
+def permuted(x: Tensor, permutation: Permutation | None) -> Tensor:
+    return x if permutation is None else permutation.apply(x)
 
 
 @dataclass(frozen=True)
 class Aligned:
-    """A `Quantized` matrix in which every `unit` consecutive slots share a scale and a zero point."""
+    """A `Quantized` matrix in which every `unit` consecutive inputs share a scale and a zero point."""
 
     codes: Tensor  # uint8 [K', N]
     unit: int
     scales: Tensor  # float16 [K' / unit, N]
     zeros: Tensor  # uint8 [K' / unit, N]
     bits: Tensor  # int64 [K' / unit], on the CPU
-    order: Order | None  # None for natural order with no spare slot
+    permutation: Permutation | None  # None for natural order with no padding
     multiples: Tensor | None  # EXL2: uint8 [K' / unit, N]
     steps: Tensor | None  # EXL2: float16 [K' / unit]
 
 
+class WeightLayout(Protocol):
+    """How a backend holds matrices."""
+
+    @property
+    def column_multiple(self) -> int:
+        """`prepare` takes matrices with a multiple of this many outputs."""
+
+    def prepare(self, matrix: Matrix) -> Aligned | Tensor: ...
+
+    def pack(self, parts: Sequence[Aligned | Tensor]) -> object:
+        """The weight that `multiply` takes, from parts that `can_join`."""
+
+    def size(self, matrix: Outline) -> int:
+        """The bytes that `pack` will take for it."""
+
+
+def padded(count: int, multiple: int) -> int:
+    return -(-count // multiple) * multiple
+
+
+def _padded_groups(sizes: Tensor, multiple: int, *, stepped: bool) -> tuple[Tensor, int]:
+    """Each group's rows once it is whole units and K a multiple of `multiple`, and the unit that wastes least."""
+
+    def with_unit(unit: int) -> tuple[Tensor, int]:
+        whole = -(-sizes // unit) * unit
+        whole[-1] += -int(whole.sum()) % multiple
+        return whole, unit
+
+    return min(map(with_unit, (32,) if stepped else (128, 64, 32)), key=lambda choice: int(choice[0].sum()))
+
+
+def aligned_shape(matrix: Outline, multiple: int) -> tuple[int, int]:
+    """K' and the unit that `align` gives, if the groups have the sizes that quantizers use."""
+    size = 32 if matrix.stepped else 1 << (-(-matrix.inputs // matrix.groups) - 1).bit_length()
+    sizes, unit = _padded_groups(torch.bincount(torch.arange(matrix.inputs) // size), multiple, stepped=matrix.stepped)
+    return int(sizes.sum()), unit
+
+
 def align(matrix: Quantized, multiple: int) -> Aligned:
     """Pad each group to whole units, and K to a multiple of `multiple`. Usual shapes need no padding at all."""
-
-    def padded_sizes(unit: int) -> Tensor:
-        sizes = -(-matrix.sizes // unit) * unit
-        sizes[-1] += -int(sizes.sum()) % multiple
-        return sizes
-
-    unit = 32 if matrix.steps is not None else min((128, 64, 32), key=lambda unit: int(padded_sizes(unit).sum()))
-    sizes, device = padded_sizes(unit), matrix.codes.device
+    (sizes, unit), device = (
+        _padded_groups(matrix.sizes, multiple, stepped=matrix.steps is not None),
+        matrix.codes.device,
+    )
     group = torch.repeat_interleave(sizes)
     within = torch.arange(len(group)) - (sizes.cumsum(0) - sizes)[group]
     real = within < matrix.sizes[group]
     row = torch.where(real, (matrix.sizes.cumsum(0) - matrix.sizes)[group] + within, 0)
 
-    codes, gather, order = matrix.codes, matrix.order[row], None
+    codes, gather, permutation = matrix.codes, matrix.order[row], None
     if not real.all():
         codes = codes[row.to(device)]
         codes[(~real).to(device)] = matrix.zeros[group[~real].to(device)]
     if not torch.equal(gather, torch.arange(len(matrix.order))):
         scatter = real.nonzero()[:, 0][torch.argsort(matrix.order)]
-        order = Order(gather.to(device, torch.int32), scatter.to(device, torch.int32))
+        permutation = Permutation(gather.to(device, torch.int32), scatter.to(device, torch.int32))
     units = group[::unit].to(device)
     return Aligned(
         codes=codes,
@@ -73,7 +112,7 @@ def align(matrix: Quantized, multiple: int) -> Aligned:
         scales=matrix.scales[units],
         zeros=matrix.zeros[units],
         bits=matrix.bits[group[::unit]],
-        order=order,
+        permutation=permutation,
         multiples=None if matrix.multiples is None else matrix.multiples[units],
         steps=None if matrix.steps is None else matrix.steps[units],
     )
@@ -87,9 +126,11 @@ def can_join(parts: Sequence[Aligned | Tensor]) -> bool:
 def _alike(a: Aligned | Tensor, b: Aligned | Tensor) -> bool:
     if isinstance(a, Tensor) or isinstance(b, Tensor):
         return isinstance(a, Tensor) and isinstance(b, Tensor)
-    if a.order is None or b.order is None:
-        same_order = a.order is b.order
+    if a.permutation is None or b.permutation is None:
+        same_inputs = a.permutation is b.permutation
     else:
-        same_order = torch.equal(a.order.gather, b.order.gather) and torch.equal(a.order.scatter, b.order.scatter)
+        same_inputs = torch.equal(a.permutation.gather, b.permutation.gather) and torch.equal(
+            a.permutation.scatter, b.permutation.scatter
+        )
     same_widths = a.steps is not None or torch.equal(a.bits, b.bits)  # EXL2 tiles each have widths of their own
-    return same_order and a.unit == b.unit and (a.steps is None) == (b.steps is None) and same_widths
+    return same_inputs and a.unit == b.unit and (a.steps is None) == (b.steps is None) and same_widths

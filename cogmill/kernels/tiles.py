@@ -14,15 +14,17 @@ Scales come in int32 words, because Triton does not prefetch narrower loads:
     EXL2   [tiles, blocks, 128]   byte j is slice j's multiple; `steps` holds what it multiplies
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import accumulate, groupby
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby
+from typing import Self
 
 import torch
 from torch import Tensor
 
+from cogmill.formats.quantized import Matrix, Outline, Quantized
 from cogmill.formats.quantizers.exl2 import WIDTHS
-from cogmill.kernels.layout import Aligned
+from cogmill.kernels.layout import Aligned, align, aligned_shape, padded
 
 TILE = 128
 PLANES = {2: (2, 0), 3: (2, 1), 4: (4, 0), 5: (4, 1), 6: (4, 2), 8: (4, 4)}  # width → (low, high)
@@ -47,6 +49,37 @@ class Tiles:
     def units(self) -> int:
         """Scale words for each block and output."""
         return self.scales.shape[1] // self.blocks
+
+    def split(self, count: int) -> Iterator[Self]:
+        """Matrices of `count` tiles, which share this one's memory."""
+        for first in range(0, len(self.scales), count):
+            own = slice(first, first + count)
+            if self.runs is None or self.steps is None:
+                yield replace(self, words=self.words.view(len(self.scales), -1)[own].flatten(), scales=self.scales[own])
+            else:
+                yield replace(self, scales=self.scales[own], steps=self.steps[own], runs=self.runs[own])
+
+
+@dataclass(frozen=True)
+class TiledLayout:
+    dtype: torch.dtype  # of the matrices that are not quantized
+    column_multiple: int = TILE
+
+    def prepare(self, matrix: Matrix) -> Aligned | Tensor:
+        return align(matrix, TILE) if isinstance(matrix, Quantized) else matrix
+
+    def pack(self, parts: Sequence[Aligned | Tensor]) -> Tiles | Tensor:
+        plain = [part.to(self.dtype) for part in parts if isinstance(part, Tensor)]
+        if not plain:
+            return pack([part for part in parts if isinstance(part, Aligned)])
+        return plain[0].contiguous() if len(plain) == 1 else torch.cat(plain)  # a tied head stays the embedding's
+
+    def size(self, matrix: Outline) -> int:
+        columns = padded(matrix.outputs, TILE)
+        if not matrix.groups:
+            return matrix.inputs * columns * self.dtype.itemsize
+        inputs, unit = aligned_shape(matrix, TILE)
+        return int(inputs * matrix.bits / 8 + inputs // (TILE if matrix.stepped else unit) * 4) * columns
 
 
 def pack(parts: Sequence[Aligned]) -> Tiles:
@@ -91,40 +124,3 @@ def _pack_run(codes: Tensor, bits: int) -> Tensor:
                     plane |= ((lanes[:, j, high] >> skip) & (2**width - 1)).short() << (4 * high + j) * width
             stored.append(plane.permute(2, 0, 3, 1).flatten(2))
     return torch.cat(stored, 2).flatten(1)
-
-
-def dequantize(tiles: Tiles) -> Tensor:
-    """float16 [N, K'], with the inputs in slot order. The twin of the kernel with this name."""
-    count, blocks = len(tiles.scales), tiles.blocks
-    if tiles.runs is None or tiles.steps is None:
-        fields = tiles.scales[..., None].view(torch.float16).transpose(1, 2).flatten(0, 1)  # [N, units, 2]
-        scales, zeros = fields[..., :1], fields[..., 1:]
-        codes = _unpack_run(tiles.words.view(count, -1), tiles.bits).view(count * TILE, scales.shape[1], -1)
-        return ((codes - zeros) * scales).flatten(1)
-
-    centred = []
-    for (*ends, _, _), run in groupby(tiles.runs.tolist(), key=lambda row: [*row[:6], 0, 0]):
-        rows = list(run)  # neighbouring tiles with the same widths
-        sizes = [
-            (end - start) * width * WORDS_PER_BIT for start, end, width in zip([0, *ends], ends, WIDTHS, strict=False)
-        ]
-        words = tiles.words[rows[0][6] * WORDS_PER_BIT :][: len(rows) * sum(sizes)].view(len(rows), -1)
-        spans = zip(accumulate(sizes), sizes, WIDTHS, strict=True)
-        runs = [_unpack_run(words[:, end - size : end], width) - 2 ** (width - 1) for end, size, width in spans if size]
-        centred.append(torch.cat(runs, 1))
-    multiples = tiles.scales[..., None].view(torch.uint8).half() + 1  # [tiles, blocks, 128, 4]
-    scales = (multiples * tiles.steps.half()[:, :, None]).transpose(1, 2).reshape(count * TILE, blocks * 4, 1)
-    return (torch.cat(centred).view(count * TILE, blocks * 4, 32) * scales).flatten(1)
-
-
-def _unpack_run(words: Tensor, bits: int) -> Tensor:
-    """float16 [tiles * 128, blocks * 128] from int16 [tiles, words]."""
-    words = words.unflatten(1, (-1, bits * WORDS_PER_BIT))
-    lane, j = torch.arange(32, device=words.device), torch.arange(4, device=words.device)[:, None]
-    codes = torch.zeros((), dtype=torch.int16, device=words.device)
-    for width, skip in zip(PLANES[bits], (0, PLANES[bits][0]), strict=True):
-        if width:
-            plane = words[..., skip * WORDS_PER_BIT : (skip + width) * WORDS_PER_BIT].unflatten(2, (TILE, 1, -1))
-            shift = ((4 * (lane // (8 * width)) + j) * width).short()
-            codes = codes | ((plane[..., lane % (8 * width)] >> shift) & (2**width - 1)) << skip
-    return codes.transpose(1, 2).reshape(len(words) * TILE, -1).half()

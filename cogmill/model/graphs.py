@@ -9,8 +9,9 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 import torch
 from torch import Tensor
 
-from cogmill.kernels.attention import Attention
-from cogmill.kernels.layout import Order
+from cogmill.kernels.kv_cache import KVCache
+from cogmill.kernels.layout import Permutation
+from cogmill.kernels.ops import Attention
 
 T = TypeVar("T")
 
@@ -51,9 +52,9 @@ class _Gap(NamedTuple):
     """An attention call between two graphs: its arguments, and where the next graph reads its result."""
 
     queries: Tensor
-    cache: Tensor
+    cache: KVCache
     window: int | None
-    order: Order | None
+    permutation: Permutation | None
     result: Tensor
 
 
@@ -73,19 +74,19 @@ class PromptGraphs:
     def __call__(self, rows: int, attention: Attention) -> Tensor:
         """Attention sees the first `rows` alone. The padding gets whatever the last call left, and nothing reads it."""
         graphs, gaps, hidden = self._recordings[padded_size(self.sizes, rows)]
-        for graph, (queries, cache, window, order, result) in zip(graphs, gaps, strict=False):
+        for graph, (queries, cache, window, permutation, result) in zip(graphs, gaps, strict=False):
             graph.replay()
-            result[:rows].copy_(attention(queries[:rows], cache, window, order))
+            result[:rows].copy_(attention(queries[:rows], cache, window, permutation))
         graphs[-1].replay()
         return hidden[:rows]
 
     def _leave_gap(
-        self, gaps: list[_Gap], queries: Tensor, cache: Tensor, window: int | None, order: Order | None
+        self, gaps: list[_Gap], queries: Tensor, cache: KVCache, window: int | None, permutation: Permutation | None
     ) -> Tensor:
         _, heads, size = queries.shape
         kept = self._buffer(queries, heads, size).copy_(queries)
-        result = self._buffer(queries, heads * size if order is None else len(order.gather))
-        gaps.append(_Gap(kept, cache, window, order, result))
+        result = self._buffer(queries, heads * size if permutation is None else permutation.width)
+        gaps.append(_Gap(kept, cache, window, permutation, result))
         self._recorder.cut()
         return result
 

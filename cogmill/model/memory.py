@@ -8,7 +8,7 @@ from cogmill.engine.pages import pages_for
 from cogmill.engine.scheduler import Capacity
 from cogmill.errors import InputError, ModelError
 from cogmill.formats.config import ModelConfig
-from cogmill.kernels.common import PAGE
+from cogmill.kernels.kv_cache import PAGE, KVCache
 from cogmill.model.graphs import PROMPT_SIZES
 from cogmill.options import LoadOptions
 
@@ -19,7 +19,8 @@ _CPU_CACHE_BYTES = 2**31  # by default; a CPU's memory is not ours alone
 
 
 def bytes_per_token(config: ModelConfig, dtype: torch.dtype) -> int:
-    return config.layers * 2 * config.kv_heads * config.head_dim * dtype.itemsize
+    layer = KVCache.allocate(1, config.kv_heads, config.head_dim, dtype, torch.device("meta"))
+    return config.layers * layer.bytes_per_token
 
 
 def working_bytes(config: ModelConfig, max_batch: int, device: torch.device) -> int:

@@ -13,9 +13,11 @@ from cogmill.formats.config import EMBEDDING, HEAD
 from cogmill.formats.peft import Adapter
 from cogmill.formats.quantized import Matrix, dense
 from cogmill.kernels.backend import Backend
-from cogmill.kernels.layout import ordered
-from cogmill.kernels.lora import LoraRows
-from cogmill.model.linear import Change, Linear, Projection, dora_factor
+from cogmill.kernels.layout import permuted
+from cogmill.kernels.ops import LoraRows, Ops
+from cogmill.model.adapters import dora_factor
+from cogmill.model.linear import Linear
+from cogmill.model.projection import Change, Projection
 
 
 class Embedding:
@@ -52,17 +54,17 @@ class Head:
             if own is not None:
                 self._own[n] = Linear(backend, [replace(own, matrix=dense(own.matrix).to(backend.device))])
         self._base = Linear(backend, [replace(base, changes=changes)])
-        self.order = None if self._own else self._base.order
+        self.permutation = None if self._own else self._base.permutation
         self.replaced_by = set(self._own)
 
-    def __call__(self, x: Tensor, lora: LoraRows | None) -> Tensor:
+    def __call__(self, ops: Ops, x: Tensor, lora: LoraRows | None) -> Tensor:
         """float32 [rows, width or more]. Columns past a row's own vocabulary mean nothing."""
-        logits = self._base(ordered(x, self._base.order) if self._own else x, lora, prompt=False, split=False)[0]
+        logits = self._base(ops, permuted(x, self._base.permutation) if self._own else x, lora)[0]
         if logits.shape[1] < self.width:
             logits = functional.pad(logits, (0, self.width - logits.shape[1]))
         if lora is not None:
             for adapter, linear in self._own.items():
-                own = linear(x, None, prompt=False, split=False)[0, :, : self.width]
+                own = linear(ops, x, None)[0, :, : self.width]
                 shared = logits[:, : own.shape[1]]
                 shared.copy_(torch.where(lora.adapters[:, None] == adapter, own, shared))
         return logits

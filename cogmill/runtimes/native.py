@@ -16,7 +16,7 @@ from cogmill.formats.peft import Adapter
 from cogmill.formats.sources.locate import ModelFiles
 from cogmill.kernels.backend import backend_for
 from cogmill.model import memory
-from cogmill.model.model import Model
+from cogmill.model.loading import load_model
 from cogmill.model.rope import Rope, natural_length, warn_if_unscaled
 from cogmill.model.runner import ModelRunner
 from cogmill.options import LoadOptions
@@ -44,12 +44,12 @@ class NativeRuntime:
         on_device = torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
         with on_device, torch.inference_mode(), progress(f"Loading {files.name}", config.layers) as advance:
             try:
-                model = Model(checkpoint, adapters, backend, advance)
+                model = load_model(checkpoint, adapters, backend, advance)
                 free = hardware.free_memory(device)
                 self.capacity = memory.plan_capacity(config, natural, options, free, device, backend.dtype)
                 context = self.capacity.context
                 self._rope = Rope(config.rope, config.head_dim, context, options.rope_scale, options.rope_alpha, device)
-                self._runner = ModelRunner(model, self._rope, self.capacity, adapters=bool(adapters))
+                self._runner = ModelRunner(model, backend, self._rope, self.capacity)
             except torch.OutOfMemoryError:
                 raise ModelError(
                     f"{files.folder} does not fit in the free memory of {device}. `cogmill inspect` tells what it "

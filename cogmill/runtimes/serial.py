@@ -36,7 +36,7 @@ class SerialRuntime(ABC):
         self.capacity = Capacity(context, 1, pages_for(context), chunk, chunk)
         self.served = {name: ServedModel(n, tokenizer, vocabulary) for n, name in enumerate([None, *adapters])}
         self._sampler = Sampler(cpu_backend(), 1, vocabulary)
-        self._slots, self._position = torch.zeros(2, 1, dtype=torch.int32)
+        self._seq_ids, self._position = torch.zeros(2, 1, dtype=torch.int32)
         self._adapter = (0, 1.0)
         self._held: list[int] = []  # the whole chunks of prompt that the library's cache begins with
 
@@ -66,15 +66,16 @@ class SerialRuntime(ABC):
             self._begin(job)
         if stop <= len(self._held):
             return readout
-        every_row = step.prompt and job.prompt_output is not None
+        every_row = step.prefill and job.prompt_output is not None
         logits = self.evaluate(job.tokens[start:stop], start, every_row=every_row)
-        if step.prompt and stop - start == self.capacity.chunk:
+        if step.prefill and stop - start == self.capacity.chunk:
             self._held += job.tokens[start:stop]
         if every_row:
             readout.add_prompt(job, start, logits)
         if draws:
             last = logits[-1:] if every_row else logits
-            readout.add_draws([(0, job)], last, self._sampler(last, self._slots, self._position.fill_(stop)))
+            tokens = self._sampler.draw_and_commit(last, self._seq_ids, self._position.fill_(stop))
+            readout.add_draws([(0, job)], last, tokens)
         return readout
 
     def _begin(self, job: Job) -> None:

@@ -8,7 +8,7 @@ import pytest
 
 from cogmill.engine.pages import PagePool, prefix_keys
 from cogmill.engine.scheduler import Capacity, Scheduler, Sequence
-from cogmill.kernels.common import PAGE
+from cogmill.kernels.kv_cache import PAGE
 
 END = 0
 
@@ -35,20 +35,20 @@ class Device:
     def run(self, step):
         drawn = []
         for sequence, start, stop, draws in step.pieces:
-            assert not step.prompt or start % PAGE == 0
+            assert not step.prefill or start % PAGE == 0
             state = crc32(repr(sequence.salt).encode())
             for at in range(stop):  # what attention would read must be this sequence's own history
-                token = sequence.tokens[at] if at < len(sequence.tokens) else self.newest[sequence.slot]
+                token = sequence.tokens[at] if at < len(sequence.tokens) else self.newest[sequence.seq_id]
                 state, place = (
                     digest(state, token, at < sequence.prompt_length),
                     (sequence.pages[at // PAGE], at % PAGE),
                 )
                 if at >= start:
-                    assert step.prompt == (at < sequence.prompt_length)
+                    assert step.prefill == (at < sequence.prompt_length)
                     self.cache[place] = state
                 assert self.cache[place] == state
             if draws:
-                self.newest[sequence.slot] = state % 400
+                self.newest[sequence.seq_id] = state % 400
                 drawn.append((sequence, state % 400))
         return drawn
 
@@ -57,8 +57,8 @@ def audit(scheduler):
     held = Counter(page for sequence in scheduler.running for page in sequence.pages)
     assert len(held) + scheduler.pool.free == scheduler.pool.size
     assert [held[page] for page in range(scheduler.pool.size)] == scheduler.pool._users
-    slots = [sequence.slot for sequence in scheduler.running]
-    assert len(set(slots)) == len(slots) <= scheduler.capacity.max_batch
+    seq_ids = [sequence.seq_id for sequence in scheduler.running]
+    assert len(set(seq_ids)) == len(seq_ids) <= scheduler.capacity.max_batch
     assert all(not sequence.pages for sequence in scheduler.waiting)
 
 
@@ -82,7 +82,9 @@ def simulate(seed, runs_ahead):
             scheduler.remove(victim)
         step, launched = scheduler.next(), []
         if step:
-            assert sum(p.stop - p.start for p in step.pieces) <= (capacity.chunk if step.prompt else capacity.max_batch)
+            assert sum(p.stop - p.start for p in step.pieces) <= (
+                capacity.chunk if step.prefill else capacity.max_batch
+            )
             first_admitted |= dict.fromkeys(step.admitted)
             launched = device.run(step)
         finished, in_flight = (in_flight, launched) if runs_ahead else (launched, [])

@@ -8,15 +8,15 @@ from hypothesis import strategies as st
 from transformers.generation import logits_process as hf
 
 from cogmill.kernels.backend import cpu_backend
-from cogmill.kernels.sample import survivors
+from cogmill.kernels.reference.sample import survivors
 from cogmill.request import Params
 from cogmill.sampling import Sampler, Sampling
 
 
 def draws(logits, history=(0,), prompt_length=1, positions=(1,), seed=0, **params):
-    sampler, slot = Sampler(cpu_backend(), 1, len(logits)), torch.zeros(1, dtype=torch.int32)
+    sampler, seq_id = Sampler(cpu_backend(), 1, len(logits)), torch.zeros(1, dtype=torch.int32)
     sampler.assign(0, Sampling(Params(**params), seed, (), len(logits)), history, prompt_length)
-    return [int(sampler(logits[None], slot, slot + position)) for position in positions]
+    return [int(sampler.draw_and_commit(logits[None], seq_id, seq_id + position)) for position in positions]
 
 
 @given(

@@ -24,7 +24,7 @@ from cogmill.formats.peft import Adapter
 from cogmill.formats.tensors import Tensors
 from cogmill.kernels import card
 from cogmill.kernels.backend import triton_backend
-from cogmill.model.model import Model
+from cogmill.model.loading import load_model
 from cogmill.model.rope import Rope
 from cogmill.model.runner import ModelRunner
 from cogmill.request import Params
@@ -52,10 +52,9 @@ def run_steps(folder, adapter, prompts):
     checkpoint, cpu = Checkpoint(folder, [folder / "model.safetensors"]), torch.device("cpu")
     config, capacity = checkpoint.config, Capacity(1024, 32, 64, 2048, 2048)
     adapters = [Adapter(adapter, checkpoint.shapes, config.norms())] if adapter else []
-    model = Model(checkpoint, adapters, triton_backend(cpu, checkpoint.stored_dtype), lambda _: None)
-    runner = ModelRunner(
-        model, Rope(config.rope, config.head_dim, 1024, None, None, cpu), capacity, adapters=bool(adapter)
-    )
+    backend = triton_backend(cpu, checkpoint.stored_dtype)
+    model = load_model(checkpoint, adapters, backend, lambda _: None)
+    runner = ModelRunner(model, backend, Rope(config.rope, config.head_dim, 1024, None, None, cpu), capacity)
     for lengths in prompts:
         scheduler = Scheduler(capacity)
         for length in lengths:
@@ -65,6 +64,8 @@ def run_steps(folder, adapter, prompts):
             )
         for _ in range(2):
             runner.launch(scheduler.next())
+    seq_ids = torch.zeros(1, dtype=torch.int32)
+    runner._sampler.commit(runner._sampler.draw(torch.zeros(1, 4096), seq_ids, seq_ids), seq_ids, seq_ids)
 
 
 def rare_options(tensors):

@@ -1,0 +1,18 @@
+"""RoPE and the cache write."""
+
+from torch import Tensor
+
+from cogmill.kernels.cpu import library
+from cogmill.kernels.kv_cache import KVCache
+from cogmill.kernels.ops import Heads
+
+
+def rotate(planes: Tensor, heads: Heads, cos_sin: Tensor, slots: Tensor, cache: KVCache) -> Tensor:
+    rows, columns = library.only_plane(planes)
+    queries = planes.new_empty(rows, heads.queries, cache.head_dim)
+    library.call(
+        "rotate", y=planes, norm_weight=heads.norm_weight, cos_sin=cos_sin, slots=slots, cache=cache.data,
+        queries=queries, rows=rows, columns=columns, key_column=heads.key_column, value_column=heads.value_column,
+        heads=heads.queries, kv_heads=cache.kv_heads, head_dim=cache.head_dim, eps=float(heads.eps),
+    )  # fmt: skip
+    return queries

@@ -1,0 +1,153 @@
+"""The operations that a backend provides, and the records that they take.
+
+Every implementation keeps three rules:
+
+- A row's result depends on that row alone, to the last bit. Sums run in an order fixed by the card and the matrix.
+- Products come back as float32 planes [splits, rows, columns]. Whoever reads them adds the planes, in order.
+- Whoever writes a matrix's input writes it in that matrix's `Permutation`.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeAlias
+
+import torch
+from torch import Tensor
+
+from cogmill.kernels.kv_cache import KVCache
+from cogmill.kernels.layout import Permutation
+from cogmill.kernels.sampler_state import SamplerState
+
+PackedWeight: TypeAlias = Any  # what a backend's `pack` makes, and only its own `multiply` reads
+
+
+class Multiply(Protocol):
+    def __call__(self, x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
+        """Planes that add up to `x @ weight.T + bias`."""
+
+
+@dataclass(frozen=True)
+class LoraStack:
+    """Every adapter's update to one product, which has up to three parts (q, k, v). Ranks are padded with zeros."""
+
+    a: Tensor  # [adapters, parts * rank, K'], in the product's input order
+    b: Tensor  # [adapters, N, rank]; a column uses its own part's share of `a`
+    ranks: Tensor  # int32 [adapters]: the rank before padding
+    starts: tuple[int, ...]  # the first column of each part
+    dora_scales: Tensor | None  # float32 [adapters, N]: DoRA's factor on the base's product, less 1
+    biases: Tensor | None  # float32 [adapters, N]
+
+    @property
+    def boundaries(self) -> tuple[int, ...]:
+        """Where the second and the third part start. One that is missing starts past the last column."""
+        columns = self.b.shape[1]
+        return (*self.starts[1:], columns, columns)[:2]
+
+
+@dataclass(frozen=True)
+class LoraRows:
+    adapters: Tensor  # int32 [rows]: 0 is the base model, and n is entry n - 1 of a stack
+    scales: Tensor  # float32 [rows]
+
+
+class AddLora(Protocol):
+    def __call__(self, planes: Tensor, x: Tensor, stack: LoraStack, rows: LoraRows) -> None:
+        """Add `scale * (b a x + dora_scale * y + bias)` to the first plane, where y is the sum of the planes."""
+
+
+class AddNorm(Protocol):
+    def __call__(
+        self,
+        residual: Tensor,
+        planes: Tensor | None,
+        weight: Tensor,
+        adapters: Tensor | None,
+        eps: float,
+        permutation: Permutation | None,
+        dtype: torch.dtype,
+    ) -> Tensor:
+        """Add `planes` to `residual` in place, and return its RMSNorm.
+
+        The residual [rows, hidden] stays in float32: real models take it far beyond what float16 holds. `weight` is
+        [1, hidden], or has a row for each adapter after the base's, chosen by `adapters`.
+        """
+
+
+class Gate(Protocol):
+    def __call__(self, planes: Tensor, width: int, dtype: torch.dtype) -> Tensor:
+        """silu(gate) * up, [rows, width]. Each is the start of one half of the columns."""
+
+
+@dataclass(frozen=True)
+class Heads:
+    queries: int  # how many query heads
+    key_column: int  # where k and v start in the product; q starts at 0
+    value_column: int
+    norm_weight: Tensor | None  # float32 [2, head_dim]: an RMSNorm on each query head, and one on each key head
+    eps: float
+
+
+class Rotate(Protocol):
+    def __call__(self, planes: Tensor, heads: Heads, cos_sin: Tensor, slots: Tensor, cache: KVCache) -> Tensor:
+        """Queries [rows, heads, head_dim] from the q, k and v product. The keys and values go to the cache's `slots`.
+
+        `cos_sin` is float32 [rows, 2, head_dim / 2]. Channel i pairs with i + head_dim / 2.
+        """
+
+
+@dataclass(frozen=True)
+class Ops:
+    """A layer's operations for one kind of step.
+
+    Prefill's may round differently from decode's, so a step takes its set by the kind of its tokens, and never by how
+    many there are.
+    """
+
+    multiply: Multiply
+    add_lora: AddLora
+    add_norm: AddNorm
+    gate: Gate
+    rotate: Rotate
+
+
+class Attention(Protocol):
+    """Made once a step, and called once a layer."""
+
+    def __call__(self, queries: Tensor, cache: KVCache, window: int | None, permutation: Permutation | None) -> Tensor:
+        """[rows, heads * head_dim]. A query sees the `window` tokens up to and including its own, or all of them."""
+
+
+@dataclass(frozen=True)
+class Span:
+    """Consecutive rows that hold the positions `start` to `stop` of one prompt. `start` begins a page."""
+
+    start: int
+    stop: int
+    pages: Sequence[int]
+
+
+class MakePrefillAttention(Protocol):
+    def __call__(self, spans: Sequence[Span], device: torch.device) -> Attention:
+        """The rows are the given spans, one after another."""
+
+
+class MakeDecodeAttention(Protocol):
+    def __call__(self, positions: Tensor, table: Tensor) -> Attention:
+        """One query a row. `positions` is int32 [rows], and `table` int32 [rows, pages]."""
+
+
+class Draw(Protocol):
+    def __call__(self, logits: Tensor, state: SamplerState, seq_ids: Tensor, positions: Tensor) -> Tensor:
+        """int32 [rows]: the token for each of `positions`, or FAILED. A row whose seq_id is -1 is skipped."""
+
+
+class Commit(Protocol):
+    def __call__(self, tokens: Tensor, state: SamplerState, seq_ids: Tensor, positions: Tensor) -> None:
+        """Add each row's token to its sequence's history. A row whose seq_id is -1 is skipped."""
+
+
+@dataclass(frozen=True)
+class SamplerOps:
+    draw: Draw  # changes no state
+    commit: Commit
+    draw_and_commit: Draw  # for a step that keeps every draw; on a GPU it saves a launch

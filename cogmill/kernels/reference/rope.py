@@ -1,0 +1,25 @@
+"""From the q, k and v product to rotated queries, with the keys and values stored in the cache."""
+
+import torch
+from torch import Tensor
+
+from cogmill.kernels.kv_cache import KVCache
+from cogmill.kernels.ops import Heads
+from cogmill.kernels.reference.common import narrow, total
+
+
+def rotate(planes: Tensor, heads: Heads, cos_sin: Tensor, slots: Tensor, cache: KVCache) -> Tensor:
+    y, (cos, sin) = total(planes), cos_sin.chunk(2, 1)
+
+    def heads_at(column: int, count: int) -> Tensor:
+        return y[:, column : column + count * cache.head_dim].view(len(y), count, -1)
+
+    def rotated(x: Tensor, which: int) -> Tensor:
+        if heads.norm_weight is not None:
+            x = torch.rms_norm(x, (cache.head_dim,), None, heads.eps) * heads.norm_weight[which]
+        first, second = x.chunk(2, 2)
+        return narrow(torch.cat([first * cos - second * sin, second * cos + first * sin], 2), cache.dtype)
+
+    keys, values = heads_at(heads.key_column, cache.kv_heads), heads_at(heads.value_column, cache.kv_heads)
+    cache.write(slots, rotated(keys, 1), narrow(values, cache.dtype))
+    return rotated(heads_at(0, heads.queries), 0)

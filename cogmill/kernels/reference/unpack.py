@@ -1,0 +1,46 @@
+"""The words of `tiles.py` as float16 weights."""
+
+from itertools import accumulate, groupby
+
+import torch
+from torch import Tensor
+
+from cogmill.formats.quantizers.exl2 import WIDTHS
+from cogmill.kernels.tiles import PLANES, TILE, WORDS_PER_BIT, Tiles
+
+
+def dequantize(tiles: Tiles) -> Tensor:
+    """float16 [N, K'], with the inputs permuted."""
+    count, blocks = len(tiles.scales), tiles.blocks
+    if tiles.runs is None or tiles.steps is None:
+        fields = tiles.scales[..., None].view(torch.float16).transpose(1, 2).flatten(0, 1)  # [N, units, 2]
+        scales, zeros = fields[..., :1], fields[..., 1:]
+        codes = _unpack_run(tiles.words.view(count, -1), tiles.bits).view(count * TILE, scales.shape[1], -1)
+        return ((codes - zeros) * scales).flatten(1)
+
+    centred = []
+    for (*ends, _, _), run in groupby(tiles.runs.tolist(), key=lambda row: [*row[:6], 0, 0]):
+        rows = list(run)  # neighbouring tiles with the same widths
+        sizes = [
+            (end - start) * width * WORDS_PER_BIT for start, end, width in zip([0, *ends], ends, WIDTHS, strict=False)
+        ]
+        words = tiles.words[rows[0][6] * WORDS_PER_BIT :][: len(rows) * sum(sizes)].view(len(rows), -1)
+        spans = zip(accumulate(sizes), sizes, WIDTHS, strict=True)
+        runs = [_unpack_run(words[:, end - size : end], width) - 2 ** (width - 1) for end, size, width in spans if size]
+        centred.append(torch.cat(runs, 1))
+    multiples = tiles.scales[..., None].view(torch.uint8).half() + 1  # [tiles, blocks, 128, 4]
+    scales = (multiples * tiles.steps.half()[:, :, None]).transpose(1, 2).reshape(count * TILE, blocks * 4, 1)
+    return (torch.cat(centred).view(count * TILE, blocks * 4, 32) * scales).flatten(1)
+
+
+def _unpack_run(words: Tensor, bits: int) -> Tensor:
+    """float16 [tiles * 128, blocks * 128] from int16 [tiles, words]."""
+    words = words.unflatten(1, (-1, bits * WORDS_PER_BIT))
+    lane, j = torch.arange(32, device=words.device), torch.arange(4, device=words.device)[:, None]
+    codes = torch.zeros((), dtype=torch.int16, device=words.device)
+    for width, skip in zip(PLANES[bits], (0, PLANES[bits][0]), strict=True):
+        if width:
+            plane = words[..., skip * WORDS_PER_BIT : (skip + width) * WORDS_PER_BIT].unflatten(2, (TILE, 1, -1))
+            shift = ((4 * (lane // (8 * width)) + j) * width).short()
+            codes = codes | ((plane[..., lane % (8 * width)] >> shift) & (2**width - 1)) << skip
+    return codes.transpose(1, 2).reshape(len(words) * TILE, -1).half()

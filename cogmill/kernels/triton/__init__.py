@@ -1,0 +1,1 @@
+"""The operations for a GPU. Importing any module here needs Triton."""

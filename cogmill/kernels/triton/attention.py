@@ -1,0 +1,128 @@
+"""Paged flash decoding.
+
+A row's pages are dealt out in turn to a fixed number of parts, each with a softmax of its own, and a second kernel
+merges the parts. The batch decides only how many programs share those parts, which changes no sum.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from cogmill.kernels.card import card_of
+from cogmill.kernels.kv_cache import PAGE, KVCache
+from cogmill.kernels.layout import Permutation
+from cogmill.kernels.triton.common import relay
+from cogmill.kernels.triton.kv_cache import head_start, key_to_value, page_start
+from cogmill.kernels.triton.launch import launch
+
+
+@triton.jit
+def _page_range(position: tl.tensor, WINDOW: tl.constexpr, PAGE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    oldest = position * 0 if WINDOW is None else tl.maximum(position - WINDOW + 1, 0)
+    return oldest, position // PAGE + 1 - oldest // PAGE
+
+
+@triton.jit(do_not_specialize=["table_width"])
+def _attend(
+    Q: tl.tensor,
+    CACHE: tl.tensor,
+    POSITIONS: tl.tensor,
+    TABLE: tl.tensor,
+    OUT: tl.tensor,
+    LSE: tl.tensor,
+    table_width: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    WINDOW: tl.constexpr,
+    PAGE: tl.constexpr,
+    PARTS: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """One program: one row, one KV head with its GROUP query heads, and some of the parts."""
+    BQ: tl.constexpr = max(16, triton.next_power_of_2(GROUP))
+    BD: tl.constexpr = max(16, triton.next_power_of_2(HEAD_DIM))
+    SCALE: tl.constexpr = HEAD_DIM**-0.5 * 1.4426950408889634  # scores are in base 2
+    kv_head, row = tl.program_id(0), tl.program_id(2)
+    g, d, t = tl.arange(0, BQ), tl.arange(0, BD)[None, :], tl.arange(0, PAGE)
+    head, live = (row * KV_HEADS + kv_head) * GROUP + g, (g[:, None] < GROUP) & (d < HEAD_DIM)
+    relay(PDL)
+    position = tl.load(POSITIONS + row)
+    oldest, pages = _page_range(position, WINDOW, PAGE)
+    q = tl.load(Q + head[:, None] * HEAD_DIM + d, mask=live, other=0.0)
+    within_page = head_start(t[:, None], kv_head, KV_HEADS, HEAD_DIM, 0) + d
+
+    for part in range(tl.program_id(1), tl.minimum(pages, PARTS), tl.num_programs(1)):
+        top = tl.full((BQ,), float("-inf"), tl.float32)
+        mass, acc = tl.zeros((BQ,), tl.float32), tl.zeros((BQ, BD), tl.float32)
+        for page in range(oldest // PAGE + part, position // PAGE + 1, PARTS):
+            at = CACHE + page_start(tl.load(TABLE + row * table_width + page), PAGE, KV_HEADS, HEAD_DIM)
+            seen = (oldest <= page * PAGE + t) & (page * PAGE + t <= position)  # never empty
+            k = tl.load(at + within_page, mask=seen[:, None] & (d < HEAD_DIM), other=0.0)
+            v = tl.load(
+                at + within_page + key_to_value(KV_HEADS, HEAD_DIM), mask=seen[:, None] & (d < HEAD_DIM), other=0.0
+            )
+            scores = tl.where(seen[None, :], tl.dot(q, tl.trans(k)) * SCALE, float("-inf"))
+            new_top = tl.maximum(top, tl.max(scores, 1))
+            weights, fade = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
+            acc = tl.dot(weights.to(v.dtype), v, acc * fade[:, None])
+            mass, top = mass * fade + tl.sum(weights, 1), new_top
+        tl.store(OUT + (head[:, None] * PARTS + part) * HEAD_DIM + d, acc / mass[:, None], mask=live)
+        tl.store(LSE + head * PARTS + part, top + tl.log2(mass), mask=g < GROUP)
+
+
+@triton.jit
+def _merge(
+    OUT: tl.tensor,
+    LSE: tl.tensor,
+    POSITIONS: tl.tensor,
+    SCATTER: tl.tensor,
+    X: tl.tensor,
+    HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    WINDOW: tl.constexpr,
+    PAGE: tl.constexpr,
+    PARTS: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    head, row = tl.program_id(0), tl.program_id(1)
+    part, d = tl.arange(0, PARTS), tl.arange(0, triton.next_power_of_2(HEAD_DIM))
+    column = (
+        head * HEAD_DIM + d if SCATTER is None else tl.load(SCATTER + head * HEAD_DIM + d, mask=d < HEAD_DIM, other=0)
+    )
+    relay(PDL)
+    _, pages = _page_range(tl.load(POSITIONS + row), WINDOW, PAGE)
+    at, used = (row * HEADS + head) * PARTS + part, part < pages
+    lse = tl.load(LSE + at, mask=used, other=float("-inf"))
+    outs = tl.load(OUT + at[:, None] * HEAD_DIM + d[None, :], mask=used[:, None] & (d[None, :] < HEAD_DIM), other=0.0)
+    weights = tl.exp2(lse - tl.max(lse))
+    tl.store(X + row * WIDTH + column, tl.sum(outs * weights[:, None], 0) / tl.sum(weights), mask=d < HEAD_DIM)
+
+
+class DecodeAttention:
+    def __init__(self, positions: Tensor, table: Tensor) -> None:
+        self._positions, self._table = positions, table
+
+    def __call__(self, queries: Tensor, cache: KVCache, window: int | None, permutation: Permutation | None) -> Tensor:
+        (rows, heads, head_dim), kv_heads, card = queries.shape, cache.kv_heads, card_of(queries.device)
+        # Enough parts for one long row to fill the card, and enough programs for this batch to.
+        parts = min(32, max(2, triton.next_power_of_2(triton.cdiv(2 * card.multiprocessors, kv_heads))))
+        programs = min(parts, triton.cdiv(8 * card.multiprocessors, rows * kv_heads))
+        scatter, width = (None, heads * head_dim) if permutation is None else (permutation.scatter, permutation.width)
+        x = queries.new_empty(rows, width) if width == heads * head_dim else queries.new_zeros(rows, width)
+        out = torch.empty(rows, heads, parts, head_dim, dtype=torch.float32, device=queries.device)
+        lse = out.new_empty(rows, heads, parts)
+        launch(
+            _attend, card, (kv_heads, programs, rows),
+            Q=queries, CACHE=cache.data, POSITIONS=self._positions, TABLE=self._table, OUT=out, LSE=lse,
+            table_width=self._table.stride(0), KV_HEADS=kv_heads, GROUP=heads // kv_heads, HEAD_DIM=head_dim,
+            WINDOW=window, PAGE=PAGE, PARTS=parts, num_warps=4, num_stages=3 if head_dim <= 128 else 2,
+        )  # fmt: skip
+        launch(
+            _merge, card, (heads, rows),
+            OUT=out, LSE=lse, POSITIONS=self._positions, SCATTER=scatter, X=x,
+            HEADS=heads, HEAD_DIM=head_dim, WIDTH=width, WINDOW=window, PAGE=PAGE, PARTS=parts,
+        )  # fmt: skip
+        return x

@@ -1,0 +1,22 @@
+"""Addresses in the KV cache, whose layout `kernels/kv_cache.py` gives."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def page_start(page: tl.tensor, PAGE: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr) -> tl.tensor:
+    return page.to(tl.int64) * (PAGE * 2 * KV_HEADS * HEAD_DIM)
+
+
+@triton.jit
+def head_start(
+    slot: tl.tensor, head: tl.tensor, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, FIRST: tl.constexpr
+) -> tl.tensor:
+    """`head` counts from FIRST, through the keys' heads and on through the values'."""
+    return (slot * (2 * KV_HEADS) + head - FIRST) * HEAD_DIM
+
+
+@triton.constexpr_function
+def key_to_value(kv_heads: int, head_dim: int) -> int:
+    return kv_heads * head_dim

@@ -1,0 +1,260 @@
+"""Products with packed or plain weights.
+
+The weights are the left operand, so the tensor cores take them straight from the registers they were unpacked in, and
+a batch of one wastes seven columns, not 63 rows. Both kernels walk the inputs in the same order with one accumulator,
+so for a prompt, dequantizing first gives the same sums as the packed kernel.
+"""
+
+from dataclasses import dataclass
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from cogmill.kernels.card import Card, card_of
+from cogmill.kernels.tiles import TILE, Tiles
+from cogmill.kernels.triton.common import row_tile, wait
+from cogmill.kernels.triton.launch import launch
+from cogmill.kernels.triton.unpack import centred, dequantize, lane_masks, load_block, load_scale, width_of_run
+
+DENSE_ROWS = 384  # from here on, unpacking once costs less than unpacking again for every 64 rows
+
+
+@triton.jit
+def _add_blocks(
+    acc: tl.tensor,
+    x: tl.tensor,
+    live: tl.tensor,
+    words: tl.tensor,
+    LANES: tl.tensor,
+    SCALES: tl.tensor,
+    STEPS: tl.tensor,
+    tile_block: tl.tensor,
+    n: tl.tensor,
+    first: tl.tensor,
+    last: tl.tensor,
+    BITS: tl.constexpr,
+    UNITS: tl.constexpr,
+    SCALE_SUMS: tl.constexpr,
+    PTX: tl.constexpr,
+) -> tl.tensor:
+    """Add a tile's blocks `first` to `last`, all of one width. `words` is where its block 0 would be at that width."""
+    for k in range(first, last):
+        low, high = load_block(words + k * (BITS * 1024), LANES, n, BITS, PTX)
+        if SCALE_SUMS:  # one scale a block: applying it to the block's sums saves a multiplication a weight
+            scale, zero = load_scale(SCALES, STEPS, tile_block + k, n, BITS, UNITS, 0)
+            sums = tl.zeros(acc.shape, tl.float32)
+            for j in tl.static_range(4):
+                inputs = tl.load(x + k * 128 + j * 32, mask=live, other=0.0)
+                sums = tl.dot(centred(low, high, zero, BITS, j, PTX), inputs, sums)
+            acc = tl.fma(sums, scale.to(tl.float32), acc)
+        else:
+            for j in tl.static_range(4):
+                scale, zero = load_scale(SCALES, STEPS, tile_block + k, n, BITS, UNITS, j)
+                inputs = tl.load(x + k * 128 + j * 32, mask=live, other=0.0)
+                acc = tl.dot(centred(low, high, zero, BITS, j, PTX) * scale, inputs, acc)
+    return acc
+
+
+@triton.jit
+def _store_plane(
+    acc: tl.tensor, BIAS: tl.tensor, Y: tl.tensor, m: tl.tensor, n: tl.tensor, rows: tl.tensor, columns: tl.tensor
+) -> None:
+    split = tl.program_id(2)
+    if BIAS is not None:
+        acc += tl.load(BIAS + n, mask=split == 0, other=0.0)[:, None]
+    tl.store(Y + (split * rows + m[None, :]) * columns + n[:, None], acc, mask=m[None, :] < rows)
+
+
+@triton.jit(do_not_specialize=["rows", "blocks", "share"])
+def _packed(
+    X: tl.tensor,
+    WORDS: tl.tensor,
+    LANES: tl.tensor,
+    SCALES: tl.tensor,
+    STEPS: tl.tensor,
+    RUNS: tl.tensor,
+    BIAS: tl.tensor,
+    Y: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    blocks: tl.tensor,
+    share: tl.tensor,
+    BITS: tl.constexpr,
+    UNITS: tl.constexpr,
+    SCALE_SUMS: tl.constexpr,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+    PTX: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """One program: BM rows, BN of one tile's outputs, `share` blocks of inputs."""
+    m, tile = tl.program_id(0) * BM + tl.arange(0, BM), tl.program_id(1) // (128 // BN)
+    n = tl.program_id(1) % (128 // BN) * BN + tl.arange(0, BN)
+    first = tl.program_id(2) * share
+    last = tl.minimum(first + share, blocks)
+    x, live = X + m[None, :] * (blocks * 128) + tl.arange(0, 32)[:, None], m[None, :] < rows
+    acc = tl.zeros((BN, BM), tl.float32)
+    if RUNS is None:
+        words = WORDS + (tile * blocks).to(tl.int64) * (BITS * 1024)
+        wait(PDL)
+        acc = _add_blocks(
+            acc, x, live, words, LANES, SCALES, STEPS, tile * blocks, n, first, last, BITS, UNITS, SCALE_SUMS, PTX
+        )
+    else:
+        start, offset = 0, tl.load(RUNS + tile * 8 + 6)
+        wait(PDL)
+        for run in tl.static_range(6):
+            end = tl.load(RUNS + tile * 8 + run)
+            begin, stop = tl.maximum(first, start), tl.minimum(last, end)
+            if begin < stop:
+                words = WORDS + (offset - start * width_of_run(run)).to(tl.int64) * 1024
+                acc = _add_blocks(
+                    acc,
+                    x,
+                    live,
+                    words,
+                    LANES,
+                    SCALES,
+                    STEPS,
+                    tile * blocks,
+                    n,
+                    begin,
+                    stop,
+                    width_of_run(run),
+                    1,
+                    False,
+                    PTX,
+                )
+            start, offset = end, offset + (end - start) * width_of_run(run)
+    _store_plane(acc, BIAS, Y, m, tl.program_id(1) * BN + tl.arange(0, BN), rows, columns)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _plain(
+    X: tl.tensor,
+    W: tl.tensor,
+    BIAS: tl.tensor,
+    Y: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    inputs: tl.tensor,
+    share: tl.tensor,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+    BK: tl.constexpr,
+    RAGGED: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """One program: BM rows, BN outputs, `share` inputs. Rows vary fastest, so neighbours share weights in L2."""
+    m, n = tl.program_id(0) * BM + tl.arange(0, BM), tl.program_id(1) * BN + tl.arange(0, BN)
+    k, first = tl.arange(0, BK), tl.program_id(2) * share
+    w = W + n[:, None].to(tl.int64) * inputs + k[None, :]
+    x = X + tl.minimum(m, rows - 1)[None, :] * inputs + k[:, None]  # spare rows repeat the last, and are not stored
+    acc = tl.zeros((BN, BM), tl.float32)
+    wait(PDL)
+    for at in range(first, tl.minimum(first + share, inputs), BK):
+        if RAGGED:
+            live = at + k < inputs
+            acc = tl.dot(tl.load(w + at, live[None, :], 0.0), tl.load(x + at, live[:, None], 0.0), acc)
+        else:
+            acc = tl.dot(tl.load(w + at), tl.load(x + at), acc)
+    _store_plane(acc, BIAS, Y, m, n, rows, columns)
+
+
+def blocks_per_program(card: Card, tiles: int, blocks: int) -> int:
+    """How finely a decode step splits a matrix's inputs.
+
+    On an H100, Llama's 4-bit matrices ran best with 3 to 6 programs for each multiprocessor and 3 to 16 blocks each.
+    Past 12 planes, adding them up costs more than the split gains.
+    """
+    splits = min(12, max(1, round(5.5 * card.multiprocessors / tiles)))
+    return int(min(16, max(3, triton.cdiv(blocks, splits))))
+
+
+def prompt_tile(card: Card, rows: int, columns: int) -> tuple[int, int]:
+    """The rows and outputs of one program, for a short prompt.
+
+    Splitting the inputs would give it other sums than a long prompt gets, so the card is filled with smaller tiles.
+    Fewer outputs cost nothing, and fewer rows mean unpacking each weight more often, so the outputs are halved first.
+    """
+    height = 32 if rows <= 128 else 64
+    programs = triton.cdiv(rows, height) * columns // TILE
+    if programs >= 2 * card.multiprocessors:
+        return height, TILE
+    return height if 2 * programs >= card.multiprocessors else height // 2, TILE // 2
+
+
+def prefill(x: Tensor, weight: Tiles | Tensor, bias: Tensor | None) -> Tensor:
+    card, rows = card_of(x.device), len(x)
+    if rows >= DENSE_ROWS:
+        height, warps = (256, 8) if card.shared_memory >= 160 * 1024 else (128, 4)
+        dense = dequantize(weight) if isinstance(weight, Tiles) else weight
+        return _plain_product(x, dense, bias, _Tiling(height, 128, _blocks(x)), depth=64, warps=warps)
+    height, width = prompt_tile(card, rows, _columns(weight))
+    if isinstance(weight, Tiles):
+        return _packed_product(x, weight, bias, _Tiling(height, width, _blocks(x)), scale_sums=False)
+    return _plain_product(x, weight, bias, _Tiling(height, 64, _blocks(x)))
+
+
+def decode(x: Tensor, weight: Tiles | Tensor, bias: Tensor | None) -> Tensor:
+    return _few_rows(x, weight, bias, blocks_per_program(card_of(x.device), _columns(weight) // TILE, _blocks(x)))
+
+
+def head(x: Tensor, weight: Tiles | Tensor, bias: Tensor | None) -> Tensor:
+    """One plane: a vocabulary has enough outputs to fill the card."""
+    return _few_rows(x, weight, bias, _blocks(x))
+
+
+@dataclass(frozen=True)
+class _Tiling:
+    """What one program takes."""
+
+    height: int  # rows
+    width: int  # outputs
+    share: int  # blocks of inputs
+
+    def planes_and_grid(self, x: Tensor, columns: int) -> tuple[Tensor, tuple[int, int, int]]:
+        planes = x.new_empty(triton.cdiv(_blocks(x), self.share), len(x), columns, dtype=torch.float32)
+        return planes, (triton.cdiv(len(x), self.height), columns // self.width, len(planes))
+
+
+def _blocks(x: Tensor) -> int:
+    return -(-x.shape[1] // TILE)
+
+
+def _columns(weight: Tiles | Tensor) -> int:
+    return weight.columns if isinstance(weight, Tiles) else len(weight)
+
+
+def _few_rows(x: Tensor, weight: Tiles | Tensor, bias: Tensor | None, share: int) -> Tensor:
+    height = row_tile(card_of(x.device), len(x))
+    if isinstance(weight, Tiles):
+        scale_sums = weight.runs is None and weight.units == 1
+        return _packed_product(x, weight, bias, _Tiling(height, TILE, share), scale_sums=scale_sums)
+    return _plain_product(x, weight, bias, _Tiling(height, 64, share))
+
+
+def _packed_product(x: Tensor, weight: Tiles, bias: Tensor | None, tiling: _Tiling, *, scale_sums: bool) -> Tensor:
+    card, (y, grid) = card_of(x.device), tiling.planes_and_grid(x, weight.columns)
+    launch(
+        _packed, card, grid,
+        X=x, WORDS=weight.words, LANES=lane_masks(x.device), SCALES=weight.scales, STEPS=weight.steps,
+        RUNS=weight.runs, BIAS=bias, Y=y, rows=len(x), columns=weight.columns, blocks=weight.blocks,
+        share=tiling.share, BITS=weight.bits, UNITS=weight.units, SCALE_SUMS=scale_sums,
+        BM=tiling.height, BN=tiling.width, PTX=card.ptx, num_warps=4, num_stages=3,
+    )  # fmt: skip
+    return y
+
+
+def _plain_product(
+    x: Tensor, weight: Tensor, bias: Tensor | None, tiling: _Tiling, *, depth: int = 128, warps: int = 4
+) -> Tensor:
+    (rows, inputs), (y, grid) = x.shape, tiling.planes_and_grid(x, len(weight))
+    launch(
+        _plain, card_of(x.device), grid,
+        X=x, W=weight, BIAS=bias, Y=y, rows=rows, columns=len(weight), inputs=inputs, share=tiling.share * TILE,
+        BM=tiling.height, BN=tiling.width, BK=depth, RAGGED=inputs % depth != 0, num_warps=warps, num_stages=3,
+    )  # fmt: skip
+    return y

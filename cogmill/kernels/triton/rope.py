@@ -1,0 +1,87 @@
+"""RoPE and the cache write. It is apart from attention so that a step may hold several tokens of one sequence."""
+
+from dataclasses import dataclass
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from cogmill.kernels.card import card_of
+from cogmill.kernels.kv_cache import KVCache
+from cogmill.kernels.ops import Heads
+from cogmill.kernels.triton.common import narrow, relay, total
+from cogmill.kernels.triton.kv_cache import head_start
+from cogmill.kernels.triton.launch import launch
+
+
+@triton.jit
+def _rotate(
+    PLANES: tl.tensor,
+    NORM_WEIGHT: tl.tensor,
+    COS_SIN: tl.tensor,
+    SLOTS: tl.tensor,
+    CACHE: tl.tensor,
+    Q: tl.tensor,
+    plane: tl.tensor,
+    eps: tl.tensor,
+    COLUMNS: tl.constexpr,
+    KEY_COLUMN: tl.constexpr,
+    VALUE_COLUMN: tl.constexpr,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    SPLITS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """One program: one row, and BLOCK of its heads, counted through q, k and v."""
+    HALF: tl.constexpr = HEAD_DIM // 2
+    row, head = tl.program_id(1), (tl.program_id(0) * BLOCK + tl.arange(0, BLOCK))[:, None]
+    i = tl.arange(0, triton.next_power_of_2(HALF))[None, :]
+    is_query, is_value = head < HEADS, head >= HEADS + KV_HEADS
+    live = (head < HEADS + 2 * KV_HEADS) & (i < HALF)
+    gap = tl.where(
+        is_value, VALUE_COLUMN - (HEADS + KV_HEADS) * HEAD_DIM, tl.where(is_query, 0, KEY_COLUMN - HEADS * HEAD_DIM)
+    )
+    at = PLANES + row * COLUMNS + head * HEAD_DIM + gap + i
+    relay(PDL)
+
+    first, second = total(at, plane, live, SPLITS), total(at + HALF, plane, live, SPLITS)
+    a, b = first, second
+    if NORM_WEIGHT is not None:
+        inverse = tl.rsqrt(tl.sum(a * a + b * b, 1, keep_dims=True) / HEAD_DIM + eps)
+        weight = NORM_WEIGHT + tl.where(is_query, 0, HEAD_DIM) + i
+        a, b = a * inverse * tl.load(weight, live, 0.0), b * inverse * tl.load(weight + HALF, live, 0.0)
+    cos, sin = (
+        tl.load(COS_SIN + row * HEAD_DIM + i, i < HALF, 0.0),
+        tl.load(COS_SIN + row * HEAD_DIM + HALF + i, i < HALF, 0.0),
+    )
+    first = narrow(tl.where(is_value, first, a * cos - b * sin), Q.dtype.element_ty)
+    second = narrow(tl.where(is_value, second, b * cos + a * sin), Q.dtype.element_ty)
+
+    query = Q + (row * HEADS + head) * HEAD_DIM + i
+    tl.store(query, first, mask=live & is_query)
+    tl.store(query + HALF, second, mask=live & is_query)
+    cached = CACHE + head_start(tl.load(SLOTS + row).to(tl.int64), head, KV_HEADS, HEAD_DIM, HEADS) + i
+    tl.store(cached, first, mask=live & ~is_query)
+    tl.store(cached + HALF, second, mask=live & ~is_query)
+
+
+@dataclass(frozen=True)
+class Rotate:
+    block: int  # heads in a program
+
+    def __call__(self, planes: Tensor, heads: Heads, cos_sin: Tensor, slots: Tensor, cache: KVCache) -> Tensor:
+        splits, rows, columns = planes.shape
+        queries = planes.new_empty(rows, heads.queries, cache.head_dim, dtype=cache.dtype)
+        launch(
+            _rotate, card_of(planes.device), (triton.cdiv(heads.queries + 2 * cache.kv_heads, self.block), rows),
+            PLANES=planes, NORM_WEIGHT=heads.norm_weight, COS_SIN=cos_sin, SLOTS=slots, CACHE=cache.data, Q=queries,
+            plane=rows * columns, eps=heads.eps, COLUMNS=columns, KEY_COLUMN=heads.key_column,
+            VALUE_COLUMN=heads.value_column, HEADS=heads.queries, KV_HEADS=cache.kv_heads, HEAD_DIM=cache.head_dim,
+            SPLITS=splits, BLOCK=self.block,
+        )  # fmt: skip
+        return queries
+
+
+prefill, decode = Rotate(block=16), Rotate(block=2)

@@ -1,0 +1,205 @@
+"""Turning the words of `tiles.py` into float16 weights, in registers.
+
+No conversion instruction is used. A code is spliced into the mantissa of a float16 constant whose last bit, at that
+place, is worth 1, and the constant is subtracted together with the zero point.
+
+Every operand here must be a constant or a loaded tensor. Given a scalar or an `arange`, Triton unpacks in the layout
+of the load and then sends all the weights through shared memory, which costs half as much again.
+"""
+
+from functools import cache
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from cogmill.formats.quantizers.exl2 import WIDTHS
+from cogmill.kernels.card import card_of
+from cogmill.kernels.tiles import PLANES, TILE, Tiles
+from cogmill.kernels.triton.common import wait
+from cogmill.kernels.triton.launch import launch
+
+
+@triton.constexpr_function
+def plane_width(bits: int, plane: int) -> int:
+    return PLANES[bits][plane]
+
+
+@triton.constexpr_function
+def width_of_run(run: int) -> int:
+    return WIDTHS[run]
+
+
+@triton.constexpr_function
+def _lift(bits: int, j: int) -> int:
+    """The mantissa bit where slice j's code goes: its own place within a byte if it fits there, to save a shift."""
+    place = j * PLANES[bits][0] % 8
+    return place if place + bits <= 10 else 0
+
+
+@triton.constexpr_function
+def _splice_ptx(shift: int, mask: int, constant: int | None) -> str:
+    """`(word >> shift) & mask | other` on two int16 at once. Bits that cross between the halves miss the mask."""
+    move = f"shr.u32 t, $1, {shift};" if shift >= 0 else f"shl.b32 t, $1, {-shift};"
+    other = "$2" if constant is None else f"{constant * 0x10001:#x}"
+    return f"{{.reg .b32 t; {move} lop3.b32 $0, t, {mask * 0x10001:#x}, {other}, 0xea;}}"
+
+
+@triton.jit
+def _field(word: tl.tensor, SHIFT: tl.constexpr, MASK: tl.constexpr) -> tl.tensor:
+    return (word >> SHIFT if SHIFT >= 0 else word << -SHIFT) & MASK
+
+
+@triton.constexpr_function
+def _lower_ptx(shift: int) -> str:
+    """`word >> shift` in those of two int16 whose mask is set."""
+    return f"{{.reg .b32 t; shr.u32 t, $1, {shift}; lop3.b32 $0, $2, t, $1, 0xca;}}"
+
+
+@triton.jit
+def _lowered(words: tl.tensor, masks: tl.tensor, SHIFT: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
+    mask = tl.load(masks + tl.arange(0, 32))[None, :]
+    if PTX:
+        words = tl.inline_asm_elementwise(_lower_ptx(SHIFT), "=r,r,r", [words, mask], tl.int16, True, 2)
+    else:
+        words = (words >> SHIFT) & mask | words & ~mask
+    return words
+
+
+@triton.jit
+def _load_plane(block: tl.tensor, LANES: tl.tensor, n: tl.tensor, WIDTH: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
+    """int16 [outputs, 32 lanes], with each lane's four fields from bit 0."""
+    lane = tl.arange(0, 32)[None, :]
+    words = tl.load(block + n[:, None] * (8 * WIDTH) + lane % (8 * WIDTH))
+    if WIDTH <= 2:
+        words = _lowered(words, LANES, 8, PTX)
+    if WIDTH == 1:
+        words = _lowered(words, LANES + 32, 4, PTX)
+    return words
+
+
+@triton.jit
+def load_block(
+    block: tl.tensor, LANES: tl.tensor, n: tl.tensor, BITS: tl.constexpr, PTX: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The low and high planes of the outputs `n`, which count from the start of the tile."""
+    low = _load_plane(block, LANES, n, plane_width(BITS, 0), PTX)
+    high = low
+    if plane_width(BITS, 1) > 0:
+        high = _load_plane(block + plane_width(BITS, 0) * 1024, LANES, n, plane_width(BITS, 1), PTX)
+    return low, high
+
+
+@triton.jit
+def centred(
+    low: tl.tensor, high: tl.tensor, zero: tl.tensor, BITS: tl.constexpr, J: tl.constexpr, PTX: tl.constexpr
+) -> tl.tensor:
+    """Slice J's codes less the zero point, exactly: float16 [outputs, 32]."""
+    LOW: tl.constexpr = plane_width(BITS, 0)
+    HIGH: tl.constexpr = plane_width(BITS, 1)
+    LIFT: tl.constexpr = _lift(BITS, J)
+    BASE: tl.constexpr = 0x6400 - (LIFT << 10)  # the float16 1024 >> LIFT
+    LOW_SHIFT: tl.constexpr = J * LOW - LIFT
+    LOW_MASK: tl.constexpr = ((1 << LOW) - 1) << LIFT
+    HIGH_SHIFT: tl.constexpr = J * HIGH - LIFT - LOW
+    HIGH_MASK: tl.constexpr = ((1 << HIGH) - 1) << (LIFT + LOW)
+    if PTX:  # Triton's own int16 arithmetic takes one weight at a time, which nearly doubles the loop
+        code = tl.inline_asm_elementwise(_splice_ptx(LOW_SHIFT, LOW_MASK, BASE), "=r,r", [low], tl.float16, True, 2)
+        if HIGH > 0:
+            code = tl.inline_asm_elementwise(
+                _splice_ptx(HIGH_SHIFT, HIGH_MASK, None), "=r,r,r", [high, code], tl.float16, True, 2
+            )
+    else:
+        word = _field(low, LOW_SHIFT, LOW_MASK) | _field(high, HIGH_SHIFT, HIGH_MASK) | BASE
+        code = word.to(tl.int16).to(tl.float16, bitcast=True)
+    return code - (zero + (1024 >> LIFT)).to(tl.float16)
+
+
+@triton.jit
+def load_scale(
+    SCALES: tl.tensor,
+    STEPS: tl.tensor,
+    block: tl.tensor,
+    n: tl.tensor,
+    BITS: tl.constexpr,
+    UNITS: tl.constexpr,
+    J: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The float16 scale and zero point of slice J, each [outputs, 1]. `block` counts from the matrix's start."""
+    word = tl.load(SCALES + (block * UNITS + J * UNITS // 4) * 128 + n)[:, None]
+    if STEPS is None:
+        scale = word.to(tl.int16).to(tl.float16, bitcast=True)
+        zero = (word >> 16).to(tl.int16).to(tl.float16, bitcast=True)
+    else:
+        multiple = ((word >> (8 * J)) & 0xFF | 0x6400).to(tl.int16).to(tl.float16, bitcast=True) - 1023.0
+        scale = multiple.to(tl.float16) * tl.load(STEPS + block * 4 + J + n // 128)[:, None].to(tl.float16)
+        zero = tl.full(word.shape, 1 << (BITS - 1), tl.float16)
+    return scale, zero
+
+
+@triton.jit
+def _write_block(
+    words: tl.tensor,
+    LANES: tl.tensor,
+    SCALES: tl.tensor,
+    STEPS: tl.tensor,
+    out: tl.tensor,
+    block: tl.tensor,
+    BITS: tl.constexpr,
+    UNITS: tl.constexpr,
+    PTX: tl.constexpr,
+) -> None:
+    n = tl.arange(0, 128)
+    low, high = load_block(words, LANES, n, BITS, PTX)
+    for j in tl.static_range(4):
+        scale, zero = load_scale(SCALES, STEPS, block, n, BITS, UNITS, j)
+        tl.store(out + j * 32, centred(low, high, zero, BITS, j, PTX) * scale)
+
+
+@triton.jit(do_not_specialize=["blocks"])
+def _dequantize(
+    WORDS: tl.tensor,
+    LANES: tl.tensor,
+    SCALES: tl.tensor,
+    STEPS: tl.tensor,
+    RUNS: tl.tensor,
+    OUT: tl.tensor,
+    blocks: tl.tensor,
+    BITS: tl.constexpr,
+    UNITS: tl.constexpr,
+    PTX: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    k, tile = tl.program_id(0), tl.program_id(1)
+    block = tile * blocks + k
+    n = (tile * 128 + tl.arange(0, 128)).to(tl.int64)
+    out = OUT + (n[:, None] * blocks + k) * 128 + tl.arange(0, 32)[None, :]
+    wait(PDL)
+    if RUNS is None:
+        _write_block(WORDS + block.to(tl.int64) * (BITS * 1024), LANES, SCALES, STEPS, out, block, BITS, UNITS, PTX)
+    else:
+        start, offset = 0, tl.load(RUNS + tile * 8 + 6)
+        for run in tl.static_range(6):
+            end = tl.load(RUNS + tile * 8 + run)
+            if (start <= k) & (k < end):
+                words = WORDS + (offset + (k - start) * width_of_run(run)).to(tl.int64) * 1024
+                _write_block(words, LANES, SCALES, STEPS, out, block, width_of_run(run), UNITS, PTX)
+            start, offset = end, offset + (end - start) * width_of_run(run)
+
+
+@cache
+def lane_masks(device: torch.device) -> Tensor:
+    """int16 [2, 32]: all ones in the lanes whose fields lie 8 bits further up their word, and in those 4 bits up."""
+    return -(torch.arange(32) >> torch.tensor([[4], [3]]) & 1).to(device, torch.int16)
+
+
+def dequantize(tiles: Tiles) -> Tensor:
+    card = card_of(tiles.words.device)
+    out = torch.empty(tiles.columns, tiles.blocks * TILE, dtype=torch.float16, device=tiles.words.device)
+    launch(
+        _dequantize, card, (tiles.blocks, tiles.columns // TILE),
+        WORDS=tiles.words, LANES=lane_masks(out.device), SCALES=tiles.scales, STEPS=tiles.steps, RUNS=tiles.runs,
+        OUT=out, blocks=tiles.blocks, BITS=tiles.bits, UNITS=tiles.units, PTX=card.ptx,
+    )  # fmt: skip
+    return out

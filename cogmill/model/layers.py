@@ -1,0 +1,69 @@
+"""The parts of a transformer layer."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from cogmill.kernels.kv_cache import KVCache
+from cogmill.kernels.layout import Permutation
+from cogmill.kernels.ops import Attention, Heads, LoraRows, Ops
+from cogmill.model.linear import Linear
+
+
+@dataclass(frozen=True)
+class Batch:
+    """One step's rows, each a token of some sequence, and the operations for their kind of step."""
+
+    ops: Ops
+    attention: Attention
+    tokens: Tensor
+    cos_sin: Tensor
+    slots: Tensor  # where each row's keys and values go in the cache
+    lora: LoraRows | None  # None when no row has an adapter
+
+
+@dataclass(frozen=True)
+class Norm:
+    """RMSNorm of the residual stream, which first takes in the update of the block before."""
+
+    weight: Tensor
+    eps: float
+    permutation: Permutation | None  # that of the matrix which reads the result
+    dtype: torch.dtype
+
+    def __call__(self, batch: Batch, residual: Tensor, update: Tensor | None) -> Tensor:
+        adapters = None if batch.lora is None else batch.lora.adapters
+        return batch.ops.add_norm(residual, update, self.weight, adapters, self.eps, self.permutation, self.dtype)
+
+
+@dataclass(frozen=True)
+class SelfAttention:
+    qkv: Linear
+    heads: Heads
+    window: int | None
+    out: Linear
+
+    def __call__(self, batch: Batch, x: Tensor, cache: KVCache) -> Tensor:
+        qkv = self.qkv(batch.ops, x, batch.lora)
+        queries = batch.ops.rotate(qkv, self.heads, batch.cos_sin, batch.slots, cache)
+        return self.out(batch.ops, batch.attention(queries, cache, self.window, self.out.permutation), batch.lora)
+
+
+@dataclass(frozen=True)
+class MLP:
+    gate_up: Linear  # its columns are permuted as `down` wants its inputs
+    width: int
+    down: Linear
+
+    def __call__(self, batch: Batch, x: Tensor) -> Tensor:
+        gated = batch.ops.gate(self.gate_up(batch.ops, x, batch.lora), self.width, x.dtype)
+        return self.down(batch.ops, gated, batch.lora)
+
+
+@dataclass(frozen=True)
+class Layer:
+    attention_norm: Norm
+    attention: SelfAttention
+    mlp_norm: Norm
+    mlp: MLP

@@ -1,0 +1,90 @@
+"""A step's rows as the device sees them: the scheduler's integers, in one table that takes one copy."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cogmill.engine.job import Job
+from cogmill.engine.scheduler import Piece
+from cogmill.kernels.kv_cache import PAGE
+from cogmill.kernels.ops import LoraRows
+from cogmill.kernels.transfer import staged, to_device
+from cogmill.model.rope import Rope
+
+_FIELDS = 9
+# Each row's fields, as int32. TOKEN is -1 while only the device knows it. DRAW_SEQ_ID is -1 for a row that draws
+# nothing. SLOT is the row's place in the KV cache, and LORA_SCALE holds the bits of a float32.
+TOKEN, POSITION, NEXT_POSITION, SEQ_ID, DRAW_SEQ_ID, SLOT, FREQUENCY_SET, ADAPTER, LORA_SCALE = range(_FIELDS)
+
+
+class Row(NamedTuple):
+    fields: tuple[int, ...]
+    pages: Sequence[int]
+
+
+def rows_of(piece: Piece[Job], rope: Rope) -> list[Row]:
+    job, start, stop, draws = piece
+    tokens, pages, seq_id, adapter = job.tokens, job.pages, job.seq_id, job.adapter
+    scale = int(np.float32(job.sampling.params.lora_scale).view(np.int32))
+    return [
+        Row(
+            (
+                tokens[at] if at < len(tokens) else -1,
+                at,
+                at + 1,
+                seq_id,
+                seq_id if draws and at == stop - 1 else -1,
+                pages[at // PAGE] * PAGE + at % PAGE,
+                rope.frequency_set(max(at + 1, job.prompt_length)),
+                adapter,
+                scale,
+            ),
+            pages,
+        )
+        for at in range(start, stop)
+    ]
+
+
+def padding(page: int, position: int = 0) -> Row:
+    """A row that draws nothing, and writes to a page that no sequence has."""
+    return Row((0, position, position + 1, 0, -1, page * PAGE + position % PAGE, 0, 0, 0), [page])
+
+
+def lora_rows(fields: Tensor, adapted: bool) -> LoraRows | None:
+    return LoraRows(fields[ADAPTER], fields[LORA_SCALE].view(torch.float32)) if adapted else None
+
+
+def fields_on(device: torch.device, rows: Sequence[Row]) -> Tensor:
+    """int32 [fields, rows]."""
+    fields = np.zeros((_FIELDS, _aligned(len(rows))), np.int32)
+    fields[:, : len(rows)].T[:] = [row.fields for row in rows]
+    return to_device(fields, torch.int32, device)[:, : len(rows)]
+
+
+class DecodeInputs:
+    """The fields and page table of a decode step, at fixed addresses."""
+
+    def __init__(self, rows: int, pages: int, device: torch.device) -> None:
+        def views(flat: Tensor) -> tuple[Tensor, Tensor]:
+            return flat[: rows * _FIELDS].view(_FIELDS, rows), flat[rows * _FIELDS :].view(rows, pages)
+
+        rows = _aligned(rows)
+        self._host = torch.zeros(rows * (_FIELDS + pages), dtype=torch.int32)
+        self._flat = torch.zeros_like(self._host, device=device)
+        self._host_fields, self._host_table = (view.numpy() for view in views(self._host))
+        self.fields, self.table = views(self._flat)
+
+    def upload(self, rows: Sequence[Row]) -> None:
+        self._host_fields[:, : len(rows)].T[:] = [row.fields for row in rows]
+        for n, (_, pages) in enumerate(rows):
+            self._host_table[n, : len(pages)] = pages
+        used = self._host_fields.size + len(rows) * self._host_table.shape[1]
+        self._flat[:used].copy_(staged(self._host[:used], torch.int32, self._flat.device), non_blocking=True)
+
+
+def _aligned(rows: int) -> int:
+    """Each field starts on a 16-byte boundary. Triton would compile a kernel again for any other address."""
+    return -(-rows // 4) * 4

@@ -1,0 +1,78 @@
+"""Requests' parameters and history, laid out for the sampling kernels."""
+
+import hashlib
+import math
+import struct
+from collections import Counter
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from cogmill.kernels.backend import Backend
+from cogmill.kernels.sampler_state import FLOATS, INTS, NEVER, SamplerState
+from cogmill.kernels.transfer import to_device
+from cogmill.sampling.settings import Sampling
+
+_COLDEST = 1e-10  # a lower temperature would overflow float32, and changes nothing
+
+
+class Sampler:
+    def __init__(self, backend: Backend, sequences: int, vocabulary: int) -> None:
+        def zeros(dtype: torch.dtype, *width: int) -> Tensor:
+            return torch.zeros(sequences, *width, dtype=dtype, device=backend.device)
+
+        self._backend, self._vocabulary = backend, vocabulary
+        self.state = SamplerState(
+            float_params=zeros(torch.float32, FLOATS),
+            int_params=zeros(torch.int32, INTS),
+            last_seen=zeros(torch.int32, vocabulary),
+            counts=zeros(torch.float32, vocabulary),
+            bias=zeros(torch.float32, vocabulary),
+            min_position=zeros(torch.int32, vocabulary),
+            last_token=zeros(torch.int32),
+        )
+
+    def draw(self, logits: Tensor, seq_ids: Tensor, positions: Tensor) -> Tensor:
+        return self._backend.sampler.draw(logits, self.state, seq_ids, positions)
+
+    def commit(self, tokens: Tensor, seq_ids: Tensor, positions: Tensor) -> None:
+        self._backend.sampler.commit(tokens, self.state, seq_ids, positions)
+
+    def draw_and_commit(self, logits: Tensor, seq_ids: Tensor, positions: Tensor) -> Tensor:
+        return self._backend.sampler.draw_and_commit(logits, self.state, seq_ids, positions)
+
+    def assign(self, seq_id: int, sampling: Sampling, tokens: Sequence[int], prompt_length: int) -> None:
+        """Give a seq_id to a sequence. It has tokens beyond its prompt if it was set aside and is now resuming."""
+        params, state, device = sampling.params, self.state, self._backend.device
+        greedy = params.temperature == 0
+        float_params = [
+            0 if greedy else max(params.temperature, _COLDEST),
+            1 if greedy else params.top_p,
+            math.log(params.min_p) if params.min_p else -math.inf,
+            params.repetition_penalty,
+            params.presence_penalty,
+            params.frequency_penalty,
+        ]
+        top_k = 1 if greedy else params.top_k if params.top_k < self._vocabulary else 0
+        key = struct.unpack("<2i", hashlib.blake2b(sampling.seed.to_bytes(8), digest_size=8).digest())
+        state.float_params[seq_id] = to_device(float_params, torch.float32, device)
+        state.int_params[seq_id] = to_device([top_k, params.repetition_range or NEVER, *key], torch.int32, device)
+
+        start = max(0, len(tokens) - params.repetition_range) if params.repetition_range else 0
+        self._write(state.last_seen[seq_id], -1, {token: at for at, token in enumerate(tokens[start:], start)})
+        self._write(state.counts[seq_id], 0, Counter(tokens[prompt_length:]))
+        self._write(state.bias[seq_id], 0, params.logit_bias)
+
+        healing = sampling.first_tokens is not None
+        min_position = dict.fromkeys(sampling.first_tokens or (), 0)
+        if params.min_new_tokens:
+            min_position |= dict.fromkeys(sampling.end_ids, min(prompt_length + params.min_new_tokens, NEVER))
+        self._write(state.min_position[seq_id], prompt_length + 1 if healing else 0, min_position)
+        state.min_position[seq_id, sampling.vocabulary :].fill_(NEVER)
+
+    def _write(self, row: Tensor, default: int, entries: dict[int, int] | dict[int, float]) -> None:
+        row.fill_(default)
+        if known := {token: value for token, value in entries.items() if token < self._vocabulary}:
+            tokens = to_device(list(known), torch.int64, row.device)
+            row.index_copy_(0, tokens, to_device(list(known.values()), row.dtype, row.device))

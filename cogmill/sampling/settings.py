@@ -1,0 +1,17 @@
+"""A request's part in its draws."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from cogmill.request import Params
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """Everything that decides a request's draws, apart from the logits."""
+
+    params: Params
+    seed: int
+    end_ids: Collection[int]
+    vocabulary: int  # ids from here on are the model's padding, and have no text
+    first_tokens: Sequence[int] | None = None  # token healing: what the first token must be one of

@@ -1,0 +1,180 @@
+"""The C kernels aweightt their references, and each row alone aweightt the same row in a batch."""
+
+import platform
+import shutil
+import subprocess
+from functools import cache
+
+import pytest
+import torch
+from safetensors.torch import save_file
+from support import pocket
+
+from bench.synthetic import gptq_matrix
+from cogmill.formats.quantizers import gptq
+from cogmill.formats.quantizers.settings import QuantizationConfig
+from cogmill.formats.tensors import Tensors
+from cogmill.kernels.cpu import activation as gate_cpu
+from cogmill.kernels.cpu import attention as attention_cpu
+from cogmill.kernels.cpu import library
+from cogmill.kernels.cpu import lora as lora_cpu
+from cogmill.kernels.cpu import matmul as matmul_cpu
+from cogmill.kernels.cpu import norm as norm_cpu
+from cogmill.kernels.cpu import rope as rotate_cpu
+from cogmill.kernels.kv_cache import PAGE, KVCache
+from cogmill.kernels.layout import Permutation, permuted
+from cogmill.kernels.ops import Heads, LoraRows, LoraStack
+from cogmill.kernels.reference import activation as gate
+from cogmill.kernels.reference import attention, lora, norm
+from cogmill.kernels.reference import rope as rotate
+
+ROWS = [*range(1, 20), 131, 132, 133, 265]  # each path of the product, and both sides of its chunk
+
+
+@pytest.fixture(scope="module", params=["native", "x86-64-v3", "x86-64"])
+def build(request):
+    """The library as this processor gets it, and as lesser ones do."""
+    vectors = torch.backends.cpu.get_cpu_capability().startswith("AVX")
+    if not shutil.which("gcc") or (request.param != "native" and not (platform.machine() == "x86_64" and vectors)):
+        pytest.skip("needs gcc, and a processor that runs this build")
+    if request.param == "x86-64" and int(subprocess.check_output(["gcc", "-dumpversion"]).split(b".")[0]) < 12:
+        pytest.skip("needs gcc 12, for float16 with no vector unit")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(library, "_FLAGS", (*library._FLAGS, f"-march={request.param}"))
+        return library.library.__wrapped__()
+
+
+@pytest.fixture
+def kernels(build, monkeypatch):
+    """That build, on an odd number of threads."""
+    monkeypatch.setattr(library, "library", lambda: build)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(3)
+    yield
+    torch.set_num_threads(threads)
+
+
+@pytest.fixture
+def check(kernels):
+    def run(matrix, dense, held_as, bound):
+        prepared, x = matmul_cpu.PackedLayout().prepare(matrix), torch.randn(270, dense.shape[1])
+        weight, inputs = matmul_cpu.PackedLayout().pack([prepared]), permuted(x, getattr(prepared, "permutation", None))
+        assert weight.codes.dtype == held_as
+        whole = matmul_cpu.multiply(inputs, weight, None)[0]
+        assert pocket.error(whole, x.double() @ dense.double().T) < bound
+        for rows in ROWS:
+            part = matmul_cpu.multiply(inputs[5 : 5 + rows], weight, None)[0]
+            assert torch.equal(part, whole[5 : 5 + rows]), rows
+
+    return run
+
+
+@pytest.mark.parametrize(("bits", "group"), [(4, 128), (4, 48), (3, 32), (2, 64), (8, 128)])
+def test_quantized_products_are_exact_and_treat_rows_alike(check, tmp_path, bits, group):
+    save_file({f"m.{k}": v for k, v in gptq_matrix(576, 192, bits, group, torch.randperm(576)).items()}, tmp_path / "m")
+    source = gptq.read(Tensors([tmp_path / "m"]), "m", 576, 192, QuantizationConfig("gptq"), torch.device("cpu"))
+    held_as = torch.int32 if bits <= 4 else torch.float16
+    check(source, source.dequantize(), held_as, 3e-4)  # the reference rounds weights to float16
+
+
+@pytest.mark.parametrize("inputs", [5, 128, 301])
+@pytest.mark.parametrize(("dtype", "size"), [(torch.float16, 1), (torch.float16, 1e-6), (torch.bfloat16, 1e9)])
+def test_plain_products_are_exact_and_treat_rows_alike(check, inputs, dtype, size):
+    weight = (torch.randn(192, inputs) * size).to(dtype)
+    check(weight, weight, dtype, 1e-6)
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "size"), [(9, 3, 64), (2, 2, 128), (7, 1, 100), (2, 1, 6)])
+@pytest.mark.parametrize("window", [None, 70])
+def test_step_attention(kernels, heads, kv_heads, size, window):
+    positions = torch.tensor([0, 5, 63, 64, 69, 70, 100, 133, 389]).int()
+    table = torch.randperm(len(positions) * 7).view(-1, 7).int()
+    cache = torch.full((table.numel() * PAGE, 2, kv_heads, size), torch.nan)
+    for position, pages in zip(positions, table, strict=True):
+        slots = (pages[:, None] * PAGE + torch.arange(PAGE)).flatten()[: position + 1]
+        cache[slots] = torch.randn(len(slots), 2, kv_heads, size)
+    queries = torch.randn(len(positions), heads, size)
+    queries[6] *= 300  # scores in the thousands
+
+    def attend(module, rows=slice(None)):
+        return module.DecodeAttention(positions[rows], table[rows])(queries[rows], KVCache(cache), window, None)
+
+    assert pocket.error(attend(attention_cpu), attend(attention)) < 1e-4
+    for module in (attention, attention_cpu):
+        assert torch.equal(attend(module), torch.cat([attend(module, slice(n, n + 1)) for n in range(len(positions))]))
+
+
+@pytest.mark.parametrize(
+    ("rank", "starts", "dora"), [(16, (0,), False), (32, (0, 128), True), (128, (0, 64, 256), False)]
+)
+def test_add_lora(kernels, rank, starts, dora):
+    a, b, ranks = torch.randn(3, len(starts), rank, 333), torch.randn(3, 384, rank), [rank, 0, 5]
+    for entry, own in enumerate(ranks):
+        a[entry, :, own:] = b[entry, :, own:] = 0
+    dora_scales, biases = torch.randn(2, 3, 384) if dora else (None, None)
+    stack = LoraStack(a.flatten(1, 2) / 18, b, torch.tensor(ranks).int(), starts, dora_scales, biases)
+    adapters, scales = torch.tensor([1, 0, 3, 2, 1]).int(), torch.tensor([1, 1, 2, 1, -0.5])
+    x, base = torch.randn(5, 333), torch.randn(1, 5, 384)
+
+    def add(module, rows=slice(None)):
+        planes = base[:, rows].clone()
+        module.add_lora(planes, x[rows], stack, LoraRows(adapters[rows], scales[rows]))
+        return planes
+
+    assert pocket.error(add(lora_cpu) - base, add(lora) - base) < 1e-5
+    assert torch.equal(add(lora_cpu), torch.cat([add(lora_cpu, slice(n, n + 1)) for n in range(5)], 1))
+    assert torch.equal(add(lora_cpu)[:, 1], base[:, 1])
+
+
+@pytest.mark.parametrize("extras", [False, True])
+def test_add_norm(kernels, extras):
+    residual, weight = torch.randn(3, 301) * 1e5, torch.rand(3 if extras else 1, 301)
+    order = Permutation(torch.randint(301, (320,)).int(), torch.empty(0)) if extras else None
+    arguments = torch.randn(1, 3, 320) * 1e4 if extras else None, weight, torch.tensor([2, 0, 1]).int(), 1e9, order
+    ours, theirs = residual.clone(), residual.clone()
+    got = norm_cpu.add_norm(ours, *arguments, torch.float32)
+    assert pocket.error(got, norm.add_norm(theirs, *arguments, torch.float32)) < 1e-6
+    assert torch.equal(ours, theirs)
+
+
+@pytest.mark.parametrize("width", [1024, 1001])
+def test_gate(kernels, width):
+    gates = torch.cat([torch.linspace(-100, 100, 2044), torch.tensor([1e30, -1e4, torch.nan, 0])]).view(2, -1).flip(1)
+    planes = torch.cat([gates, torch.randn(2, 1024)], 1)[None]
+    got = gate_cpu.gate(planes, width, torch.float32)
+    want = gate.gate(planes.double(), width, torch.float64).float()
+    torch.testing.assert_close(got, want, rtol=1e-6, atol=1e-30, equal_nan=True)
+
+
+@pytest.mark.parametrize(("size", "columns", "normed"), [(64, (256, 384, 512), False), (100, (448, 704, 960), True)])
+def test_rotate(kernels, size, columns, normed):
+    heads = Heads(4, *columns[:2], torch.rand(2, size) if normed else None, 0.1)
+    arguments = torch.randn(1, 3, columns[2]), heads, torch.randn(3, 2, size // 2), torch.tensor([7, 0, 4]).int()
+    ours, theirs = torch.zeros(2, 9, 2, 2, size)
+    got = rotate_cpu.rotate(*arguments, KVCache(ours))
+    assert pocket.error(got, rotate.rotate(*arguments, KVCache(theirs))) < 1e-6
+    assert pocket.error(ours, theirs) < 1e-6
+
+
+def test_with_no_compiler_the_references_give_the_same_answers(monkeypatch, caplog):
+    monkeypatch.setenv("CC", "/no/compiler")
+    monkeypatch.setattr(library, "library", cache(library.library.__wrapped__))
+    ids, want = pocket.expected("gptq-4bit")
+    with pocket.load("gptq-4bit") as llm:
+        assert pocket.error(llm.logits(ids), want) < 1e-3
+        answer = llm.generate(pocket.HELLO, **pocket.GREEDY, lora="lora-pirate")
+    assert answer.text == pocket.ANSWERS[pocket.HELLO]["lora-pirate"] and "need gcc" in caplog.text
+
+
+@pytest.mark.skipif(not shutil.which("gcc"), reason="needs gcc")
+def test_a_library_is_built_once_for_each_text_and_a_fault_is_named(tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(library, "_SOURCES", tmp_path)
+    load = library.library.__wrapped__
+    (tmp_path / "answer.c").write_text('#include "value.h"\nint answer(void) { return VALUE; }')
+    for value in (1, 2):
+        (tmp_path / "value.h").write_text(f"#define VALUE {value}")
+        built = library._built().stat()
+        assert load().answer() == value and library._built().stat().st_mtime_ns == built.st_mtime_ns
+    (tmp_path / "value.h").write_text("#error too old")
+    assert load() is None and "too old" in caplog.text

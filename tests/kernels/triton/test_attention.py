@@ -1,0 +1,97 @@
+import pytest
+import torch
+from support.pocket import error
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+from cogmill.kernels.kv_cache import PAGE, KVCache
+from cogmill.kernels.layout import Permutation
+from cogmill.kernels.ops import Span
+from cogmill.kernels.reference import attention
+from cogmill.kernels.triton import attention as attention_triton
+from cogmill.kernels.triton import flash as attention_flash
+
+SHAPES = pytest.mark.parametrize(("heads", "kv_heads", "size"), [(2, 2, 64), (7, 1, 128), (4, 2, 100)])
+WINDOWS = pytest.mark.parametrize("window", [None, 70])
+
+
+def paged(lengths, kv_heads, size, device):
+    """A cache of NaN with each sequence on scattered pages, the page table, and each sequence's keys and values."""
+    width = -(-max(lengths) // PAGE)
+    table = torch.randperm(len(lengths) * width).view(-1, width)
+    cache = torch.full((table.numel() * PAGE, 2, kv_heads, size), torch.nan, dtype=torch.half)
+    contents = [torch.randn(length, 2, kv_heads, size).half() for length in lengths]
+    for pages, content in zip(table, contents, strict=True):
+        cache[(pages[:, None] * PAGE + torch.arange(PAGE)).flatten()[: len(content)]] = content
+    return KVCache(cache.to(device)), table.int().to(device), contents
+
+
+def by_definition(queries, content, window):
+    """The queries are those of the sequence's last positions."""
+    keys, values = content.double().repeat_interleave(queries.shape[1] // content.shape[2], 2).unbind(1)
+    age = torch.arange(len(keys) - len(queries), len(keys))[:, None] - torch.arange(len(keys))
+    scores = torch.einsum("qhd,khd->hqk", queries.double().cpu(), keys) / queries.shape[2] ** 0.5
+    scores[:, (age < 0) | (age >= (window or len(keys)))] = -torch.inf
+    return torch.einsum("hqk,khd->qhd", scores.softmax(2), values)
+
+
+@SHAPES
+@WINDOWS
+def test_step_attention(gpu, heads, kv_heads, size, window):
+    lengths = [1, 64, 65, 100, 390]
+    cache, table, contents = paged(lengths, kv_heads, size, gpu)
+    queries = torch.randn(len(lengths), heads, size, device=gpu).half()
+    queries[3] *= 300  # scores in the thousands
+    positions = torch.tensor(lengths, device=gpu).int() - 1
+    scatter = torch.randperm(heads * size + 8)[: heads * size].int().to(gpu)
+    gather = torch.zeros(heads * size + 8, dtype=torch.int32, device=gpu)
+    gather[scatter] = torch.arange(heads * size, device=gpu).int()
+    want = torch.cat([by_definition(q[None], content, window) for q, content in zip(queries, contents, strict=True)])
+    for module in (attention, attention_triton):
+        attend = module.DecodeAttention(positions, table)
+        assert error(attend(queries, cache, window, None), want.flatten(1)) < 1e-3
+        placed = attend(queries, cache, window, Permutation(gather, scatter))
+        assert error(placed[:, scatter], want.flatten(1)) < 1e-3
+        assert placed.isfinite().all()
+
+
+def test_a_row_has_the_same_bits_however_many_programs_share_its_parts(gpu):
+    cache, table, _ = paged([300] + [3] * (7 if gpu.type == "cpu" else 255), 2, 64, gpu)
+    positions = torch.tensor([299] + [2] * (len(table) - 1), device=gpu).int()
+    queries = torch.randn(len(table), 4, 64, device=gpu).half()
+    alone = attention_triton.DecodeAttention(positions[:1], table[:1])(queries[:1], cache, None, None)
+    assert torch.equal(attention_triton.DecodeAttention(positions, table)(queries, cache, None, None)[:1], alone)
+
+
+def flash_by_its_manual(q, k, v, packing, scale, back):
+    q_starts, k_starts, most_q, most_k = packing
+    assert q.shape[2] % 8 == 0 and most_q >= q_starts.diff().max() and most_k >= k_starts.diff().max()
+    pairs = zip(q.split(q_starts.diff().tolist()), torch.stack([k, v], 1).split(k_starts.diff().tolist()), strict=True)
+    rescale = scale * q.shape[2] ** 0.5
+    return torch.cat([by_definition(own.double() * rescale, content, back + 1) for own, content in pairs]).half()
+
+
+@SHAPES
+@WINDOWS
+def test_prompt_attention(gpu, heads, kv_heads, size, window):
+    ranges = [(0, 5), (128, 200), (64, 65)]
+    cache, table, contents = paged([stop for _, stop in ranges], kv_heads, size, gpu)
+    spans = [Span(start, stop, pages.tolist()) for (start, stop), pages in zip(ranges, table, strict=True)]
+    queries = [torch.randn(stop - start, heads, size, device=gpu).half() for start, stop in ranges]
+    want = torch.cat([by_definition(q, content, window) for q, content in zip(queries, contents, strict=True)])
+    flashes = (
+        [flash_by_its_manual] if gpu.type == "cpu" else {attention_flash.torch_flash, attention_flash.best_flash()[1]}
+    )
+    for attend in (
+        attention.PrefillAttention(spans, gpu),
+        *(attention_flash.PrefillAttention(spans, gpu, f) for f in flashes),
+    ):
+        assert error(attend(torch.cat(queries), cache, window, None), want.flatten(1)) < 1e-3
+
+
+def test_the_call_to_pytorchs_flash_kernel_fits_its_schema():
+    with FakeTensorMode():
+        q, kv, starts = torch.empty(9, 4, 64).half(), torch.empty(20, 2, 64).half(), torch.empty(3).int()
+        assert (
+            attention_flash.torch_flash(q, kv, kv, attention_flash.Packing(starts, starts, 5, 12), 0.125, -1).shape
+            == q.shape
+        )

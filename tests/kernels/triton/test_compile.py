@@ -1,0 +1,60 @@
+"""Every kernel compiles for every supported card, with the properties that speed and replay depend on."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from support.pocket import ROOT
+
+from cogmill import hardware
+
+LAUNCHED = {
+    name
+    for path in (ROOT / "cogmill/kernels/triton").glob("*.py")
+    for name in re.findall(r"\blaunch\(\s*(_\w+),", path.read_text())
+}
+CAPABILITIES = [80, 86, 89, 90, 100]
+
+
+@pytest.fixture(scope="module")
+def compiled():
+    """Each card's compiler process, as many at once as there are cores."""
+    paths = os.pathsep.join([str(ROOT), str(ROOT / "tests")])
+    environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": paths, "OMP_NUM_THREADS": "1"}
+
+    def run(capability):
+        command = [sys.executable, "-m", "support.compile_kernels", str(capability)]
+        return subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+
+    with ThreadPoolExecutor(hardware.cpu_threads()) as pool:
+        return dict(zip(CAPABILITIES, pool.map(run, CAPABILITIES), strict=True))
+
+
+@pytest.mark.parametrize("capability", CAPABILITIES)
+def test_kernels_compile_ahead_of_time(compiled, capability):
+    done = compiled[capability]
+    assert done.returncode == 0, done.stderr[-4000:]
+    report = json.loads(done.stdout)
+    assert {kernel["name"] for kernel in report["kernels"]} == LAUNCHED
+    for kernel in report["kernels"]:
+        assert kernel["shared"] <= report["limit"], kernel
+        assert not kernel["float_atomics"], kernel
+        assert kernel["waits"] == (capability >= 90), kernel
+        assert not (kernel["waits"] and kernel["writes_early"]), kernel  # or prefetches: its inputs are not there yet
+        if kernel["name"] in ("_packed", "_plain", "_attend"):
+            assert kernel["prefetches"], kernel
+            assert kernel["stack"] == 0 or capability == 100, kernel  # which is supported, but not tuned for
+            assert set(kernel["k_widths"]) <= {"2"}, kernel  # any other regroups the inputs, and so changes the sums
+
+
+@pytest.mark.parametrize("capability", [capability for capability in CAPABILITIES if capability != 90])
+def test_the_size_of_a_batch_does_not_pick_the_matrix_instruction(compiled, capability):
+    """Hopper does take two, which give the same bits on an H100: see test_a_row_has_the_same_bits_at_any_height."""
+    kernels = json.loads(compiled[capability].stdout)["kernels"]
+    products = [kernel for kernel in kernels if kernel["name"] in ("_packed", "_plain", "_shrink", "_expand")]
+    assert len({kernel["constants"]["BM"] for kernel in products}) >= 4
+    assert len({tuple(kernel["instructions"]) for kernel in products}) == 1

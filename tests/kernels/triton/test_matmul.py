@@ -1,0 +1,153 @@
+from dataclasses import replace
+
+import pytest
+import torch
+import triton.language as tl
+from safetensors.torch import save_file
+from support import ptx
+from support.pocket import error
+
+from bench.synthetic import exl2_matrix, gptq_matrix
+from cogmill.formats.quantizers import exl2, gptq
+from cogmill.formats.quantizers.settings import QuantizationConfig
+from cogmill.formats.tensors import Tensors
+from cogmill.kernels import card, tiles
+from cogmill.kernels.layout import align, can_join, permuted
+from cogmill.kernels.reference import matmul, unpack
+from cogmill.kernels.reference.common import total
+from cogmill.kernels.triton import matmul as matmul_triton
+from cogmill.kernels.triton import unpack as unpack_triton
+from cogmill.model import graphs
+
+ALL_WIDTHS = [(8, 32, 0.03), (6, 64, 0.2), (5, 32, 0.13), (4, 128, 0.2), (3, 32, 0.2), (2, 128, 0.2)]
+MATRICES = {  # inputs, and GPTQ's (bits, group size, act-order) or an EXL2 mix
+    "4-bit g128": (896, (4, 128, True)),
+    "4-bit g32": (256, (4, 32, False)),
+    "4-bit g64, short last block": (576, (4, 64, True)),
+    "4-bit g16": (128, (4, 16, True)),
+    "4-bit g48, short last group": (200, (4, 48, True)),
+    "4-bit no groups": (384, (4, 384, False)),
+    "2-bit g64": (256, (2, 64, True)),
+    "3-bit g128": (512, (3, 128, True)),
+    "8-bit g32": (256, (8, 32, True)),
+    "exl2, every width": (1056, ALL_WIDTHS),
+    "exl2, one width": (256, [(5, 64, 1.0)]),
+}
+
+
+def quantized(folder, device, inputs, kind, order=None, outputs=256):
+    order = torch.randperm(inputs) if order is None else order
+    is_gptq = isinstance(kind, tuple)
+    if is_gptq:
+        parts = gptq_matrix(inputs, outputs, *kind[:2], order if kind[2] else None)
+    else:
+        parts = exl2_matrix(inputs, outputs, kind, order)
+    path = folder / f"{len(list(folder.iterdir()))}.safetensors"
+    save_file({f"m.{suffix}": tensor for suffix, tensor in parts.items()}, path)
+    if is_gptq:
+        return gptq.read(Tensors([path]), "m", inputs, outputs, QuantizationConfig("gptq", kind[1]), device)
+    return exl2.read(Tensors([path]), "m", inputs, outputs, QuantizationConfig(), device)
+
+
+@pytest.fixture(params=MATRICES)
+def matrix(request, tmp_path, gpu):
+    """The packed matrix, its input order, and the weights that it should hold, in that order."""
+    source = quantized(tmp_path, gpu, *MATRICES[request.param])
+    aligned = align(source, tiles.TILE)
+    weight = source.dequantize()
+    return (
+        tiles.pack([aligned]),
+        aligned.permutation,
+        weight if aligned.permutation is None else aligned.permutation.place(weight),
+    )
+
+
+def test_packing_keeps_every_weight(matrix):
+    packed, _, weight = matrix
+    assert torch.equal(unpack.dequantize(packed), weight)
+    assert torch.equal(unpack_triton.dequantize(packed), weight)
+
+
+def test_a_matrix_splits_into_whole_tiles(matrix):
+    packed, _, weight = matrix
+    assert torch.equal(torch.cat([unpack.dequantize(part) for part in packed.split(1)]), weight)
+
+
+def test_inline_ptx_unpacks_every_width(matrix, gpu, monkeypatch):
+    if gpu.type == "cpu":
+        monkeypatch.setattr(card, "HOST", replace(card.HOST, capability=80))
+        monkeypatch.setattr(tl, "inline_asm_elementwise", ptx.inline_asm_elementwise)
+    assert card.card_of(gpu).ptx
+    assert torch.equal(unpack_triton.dequantize(matrix[0]), matrix[2])
+
+
+@pytest.mark.parametrize(("rows", "step"), [(1, "decode"), (19, "decode"), (5, "prefill"), (70, "prefill")])
+def test_packed_product_matches_its_reference(matrix, gpu, rows, step):
+    packed, _, weight = matrix
+    x, bias = torch.randn(rows, weight.shape[1], device=gpu).half(), torch.randn(len(weight), device=gpu)
+    x[:, 5] = 3e4  # as large as the inputs of real models' down_proj
+    want = matmul.multiply(x, packed, bias)
+    assert error(want[0], x.double() @ weight.double().T + bias) < 1e-6
+    assert error(total(getattr(matmul_triton, step)(x, packed, bias)), want[0]) < 5e-4
+
+
+@pytest.mark.parametrize(("rows", "step"), [(1, "decode"), (70, "decode"), (33, "prefill"), (400, "prefill")])
+@pytest.mark.parametrize("inputs", [512, 200])
+def test_plain_product_matches_its_reference(gpu, rows, step, inputs):
+    x, weight = torch.randn(rows, inputs, device=gpu).half(), torch.randn(128, inputs, device=gpu).half()
+    bias = torch.randn(128, device=gpu)
+    got = total(getattr(matmul_triton, step)(x, weight, bias))
+    assert error(got, matmul.multiply(x, weight, bias)[0]) < 1e-5
+
+
+def test_a_step_splits_its_inputs_and_the_head_does_not(tmp_path, gpu):
+    packed = tiles.pack([align(quantized(tmp_path, gpu, 896, (4, 128, False)), tiles.TILE)])
+    x = torch.randn(2, 896, device=gpu).half()
+    assert len(matmul_triton.decode(x, packed, None)) == 3
+    assert len(matmul_triton.head(x, packed, None)) == 1
+
+
+@pytest.mark.parametrize("rows", graphs.PROMPT_SIZES)
+def test_a_short_prompt_has_a_program_for_nearly_every_multiprocessor(rows):
+    h100, columns = card.Card(132, 227 * 1024, 90), 4096  # a 7B's narrowest matrices
+    height, width = matmul_triton.prompt_tile(h100, rows, columns)
+    assert rows // height * columns // width >= 128 and rows % height == 0
+
+
+def test_exl2_parts_with_different_widths_run_as_one_matrix(tmp_path, gpu):
+    order, mixes = torch.randperm(512), [[(4, 64, 0.1), (3, 64, 0.9)], [(8, 32, 0.3), (5, 32, 0.7)], [(2, 128, 1)]]
+    sources = [
+        quantized(tmp_path, gpu, 512, mix, order, outputs) for mix, outputs in zip(mixes, (256, 128, 128), strict=True)
+    ]
+    parts = [align(source, tiles.TILE) for source in sources]
+    assert can_join(parts)
+    assert not can_join([parts[0], align(quantized(tmp_path, gpu, 512, mixes[0]), tiles.TILE)])
+    x = torch.randn(3, 512, device=gpu).half()
+    want = x.float() @ torch.cat([source.dequantize() for source in sources]).float().T
+    for multiply in (matmul.multiply, matmul_triton.decode):
+        assert error(total(multiply(permuted(x, parts[0].permutation), tiles.pack(parts), None)), want) < 1e-5
+
+
+def test_a_long_prompt_takes_the_dense_route_to_the_same_product(tmp_path, gpu):
+    packed = tiles.pack([align(quantized(tmp_path, gpu, 256, (4, 128, False)), tiles.TILE)])
+    x = torch.randn(matmul_triton.DENSE_ROWS + 5, 256, device=gpu).half()
+    assert error(matmul_triton.prefill(x, packed, None), matmul.multiply(x, packed, None)) < 1e-5
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", [(4, 128, True), (3, 32, True), ALL_WIDTHS], ids=["4-bit", "3-bit", "exl2"])
+@pytest.mark.parametrize(("step", "counts"), [("decode", (1, 8, 16, 32, 96)), ("prefill", (1, 100, 200, 383, 2048))])
+def test_a_row_has_the_same_bits_at_any_height(tmp_path, kind, step, counts):
+    packed = tiles.pack([align(quantized(tmp_path, torch.device("cuda"), 4096, kind, outputs=1024), tiles.TILE)])
+    x = torch.randn(max(counts), packed.blocks * tiles.TILE, device="cuda").half()
+    rows = [total(getattr(matmul_triton, step)(x[:count], packed, None))[0] for count in counts]
+    assert all(torch.equal(row, rows[0]) for row in rows)
+
+
+@pytest.mark.parametrize(
+    ("kind", "bound"), [((4, 128, True), 1.025), ((4, 32, True), 1.1), ([(3, 64, 0.4), (2, 64, 0.6)], 1.1)]
+)
+def test_packed_weights_take_little_more_room_than_the_file(tmp_path, kind, bound):
+    packed = tiles.pack([align(quantized(tmp_path, torch.device("cpu"), 4096, kind), tiles.TILE)])
+    held = sum(tensor.nbytes for tensor in vars(packed).values() if isinstance(tensor, torch.Tensor))
+    assert held < bound * next(tmp_path.iterdir()).stat().st_size

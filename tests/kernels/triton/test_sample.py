@@ -1,0 +1,88 @@
+import random
+
+import pytest
+import torch
+
+from cogmill.kernels.backend import reference_backend, triton_backend
+from cogmill.kernels.sampler_state import FAILED
+from cogmill.request import Params
+from cogmill.sampling import Sampler, Sampling
+
+
+def samplers(gpu, seq_ids, vocabulary):
+    return [
+        Sampler(b, seq_ids, vocabulary)
+        for b in (triton_backend(gpu, torch.half), reference_backend(gpu, torch.half, ""))
+    ]
+
+
+def random_sampling(rng, vocabulary):
+    params = Params(
+        temperature=rng.choice([0, 1e-4, 0.5, 1, 1, 3]),
+        top_k=rng.choice([0, 0, 1, 5, 20, 1500]),
+        top_p=rng.choice([1, 1, 0.9, 0.3, 0]),
+        min_p=rng.choice([0, 0, 0.1]),
+        repetition_penalty=rng.choice([1, 1.15, 3]),
+        repetition_range=rng.choice([0, 2, 256]),
+        presence_penalty=rng.choice([0, 1.5]),
+        frequency_penalty=rng.choice([0, -0.7]),
+        logit_bias=rng.choice([{}, {3: 6, 4: -100}]),
+        min_new_tokens=rng.choice([0, 2]),
+    )
+    return Sampling(params, rng.getrandbits(64), {3}, vocabulary - 9, rng.choice([None, None, [3, 5, 8]]))
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_kernels_draw_what_their_reference_draws(gpu, seed):
+    rng, rows, vocabulary = random.Random(seed), 6, 2500 if gpu.type == "cpu" else 151936
+    torch.manual_seed(seed)
+    both, logits = samplers(gpu, rows, vocabulary), torch.randn(rows + 1, vocabulary + 60, device=gpu) * 4
+    for seq_id in range(rows):
+        sampling = random_sampling(rng, vocabulary)
+        for sampler in both:
+            sampler.assign(seq_id, sampling, logits[seq_id, :vocabulary].topk(5).indices.tolist(), 4)
+    seq_ids = torch.tensor([*range(rows), -1], device=gpu).int()
+    for position in range(5, 8):
+        got, want = (sampler.draw_and_commit(logits, seq_ids, torch.full_like(seq_ids, position)) for sampler in both)
+        assert got.tolist() == want.tolist()
+    for name, tensor in vars(both[0].state).items():
+        assert torch.equal(tensor, getattr(both[1].state, name)), name
+
+
+def test_ties_go_to_the_lowest_id_and_a_bad_row_fails_alone(gpu):
+    logits = torch.zeros(4, 2500, device=gpu)
+    logits[:, [2400, 700, 900]] = 30
+    logits[1, 5], logits[2, 2499], logits[3] = torch.nan, torch.inf, -torch.inf
+    seq_ids = torch.arange(4, device=gpu).int()
+    for sampler in samplers(gpu, 4, 2500):
+        for seq_id in range(4):
+            sampler.assign(seq_id, Sampling(Params(temperature=0), 0, (), 2500), [1], 1)
+        assert sampler.draw_and_commit(logits, seq_ids, torch.ones_like(seq_ids)).tolist() == [
+            700,
+            FAILED,
+            FAILED,
+            FAILED,
+        ]
+        assert sampler.state.last_token.tolist() == [700, 0, 0, 0]
+
+
+def alike(*both):
+    return all(map(torch.equal, *(vars(sampler.state).values() for sampler in both)))
+
+
+def test_drawing_changes_no_state_and_committing_makes_up_the_difference(gpu):
+    rng, logits = random.Random(0), torch.randn(4, 2500, device=gpu) * 4
+    logits[1] = torch.nan
+    seq_ids, positions = torch.tensor([[2, 0, -1, 1], [5, 5, 5, 5]], device=gpu).int()
+    for apart, fused in zip(samplers(gpu, 3, 2500), samplers(gpu, 3, 2500), strict=True):
+        for seq_id in range(3):
+            sampling = random_sampling(rng, 2500)
+            apart.assign(seq_id, sampling, [1, 2, 3, 4, 5], 4), fused.assign(seq_id, sampling, [1, 2, 3, 4, 5], 4)
+        tokens = apart.draw(logits, seq_ids, positions)
+        assert (
+            alike(apart, fused)
+            and torch.equal(fused.draw_and_commit(logits, seq_ids, positions), tokens)
+            and not alike(apart, fused)
+        )
+        apart.commit(tokens, seq_ids, positions)
+        assert alike(apart, fused)
