@@ -8,6 +8,17 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
+from support.pocket import POCKET
+
+
+def contents(name):
+    """One of the pocket folders, as files to serve."""
+    return {path.name: path.read_bytes() for path in (POCKET / name).iterdir()}
+
+
+def commit_of(files):
+    return hashlib.sha1(b"".join(name.encode() + data for name, data in sorted(files.items()))).hexdigest()
+
 
 class Handler(BaseHTTPRequestHandler):
     def log_message(self, *_):
@@ -18,20 +29,24 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         path = unquote(urlsplit(self.path).path)
+        if self.server.busy:
+            return self.reply(429, headers={"Retry-After": self.server.busy.pop(0)})
         if path in self.server.files:
             return self.send_file(path, self.server.files[path])
         found = re.fullmatch(r"(/api/models)?/(\w+/[\w-]+)(?:/(?:revision|tree|resolve)/(\w[\w-]*)/?(.*))?", path)
         api, name, revision, file = found.groups() if found else (None, None, None, None)
         if name == "test/gated":
             return self.reply(403, headers={"X-Error-Code": "GatedRepo"})
+        if name in self.server.private and "Authorization" not in self.headers:
+            return self.reply(401, headers={"X-Error-Code": "RepoNotFound"})
         if name not in self.server.repositories:
             return self.reply(404, headers={"X-Error-Code": "RepoNotFound"})
         branches = self.server.repositories[name]
-        commits = {hashlib.sha1(branch.encode()).hexdigest(): branch for branch in branches}
+        commits = {commit_of(files): branch for branch, files in branches.items()}
         branch = commits.get(revision, revision or "main")
         if branch not in branches:
             return self.reply(404, headers={"X-Error-Code": "RevisionNotFound"})
-        commit, files = hashlib.sha1(branch.encode()).hexdigest(), branches[branch]
+        commit, files = commit_of(branches[branch]), branches[branch]
         if not api:
             return self.send_file(file, files[file], {"X-Repo-Commit": commit})
         tree = [
@@ -66,9 +81,13 @@ class Handler(BaseHTTPRequestHandler):
 
 @contextmanager
 def file_server():
-    """`files` and `repositories` are what it serves. `cuts` are the byte counts after which large replies break."""
+    """`files` and `repositories` are what it serves. `cuts` are the byte counts after which large replies break.
+
+    `busy` holds a 429's Retry-After for each of the next requests. The repositories in `private` need a token.
+    """
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.files, server.repositories, server.cuts, server.sent = {}, {}, [], []
+        server.busy, server.private = [], set()
         server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         try:

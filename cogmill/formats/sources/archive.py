@@ -1,23 +1,30 @@
-"""Weights as the URL of a tar archive, the way Replicate passes them in COG_WEIGHTS."""
+"""Weights in an archive: a local file, or a URL such as Replicate passes in COG_WEIGHTS."""
 
 import hashlib
 import json
-import shutil
-import tarfile
+import re
 import time
-import zlib
-from pathlib import Path, PurePosixPath
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from urllib.parse import parse_qsl, urlsplit
 
 import requests
 from filelock import FileLock
 
-from cogmill.errors import ModelError, brief
+from cogmill.errors import ModelError
+from cogmill.formats.sources.retry import LONGEST_WAIT, asked_wait
+from cogmill.formats.sources.unpack import unpack
 from cogmill.options import cache_home
 from cogmill.progress import progress
 
 _PAUSES = (0.5, 1, 2, 4)  # seconds before each further try that follows no progress
-_SIGNATURE_PARTS = ("x-amz-", "x-goog-", "sig", "expires", "policy", "key-pair-id", "token", "awsaccesskeyid")
+# The fields of a query that grant access and do not say which file it is: S3's, Google's and CloudFront's.
+_SIGNATURE = re.compile(
+    r"(x-amz|x-goog|sig|signature|expires|policy|key-pair-id|token|awsaccesskeyid)([-_].*)?", re.IGNORECASE
+)
+# Those of an Azure SAS. They are so short that they count only beside its `sig`.
+_SAS = re.compile(r"s(v|s|rt|p|e|t|pr|ip|r|i|dd|es)|sk(oid|tid|t|e|s|v|dutid)|s(a|u|du)oid|scid|rsc[cdelt]")
 
 
 def is_url(name: str) -> bool:
@@ -32,20 +39,54 @@ def public(url: str) -> str:
 
 def fetch(url: str, cache_dir: str | None, *, offline: bool = False) -> Path:
     """The unpacked archive. Its folder appears only when it is whole, and is used again from then on."""
-    query = [pair for pair in parse_qsl(urlsplit(url).query) if not pair[0].lower().startswith(_SIGNATURE_PARTS)]
-    root = Path(cache_dir or cache_home()).expanduser() / "archives"
-    folder = root / hashlib.sha256(json.dumps([public(url), query]).encode()).hexdigest()[:32]
+    pairs = parse_qsl(urlsplit(url).query)
+    query = [pair for pair in pairs if not _SIGNATURE.fullmatch(pair[0])]
+    folder = _folder([public(url), query], cache_dir)
+    if "sig" in dict(pairs) and not folder.exists():  # earlier releases kept it under the whole SAS
+        folder = _folder([public(url), [pair for pair in query if not _SAS.fullmatch(pair[0])]], cache_dir)
     if not folder.exists():
         if offline:
             raise ModelError(f"{public(url)} is not among the downloads, and local_files_only is on")
-        root.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder.with_suffix(".lock")):
+        with _locked(folder):
             if not folder.exists():
-                _download(url, folder.with_suffix(".partial"))
-                _unpack(folder.with_suffix(".partial"), folder, public(url))
-    while len(entries := [p for p in folder.iterdir() if not p.name.startswith(".")]) == 1 and entries[0].is_dir():
-        folder = entries[0]
-    return folder
+                _download(url, file := folder.with_suffix(".partial"))
+                try:
+                    unpack(file, folder, public(url))
+                finally:
+                    file.unlink()
+                    file.with_suffix(".stamp").unlink(missing_ok=True)
+    return _innermost(folder)
+
+
+def unpacked(file: Path, cache_dir: str | None) -> Path:
+    """`fetch` for a local archive, which is unpacked again when it changes."""
+    facts = file.stat()
+    folder = _folder([str(file.resolve()), facts.st_size, facts.st_mtime_ns, facts.st_ctime_ns], cache_dir)
+    if not folder.exists():
+        with _locked(folder):
+            if not folder.exists():
+                unpack(file, folder, str(file))
+    return _innermost(folder)
+
+
+def _folder(identity: list[object], cache_dir: str | None) -> Path:
+    name = hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:32]
+    return Path(cache_dir or cache_home()).expanduser() / "archives" / name
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder.with_suffix(".lock")):
+            yield
+    except OSError as error:
+        raise ModelError(f"{folder.parent} cannot be written ({error.strerror}); set cache_dir") from None
+
+
+def _innermost(folder: Path) -> Path:
+    entries = [path for path in folder.iterdir() if not path.name.startswith((".", "__MACOSX"))]
+    return _innermost(entries[0]) if len(entries) == 1 and entries[0].is_dir() else folder
 
 
 def _download(url: str, file: Path) -> None:
@@ -57,10 +98,11 @@ def _download(url: str, file: Path) -> None:
         except requests.RequestException as error:
             failures = 0 if file.stat().st_size > furthest else failures + 1
             furthest = max(furthest, file.stat().st_size)
-            if failures >= len(_PAUSES):
-                reason = type(error).__name__
+            wait = 0 if error.response is None else asked_wait(error.response.headers)
+            if failures >= len(_PAUSES) or wait > LONGEST_WAIT:
+                reason = f"the server asks for a wait of {wait:,.0f} s" if wait else type(error).__name__
                 raise ModelError(f"{public(url)} could not be downloaded ({reason}); run again to resume") from None
-            time.sleep(_PAUSES[failures])
+            time.sleep(max(wait, _PAUSES[failures]))
 
 
 def _resume(url: str, file: Path) -> None:
@@ -81,25 +123,3 @@ def _resume(url: str, file: Path) -> None:
             stamp.write_text(reply.headers.get("ETag") or reply.headers.get("Last-Modified") or "")
             for block in reply.iter_content(2**18):
                 advance(out.write(block))
-
-
-def _unpack(file: Path, folder: Path, url: str) -> None:
-    staging = folder.with_suffix(".unpacking")
-    shutil.rmtree(staging, ignore_errors=True)
-    staging.mkdir()
-    try:
-        with tarfile.open(file) as archive:
-            for member in archive:
-                path = PurePosixPath(member.name)
-                if not (member.isfile() or member.isdir()) or path.is_absolute() or ".." in path.parts:
-                    raise ModelError(f"{url}: {brief(member.name)} is not a plain file inside the archive's folder")
-                if member.size > shutil.disk_usage(staging).free:
-                    raise ModelError(f"{url}: {brief(member.name)} has {member.size:,} bytes, more than the disk has")
-                archive.extract(member, staging, filter="data")
-        staging.rename(folder)
-    except (tarfile.TarError, EOFError, OSError, zlib.error) as error:
-        raise ModelError(f"{url} could not be unpacked as a tar archive: {str(error).splitlines()[0]}") from None
-    finally:
-        shutil.rmtree(staging, ignore_errors=True)
-        file.unlink()
-        file.with_suffix(".stamp").unlink(missing_ok=True)

@@ -2,11 +2,13 @@
 
 import logging
 import re
+import secrets
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import TypeVar
 
 import huggingface_hub as hf
@@ -15,6 +17,8 @@ from huggingface_hub.utils import build_hf_headers
 
 from cogmill.errors import ModelError
 from cogmill.formats.peft import WEIGHT_FILES
+from cogmill.formats.sources import side_files
+from cogmill.formats.sources.retry import LONGEST_WAIT, asked_wait
 from cogmill.formats.sources.weight_files import only_set, weight_sets
 
 log = logging.getLogger(__name__)
@@ -38,6 +42,7 @@ class Repository:
     cache_dir: str | None = None
     offline: bool = False
     local_dir: Path | None = None  # plain files go here, in place of the cache
+    _commit: str | None = field(default=None, init=False)  # what the Hub says that the revision is now
 
     def __post_init__(self) -> None:
         self.name, _, suffix = self.name.partition("@")
@@ -48,31 +53,55 @@ class Repository:
 
     def model(self, model_file: str | None) -> tuple[Path, list[str]]:
         """The folder, and the names of the weights in it."""
-        folder, names = self.listing()
-        shards = only_set(weight_sets(folder, names, model_file), self.name)
-        return self._fetch(shards), shards
+        return self._persisting(partial(self._model, model_file))
 
     def outline(self, model_file: str | None, scratch: Path) -> list[str]:
         """Like `model`, into `scratch`, but weights that are not here yet are sparse files holding only the header."""
-        folder, names = self.listing()
-        shards = only_set(weight_sets(folder, names, model_file), self.name)
+        folder, shards, starts = self._persisting(partial(self._outline, model_file))
         for file in filter(Path.is_file, folder.rglob("*")):
             (scratch / file.relative_to(folder)).parent.mkdir(parents=True, exist_ok=True)
             (scratch / file.relative_to(folder)).symlink_to(file)
-        for shard in shards:
-            if self.offline or (folder / shard).exists():
-                continue
-            if not shard.endswith((".safetensors", ".gguf")):
-                raise ModelError(f"{self.name}: {shard} has no header to read by itself; download it first")
-            start, size = self._retried(partial(self._start_of, shard))
+        for shard, (start, size) in starts.items():
             (scratch / shard).parent.mkdir(parents=True, exist_ok=True)
             with (scratch / shard).open("wb") as stand_in:
                 stand_in.write(start)
                 stand_in.truncate(size)
         return shards
 
+    def adapter(self) -> Path:
+        return self._persisting(self._adapter)
+
+    def _model(self, model_file: str | None) -> tuple[Path, list[str]]:
+        _, shards = self._choose(model_file)
+        return self._weights(shards), shards
+
+    def _outline(self, model_file: str | None) -> tuple[Path, list[str], dict[str, tuple[bytes, int]]]:
+        folder, shards = self._choose(model_file)
+        absent = [shard for shard in shards if not self.offline and not (folder / shard).exists()]
+        for shard in absent:
+            if not shard.endswith((".safetensors", ".gguf")):
+                raise ModelError(f"{self.name}: {shard} has no header to read by itself; download it first")
+        return folder, shards, {shard: self._explained(partial(self._start_of, shard)) for shard in absent}
+
+    def _adapter(self) -> Path:
+        _, names = self._listing()
+        weights = [name for name in WEIGHT_FILES if name in names][:1] or [n for n in names if n.endswith(".gguf")]
+        if len(weights) != 1:
+            raise ModelError(f"{self.name} is not an adapter: it should hold {' or '.join(WEIGHT_FILES)}, or one GGUF")
+        return self._weights(weights) / weights[0]
+
+    def _choose(self, model_file: str | None) -> tuple[Path, list[str]]:
+        """The names of the weights, and a folder that holds the small files that go with them."""
+        folder, names = self._listing()
+        shards = only_set(weight_sets(folder, names, model_file), self.name)
+        if "/" in shards[0] and not shards[0].endswith(".gguf"):
+            beside = [str(PurePosixPath(shards[0]).with_name(name)) for name in side_files.NAMES]
+            if wanted := [name for name in beside if self.offline or name in names]:
+                self._fetch(wanted)
+        return folder, shards
+
     def _start_of(self, name: str) -> tuple[bytes, int]:
-        url, start = hf.hf_hub_url(self.name, name, revision=self.revision), bytearray()
+        url, start = hf.hf_hub_url(self.name, name, revision=self._commit), bytearray()
         size = hf.get_hf_file_metadata(url).size or 0
         wanted = min(size, _HEADER_BYTES)
         headers = build_hf_headers() | {"Range": f"bytes=0-{wanted - 1}"}
@@ -86,30 +115,35 @@ class Repository:
                     break
         return bytes(start[:wanted]), size
 
-    def adapter(self) -> Path:
-        _, names = self.listing()
-        weights = [name for name in WEIGHT_FILES if name in names][:1] or [n for n in names if n.endswith(".gguf")]
-        if len(weights) != 1:
-            raise ModelError(f"{self.name} is not an adapter: it should hold {' or '.join(WEIGHT_FILES)}, or one GGUF")
-        return self._fetch(weights) / weights[0]
-
-    def listing(self) -> tuple[Path, list[str]]:
+    def _listing(self) -> tuple[Path, list[str]]:
         """Fetch the small files. Returns their folder, and the names of all the files that can be had."""
         if not self.offline:
-            try:
-                info = self._retried(lambda: hf.model_info(self.name, revision=self.revision, timeout=_TIMEOUT))
-                return self._fetch(_SMALL_FILES, literal=False), [file.rfilename for file in info.siblings or ()]
-            except _UnreachableError as error:
-                log.warning("%s; looking among earlier downloads", error)
-                self.offline = True
+            info = self._explained(lambda: hf.model_info(self.name, revision=self.revision, timeout=_TIMEOUT))
+            self._commit = info.sha
+            return self._fetch(_SMALL_FILES, literal=False), [file.rfilename for file in info.siblings or ()]
         folder = self._fetch(_SMALL_FILES, literal=False)
         return folder, [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
 
+    def _weights(self, names: list[str]) -> Path:
+        """Fetch them, and only then point the revision at their commit, so that a load with no network finds them.
+
+        Given a branch, the library would move it before it had fetched anything.
+        """
+        folder, revision = self._fetch(names), self.revision or "main"
+        cached = not self.offline and self.local_dir is None
+        if cached and revision != folder.name and all((folder / name).exists() for name in names):
+            ref = folder.parents[1] / "refs" / revision
+            with suppress(OSError):  # a cache that is read-only still serves
+                ref.parent.mkdir(parents=True, exist_ok=True)
+                (fresh := folder.parents[1] / f".ref-{secrets.token_hex(8)}").write_text(folder.name)
+                fresh.replace(ref)
+        return folder
+
     def _fetch(self, patterns: list[str], *, literal: bool = True) -> Path:
-        folder = self._retried(
+        folder = self._explained(
             lambda: hf.snapshot_download(
                 self.name,
-                revision=self.revision,
+                revision=self.revision if self.offline else self._commit,
                 cache_dir=self.cache_dir,
                 local_dir=self.local_dir,
                 local_files_only=self.offline,
@@ -119,13 +153,35 @@ class Repository:
         )
         return Path(folder)
 
-    def _retried(self, call: Callable[[], T]) -> T:
-        for pause in _PAUSES:
+    def _persisting(self, download: Callable[[], T]) -> T:
+        """Try again while the failure may pass. An earlier download serves if it lasts, or if the Hub refuses."""
+        pauses = iter(_PAUSES)
+        while True:
             try:
-                return self._explained(call)
-            except _UnreachableError:
-                time.sleep(pause)
-        return self._explained(call)
+                return download()
+            except _UnavailableError as error:
+                failure = error
+            pause = next(pauses, None) if failure.wait is not None else None
+            wait = max(pause or 0, failure.wait or 0)
+            if (pause is None or wait > _TIMEOUT) and (earlier := self._earlier(download)) is not None:
+                log.warning("%s. Using an earlier download.", failure)
+                return earlier
+            if pause is None or wait > LONGEST_WAIT:
+                passing = "" if failure.wait is None else f". {self.name} is not wholly among the downloads"
+                raise ModelError(f"{failure}{passing}")
+            log.info("%s. Trying again in %.0f s.", failure, wait)
+            time.sleep(wait)
+
+    def _earlier(self, download: Callable[[], T]) -> T | None:
+        if self.local_dir is not None:
+            return None
+        self.offline = True
+        try:
+            return download()
+        except ModelError:
+            return None
+        finally:
+            self.offline = False
 
     def _explained(self, call: Callable[[], T]) -> T:
         """The library's errors quote URLs, which may be signed, so only their kind is passed on."""
@@ -133,13 +189,12 @@ class Repository:
         try:
             return call()
         except errors.GatedRepoError:
-            raise ModelError(
-                f"{self.name} is gated: accept its terms at huggingface.co/{self.name}, and {login}"
-            ) from None
+            message = f"{self.name} is gated: accept its terms at huggingface.co/{self.name}, and {login}"
+            raise _UnavailableError(message) from None
         except errors.RevisionNotFoundError:
             raise ModelError(f"{self.name} has no branch, tag or commit {self.revision!r}") from None
         except (errors.RepositoryNotFoundError, errors.HFValidationError):
-            raise ModelError(
+            raise (ModelError if self.offline else _UnavailableError)(
                 f"{self.name} is neither a path here nor a repository on the Hub. "
                 f"Check the name; if it is private, {login}"
             ) from None
@@ -149,12 +204,17 @@ class Repository:
                     f"{self.name} is not wholly among the downloads, and the Hub is off or out of reach. "
                     "Run once with the network, or give a folder"
                 ) from None
-            status = getattr(getattr(error, "response", None), "status_code", 0)
+            reply = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
+            status, wait = (reply.status_code, asked_wait(reply.headers)) if reply else (0, 0)
             if 400 <= status < 500 and status not in (408, 429):
-                raise ModelError(f"The Hub refused {self.name} (HTTP {status}). Check the name, or {login}") from None
+                message = f"The Hub refused {self.name} (HTTP {status}). Check the name, or {login}"
+                raise _UnavailableError(message) from None
             reason = getattr(error, "strerror", None) or (f"HTTP {status}" if status else type(error).__name__)
-            raise _UnreachableError(f"{self.name} could not be downloaded ({reason})") from None
+            reason += f", and the Hub asks for a wait of {wait:,.0f} s" if wait else ""
+            raise _UnavailableError(f"{self.name} could not be downloaded ({reason})", wait) from None
 
 
-class _UnreachableError(ModelError):
-    """A failure that may pass."""
+class _UnavailableError(ModelError):
+    def __init__(self, message: str, wait: float | None = None) -> None:
+        super().__init__(message)
+        self.wait = wait  # the least seconds before another try; None for a refusal, which will not pass

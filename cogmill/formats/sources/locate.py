@@ -1,13 +1,16 @@
 """From the name of a model or adapter to its files on this machine."""
 
-import re
+import shutil
+import tempfile
+import weakref
 from dataclasses import dataclass
 from pathlib import Path
 
 from cogmill.errors import InputError, ModelError
 from cogmill.formats import gguf
 from cogmill.formats.files import FileKind, kind_of
-from cogmill.formats.sources import archive, hub
+from cogmill.formats.sources import archive, hub, unpack
+from cogmill.formats.sources.side_files import side_files
 from cogmill.formats.sources.weight_files import only_set, weight_sets
 from cogmill.formats.tensors import Tensors
 from cogmill.options import LoadOptions
@@ -18,9 +21,10 @@ _OUR_FOLDERS = ("weights/", "loras/")  # a mistyped path in these is no Hub id
 @dataclass(frozen=True)
 class ModelFiles:
     name: str
-    folder: Path
+    folder: Path  # of the config and the tokenizer
     weights: list[Path]
     kind: FileKind
+    root: Path | None = None  # the folder that was named, if the weights lie in a subfolder of it
 
 
 def locate_model(name: str, options: LoadOptions, outline_in: Path | None = None) -> ModelFiles:
@@ -35,11 +39,14 @@ def locate_model(name: str, options: LoadOptions, outline_in: Path | None = None
         raise InputError(f"revision={options.revision!r} applies only to a Hub id", "revision")
     if archive.is_url(name):
         folder = archive.fetch(name, options.cache_dir, offline=options.local_files_only)
-        return _in_folder(re.sub(r"\.t(ar|gz).*", "", Path(archive.public(name)).name), folder, options.model_file)
+        return _in_folder(unpack.SUFFIX.sub("", Path(archive.public(name)).name), folder, options.model_file)
     if path.is_dir():
         return _in_folder(path.resolve().name, path, options.model_file)
     if not path.exists():
-        raise ModelError(f"{path} does not exist. A model is a folder, a file, a Hub id (owner/name) or a tar's URL")
+        raise ModelError(f"{path} does not exist. A model is a folder, a file, a Hub id (owner/name) or a URL")
+    if unpack.is_archive(path):
+        folder = archive.unpacked(path, options.cache_dir)
+        return _in_folder(unpack.SUFFIX.sub("", path.name), folder, options.model_file)
     if options.model_file not in (None, path.name):
         raise InputError(f"model_file={options.model_file!r}, but the model {name!r} is already a file", "model_file")
     return _in_folder(path.stem, path.parent, path.name)
@@ -55,9 +62,12 @@ def locate_adapter(name: str, options: LoadOptions) -> Path:
     if archive.is_url(name):
         path = archive.fetch(name, options.cache_dir, offline=options.local_files_only)
     elif not (path := Path(name).expanduser()).exists():
-        raise ModelError(f"{path} does not exist. An adapter is a folder, a file or a Hub id (owner/name)")
-    if path.is_dir() and not (path / "adapter_config.json").exists() and len(found := list(path.glob("*.gguf"))) == 1:
-        return found[0]
+        raise ModelError(f"{path} does not exist. An adapter is a folder, a file, a Hub id (owner/name) or a URL")
+    elif path.is_file() and unpack.is_archive(path):
+        path = archive.unpacked(path, options.cache_dir)
+    if path.is_dir() and not (path / "adapter_config.json").exists():
+        found = list(path.glob("[!.]*.gguf"))
+        return found[0] if len(found) == 1 else path
     return path
 
 
@@ -91,4 +101,16 @@ def _are_parts(folder: Path, sets: list[list[str]]) -> bool:
 def _files(name: str, folder: Path, shards: list[str]) -> ModelFiles:
     weights = [folder / shard for shard in shards]
     kinds = [kind_of(file) for file in weights]  # reports a shard that is missing
-    return ModelFiles(name, folder, weights, kinds[0])
+    if (subfolder := weights[0].parent) == folder:
+        return ModelFiles(name, folder, weights, kinds[0])
+    beside = side_files(folder, subfolder)
+    if len(homes := {file.parent for file in beside.values()}) <= 1:
+        return ModelFiles(name, homes.pop() if homes else subfolder, weights, kinds[0], folder)
+
+    # Every reader, exllamav2 among them, wants the config and the tokenizer in one folder.
+    joined = Path(tempfile.mkdtemp(prefix="cogmill-", suffix=f"-{subfolder.name}"))
+    files = ModelFiles(name, joined, weights, kinds[0], folder)
+    weakref.finalize(files, shutil.rmtree, joined, ignore_errors=True)
+    for file in beside.values():
+        (joined / file.name).symlink_to(file.absolute())
+    return files
