@@ -7,7 +7,7 @@ import subprocess
 import sys
 
 import pytest
-from support import pocket
+from support import changed_choices, pocket
 
 from cogmill import LLM, CacheMissError, Params
 from cogmill.batch import keys
@@ -16,6 +16,7 @@ from cogmill.options import LoadOptions
 RELEASED = pocket.FIXTURES / "released"
 REQUESTS = json.loads((RELEASED / "requests.json").read_text())
 TOKEN_IDS = json.loads((RELEASED / "token_ids.json").read_text())
+CHOICES = json.loads((RELEASED / "choices.json").read_text())
 
 
 @pytest.fixture
@@ -46,6 +47,23 @@ def test_every_answer_that_the_command_stored_is_found(tmp_path):
     options = ["--model", pocket.POCKET / "gptq-4bit", "--device", "cpu"]
     subprocess.run([sys.executable, "-m", "cogmill", *command, *options], cwd=tmp_path, check=True)
     assert (tmp_path / "out.jsonl").read_text() == (RELEASED / "answers.jsonl").read_text()
+
+
+@pytest.mark.parametrize("name", CHOICES)
+def test_answers_are_found_where_an_automatic_choice_has_changed(tmp_path, name):
+    def answers(llm, **settings):
+        batches = (llm.batch(changed_choices.PROMPTS, **one, **settings) for one in changed_choices.REQUESTS)
+        return [[done.seed, done.text] for batch in batches for done in batch]
+
+    options = changed_choices.models(tmp_path)[name] | {"device": "cpu", "max_batch": 2}
+    cache = shutil.copy(RELEASED / "choices.sqlite", tmp_path)
+    with LLM(**options | {"max_seq_len": 256}) as llm, pytest.raises(CacheMissError):
+        answers(llm, cache=cache, cache_only=True)  # a context that the user chose has no earlier one
+    with LLM(**options) as llm:
+        assert llm.context_length != CHOICES[name]["context"] or "max_seq_len" in options
+        assert answers(llm, cache=cache, cache_only=True) == CHOICES[name]["answers"]
+        renewed = answers(llm, cache=cache, force=True)
+        assert answers(llm, cache=cache, cache_only=True) == renewed != CHOICES[name]["answers"]
 
 
 def test_a_new_parameter_enters_a_key_only_when_it_is_set(llm, stored, monkeypatch):

@@ -14,6 +14,7 @@ from typing import Any, Protocol
 import torch
 
 from cogmill.batch.cache import AnswerCache
+from cogmill.batch.earlier import Choices, with_earlier
 from cogmill.formats.peft import WEIGHT_FILES
 from cogmill.formats.sources.locate import ModelFiles
 from cogmill.options import LoadOptions
@@ -73,17 +74,24 @@ class Keys:
             for name, path in llm.loras.items()
         }
         options = llm.options.model_dump(include=KEYED_OPTIONS, exclude_defaults=True)
-        model = identity(llm.files.weights, llm.files.folder)
-        self._model = digest_of([model, llm.runtime, llm.device.type, llm.context_length, options]).hex()
+        self._models = [
+            digest_of(
+                [identity(llm.files.weights, one.folder), one.runtime, llm.device.type, one.context, options]
+            ).hex()
+            for one in with_earlier(Choices(llm.files.folder, llm.runtime, llm.context_length), llm.files, llm.options)
+        ]
         self._unseeded: Counter[bytes] = Counter()
 
-    def next(self, prompt: Prompt, params: Params) -> bytes:
-        """Without a seed, a repeated prompt asks for another sample, so it gets a key of its own."""
+    def next(self, prompt: Prompt, params: Params) -> list[bytes]:
+        """The key to store an answer under, then those that earlier releases would have used.
+
+        Without a seed, a repeated prompt asks for another sample, so it gets keys of its own.
+        """
         fields = params.model_dump(include=_FORMAT_1_PARAMS) | params.model_dump(
             exclude={"lora"}, exclude_defaults=True
         )
-        key = digest_of([self._model, self._adapters.get(params.lora), prompt, fields])
+        keys = [digest_of([model, self._adapters.get(params.lora), prompt, fields]) for model in self._models]
         if params.seed is None and params.temperature > 0:
-            self._unseeded[key] += 1
-            key = digest_of([key.hex(), self._unseeded[key]])
-        return key
+            self._unseeded[keys[0]] += 1
+            return [digest_of([key.hex(), self._unseeded[keys[0]]]) for key in keys]
+        return keys

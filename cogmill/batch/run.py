@@ -143,9 +143,12 @@ class _Window:
             return not self._missing
 
         params = row.params.for_answer(answer.index)
-        if self._keys is not None:
-            answer.key = self._keys.next(row.prompt, params)
-        if self._cache is not None and not self._force and (found := self._cache.get(answer.key)):
+        found = None
+        if self._keys is not None and self._cache is not None:
+            keys = self._keys.next(row.prompt, params)
+            answer.key = keys[0]
+            found = None if self._force else next(filter(None, map(self._cache.get, keys)), None)
+        if found:
             self._settle(answer, replace(found, model=params.lora or self._llm.name))
         elif self._cache_only:
             self._missing.append(f"{row.place} (answer {answer.index + 1})" if answer.index else row.place)

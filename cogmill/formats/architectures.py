@@ -28,17 +28,40 @@ class Architecture:
     defaults: Mapping[str, Any] = field(default_factory=dict)  # transformers' own, for keys that config.json lacks
 
 
+_LLAMA = {
+    "vocab_size": 32000,
+    "hidden_size": 4096,
+    "intermediate_size": 11008,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "max_position_embeddings": 2048,
+}
+_MISTRAL = _LLAMA | {
+    "intermediate_size": 14336,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 131072,
+    "sliding_window": 4096,
+}
+_QWEN = _LLAMA | {
+    "vocab_size": 151936,
+    "intermediate_size": 22016,
+    "num_key_value_heads": 32,
+    "max_position_embeddings": 32768,
+    "sliding_window": 4096,
+    "max_window_layers": 28,
+}
+
 ARCHITECTURES = {
     architecture.name: architecture
     for architecture in (
-        Architecture("llama"),
-        Architecture("mistral", window="always", defaults={"sliding_window": 4096}),
-        Architecture("qwen2", window="optional"),
+        Architecture("llama", defaults=_LLAMA),
+        Architecture("mistral", window="always", defaults=_MISTRAL),
+        Architecture("qwen2", window="optional", defaults=_QWEN),
         Architecture(
             "qwen3",
             Modules(qk_norms=("self_attn.q_norm", "self_attn.k_norm")),
             window="optional",
-            defaults={"head_dim": 128},
+            defaults=_QWEN | {"head_dim": 128},
         ),
     )
 }

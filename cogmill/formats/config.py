@@ -11,6 +11,7 @@ from cogmill.formats.architectures import ARCHITECTURES, Architecture, architect
 from cogmill.formats.files import read_json, validated
 
 EMBEDDING, FINAL_NORM, HEAD = "model.embed_tokens", "model.norm", "lm_head"
+_MEANINGFUL_NULLS = ("sliding_window", "num_key_value_heads")  # no window; as many as there are query heads
 
 Size = Annotated[int, Field(gt=0, le=2**24, strict=True)]
 Factor = Annotated[float, Field(ge=1e-3, le=1e6, strict=True)]
@@ -45,6 +46,12 @@ class RopeConfig(BaseModel):
         return self.original_max_position_embeddings or self.max_position_embeddings
 
 
+class _Stretched(BaseModel):
+    """Vicuna and LongChat keep their base's `max_position_embeddings`, and give the scaled length here."""
+
+    max_sequence_length: Size | None = None
+
+
 class _ConfigFile(BaseModel):
     model_config = ConfigDict(allow_inf_nan=False)
 
@@ -60,7 +67,7 @@ class _ConfigFile(BaseModel):
     tie_word_embeddings: bool = False
     sliding_window: Size | None = None
     use_sliding_window: bool = False
-    max_window_layers: int = 28
+    max_window_layers: int = 0
     layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
 
 
@@ -119,9 +126,8 @@ def read_config(folder: Path) -> ModelConfig:
             f"{path}: the architecture {brief(name)} is not supported by the native runtime, which knows "
             f"{', '.join(ARCHITECTURES)}. On CUDA, runtime='exllamav2' knows more."
         )
-    # A null counts as absent, except that it turns the window off.
-    given = {key: value for key, value in content.items() if value is not None or key == "sliding_window"}
-    content = {**architecture.defaults, **given}
+    check_causal(content, path)
+    content = with_defaults(content, architecture)
     file = validated(_ConfigFile, content, path)
     heads, kv_heads = file.num_attention_heads, file.num_key_value_heads or file.num_attention_heads
     head_dim = file.head_dim or file.hidden_size // heads
@@ -146,6 +152,18 @@ def read_config(folder: Path) -> ModelConfig:
     )
 
 
+def check_causal(content: dict[str, Any], path: Path) -> None:
+    if content.get("is_causal") not in (None, True):
+        raise ModelError(f"{path}: is_causal={brief(content['is_causal'])}: only a causal model can generate text")
+
+
+def with_defaults(content: dict[str, Any], architecture: Architecture) -> dict[str, Any]:
+    given = {key: value for key, value in content.items() if value is not None or key in _MEANINGFUL_NULLS}
+    if "max_sequence_length" in given:  # the name that the first conversions of Llama used
+        given.setdefault("max_position_embeddings", given["max_sequence_length"])
+    return {**architecture.defaults, **given}
+
+
 def read_rope(content: dict[str, Any], head_dim: int, path: Path) -> RopeConfig:
     """RoPE settings from either layout: top-level keys with `rope_scaling`, or `rope_parameters`."""
     nested = content.get("rope_scaling") or content.get("rope_parameters") or {}
@@ -156,7 +174,7 @@ def read_rope(content: dict[str, Any], head_dim: int, path: Path) -> RopeConfig:
         "rope_theta": newer.get("rope_theta", content.get("rope_theta")),
         "partial_rotary_factor": content.get("partial_rotary_factor"),
         **nested,
-        "max_position_embeddings": content.get("max_position_embeddings", content.get("max_sequence_length")),
+        "max_position_embeddings": content.get("max_position_embeddings"),
     }
     if original := content.get("original_max_position_embeddings"):
         values["original_max_position_embeddings"] = original
@@ -170,6 +188,8 @@ def read_rope(content: dict[str, Any], head_dim: int, path: Path) -> RopeConfig:
         raise ModelError(f"{path}: llama3 RoPE needs a low_freq_factor below its high_freq_factor")
     if rope.kind == "longrope" and not len(rope.short_factor) == len(rope.long_factor) == head_dim // 2:
         raise ModelError(f"{path}: longrope needs {head_dim // 2} values in short_factor and in long_factor")
+    if rope.kind == "linear" and (stretched := validated(_Stretched, content, path).max_sequence_length):
+        return rope.model_copy(update={"max_position_embeddings": max(rope.max_position_embeddings, stretched)})
     return rope
 
 

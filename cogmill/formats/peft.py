@@ -3,9 +3,10 @@
 import hashlib
 import math
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import torch
 from pydantic import BaseModel, ConfigDict, Field
@@ -14,6 +15,7 @@ from torch import Tensor
 from cogmill.errors import ModelError, brief
 from cogmill.formats.config import EMBEDDING, HEAD, Size
 from cogmill.formats.files import read_json, validated
+from cogmill.formats.patterns import PatternError, first_matches
 from cogmill.formats.tensors import FLOATS, Tensors
 
 WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
@@ -34,9 +36,14 @@ _ROLES = {
     "rows": rf"token_adapter\.trainable_tokens_delta{_NAME}",
     "original": r"original_module\.(?:weight|bias)",  # the base's own tensor, beside a saved replacement
 }
-_HARMLESS = {"use_rslora", "use_dora", "megatron_config", "eva_config", "runtime_config"}
+_HARMLESS = {
+    *("use_rslora", "use_dora", "megatron_config", "runtime_config"),
+    # These only steer the initialization that `init_lora_weights` names, and they stay in a converted adapter.
+    *("eva_config", "corda_config", "astra_config", "lora_ga_config", "loftq_config"),
+}
 _OTHER_MATHS = ("layer_replication", "alora_invocation_tokens", "target_parameters", "fan_in_fan_out")
-_PLAIN_STARTS = (True, False, None, "gaussian", "eva", "orthogonal")  # the others rewrite the base's weights
+# The others rewrite the base's weights. Converting such an adapter as it is saved turns its value to true.
+_PLAIN_STARTS = ("true", "false", "none", "gaussian", "eva", "orthogonal", "mica", "nora")
 
 Alpha = Annotated[float, Field(strict=True, ge=-1e6, le=1e6)]
 
@@ -74,6 +81,8 @@ class Adapter:
         self.tensors = Tensors([_weights_file(path)])
         self._config = _read_config(self._config_path)
         self.keys = self._sort_keys()  # module → role → tensor name
+        self._ranks = self._by_module(self._config.rank_pattern)
+        self._alphas = self._by_module(self._config.alpha_pattern)
         hidden, base_vocabulary = matrices[HEAD]
         saved = [self.tensors[self.keys[m]["weight"]].shape for m in (EMBEDDING, HEAD) if self.has(m, "weight")]
         self.vocabulary = max([base_vocabulary, *(shape[0] for shape in saved if shape)])
@@ -112,7 +121,7 @@ class Adapter:
         a, b, bias = (self.read(module, role) for role in ("a", "b", "b_bias"))
         if a is None or b is None:
             return None
-        alpha = self._setting(self._config.alpha_pattern, module, self._config.lora_alpha)
+        alpha = self._alphas.get(module, self._config.lora_alpha)
         scale = alpha / (math.sqrt(len(a)) if self._config.use_rslora else len(a))
         return Pair(a, b * scale, None if bias is None else bias * scale, self.read(module, "magnitude"))
 
@@ -153,7 +162,7 @@ class Adapter:
         return modules
 
     def _check_matrix(self, module: str, keys: dict[str, str], inputs: int, outputs: int) -> None:
-        rank = int(self._setting(self._config.rank_pattern, module, self._config.r))
+        rank = int(self._ranks.get(module, self._config.r))
         width = outputs if module == EMBEDDING else inputs
         shapes: dict[str, tuple[int, ...]] = {"a": (rank, inputs), "b": (outputs, rank)}
         if module != EMBEDDING:
@@ -185,15 +194,12 @@ class Adapter:
             )
         self.tensors.expect(name, FLOATS, *shape)
 
-    def _setting(self, patterns: dict[str, Any], module: str, default: float) -> float:
-        """PEFT's rule: the first pattern that matches the whole name, or the part after a dot."""
-        for pattern, value in patterns.items():
-            try:
-                if re.fullmatch(rf"(.*\.)?({pattern})", module):
-                    return float(value)
-            except re.error as error:
-                raise ModelError(f"{self._config_path}: the pattern {brief(pattern)} is not valid: {error}") from None
-        return default
+    def _by_module(self, values: Mapping[str, float]) -> dict[str, float]:
+        try:
+            return {module: values[match] for module, match in first_matches(list(values), list(self.keys)).items()}
+        except PatternError as error:
+            pattern, fault = error.args
+            raise ModelError(f"{self._config_path}: the pattern {brief(pattern)} {fault}") from None
 
 
 def _weights_file(path: Path) -> Path:
@@ -210,6 +216,6 @@ def _read_config(path: Path) -> _AdapterConfig:
     for key, value in content.items():
         # PEFT names its variants `use_*` and `*_config`, so this also catches those that come after us.
         variant = key not in _HARMLESS and (key.startswith("use_") or key.endswith("_config") or key in _OTHER_MATHS)
-        if (variant and value) or (key == "init_lora_weights" and value not in _PLAIN_STARTS):
+        if (variant and value) or (key == "init_lora_weights" and str(value).lower() not in _PLAIN_STARTS):
             raise ModelError(f"{path}: {key}={brief(value)} is not supported; save the adapter as plain LoRA or DoRA")
     return validated(_AdapterConfig, content, path)

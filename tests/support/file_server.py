@@ -29,7 +29,7 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         path = unquote(urlsplit(self.path).path)
-        if self.server.busy:
+        if self.server.busy and (path in self.server.files or path.startswith("/api/models")):
             return self.reply(429, headers={"Retry-After": self.server.busy.pop(0)})
         if path in self.server.files:
             return self.send_file(path, self.server.files[path])
