@@ -18,7 +18,7 @@ from cogmill import hardware
 from cogmill.batch.run import Row, run_batch
 from cogmill.engine.job import Drawn, Job, PromptLogits
 from cogmill.engine.loop import Engine, Stats
-from cogmill.errors import ContextLengthError, EngineError, InputError, brief
+from cogmill.errors import EngineError, InputError, brief
 from cogmill.formats.sources.locate import locate_adapters, locate_model
 from cogmill.options import LoadKeywords, LoadOptions, default_model
 from cogmill.request import BatchKeywords, Params, ParamsKeywords, Prompt
@@ -27,6 +27,7 @@ from cogmill.runtimes import choose
 from cogmill.runtimes.base import ServedModel
 from cogmill.sampling import Sampling
 from cogmill.stream import Source, Stream
+from cogmill.text.length import too_long
 from cogmill.text.prompts import PromptEncoder, checked_ids, is_chat
 from cogmill.text.sandbox import Sandbox
 
@@ -139,11 +140,9 @@ class LLM:
         return self._encoders[served.tokenizer].encode(prompt, served.vocabulary)
 
     def prompt_ids(self, prompt: Prompt, lora: str | None = None) -> list[int]:
-        """`tokenize` for a prompt that is about to be run. One far past the context raises `ContextLengthError`."""
-        ids = self.tokenize(prompt, lora)
-        if len(ids) > self.context_length:
-            self._check_length(len(ids), room=0)
-        return ids
+        """`tokenize` for a prompt that is about to be run. One past the context raises `ContextLengthError` early."""
+        served = self._served(lora)
+        return self._encoders[served.tokenizer].encode(prompt, served.vocabulary, self.context_length)
 
     def detokenize(self, tokens: Sequence[int], lora: str | None = None, *, special: bool = False) -> str:
         """Special tokens are left out, unless `special` asks for their spellings."""
@@ -154,7 +153,7 @@ class LLM:
         return self._served(lora).tokenizer.chat_template is not None
 
     def spells_special_token(self, text: str, lora: str | None = None) -> bool:
-        return self._served(lora).tokenizer.special_pattern.search(text) is not None
+        return self._encoders[self._served(lora).tokenizer].formatted.search(text) is not None
 
     @property
     def healthy(self) -> bool:
@@ -190,7 +189,10 @@ class LLM:
             raise InputError(message, "lora_scale")
         checked_ids(list(params.logit_bias), served.vocabulary, "logit_bias")
         ids = self.prompt_ids(prompt if known is None else list(known), params.lora)
-        self._check_length(len(ids), room=min(params.max_new_tokens, 1))
+        if not ids:
+            raise InputError("the prompt has no tokens, so there is nothing to continue", "prompt")
+        if len(ids) + min(params.max_new_tokens, 1) > self.context_length:
+            raise too_long(len(ids), self.context_length)
         return ids
 
     def _prepare(self, prompt: Prompt, params: Params, known: Sequence[int] | None = None) -> tuple[Job, Source]:
@@ -222,16 +224,6 @@ class LLM:
         )
         drops_space = tokenizer.adds_space and is_chat(prompt) and not params.echo
         return job, Source(params.lora or self.name, tokenizer, text, len(healed), self, drops_space)
-
-    def _check_length(self, tokens: int, room: int) -> None:
-        if tokens == 0:
-            raise InputError("the prompt has no tokens, so there is nothing to continue", "prompt")
-        if tokens + room > self.context_length:
-            raise ContextLengthError(
-                f"the prompt has {tokens} tokens, and the context holds {self.context_length} with the answer. "
-                "Shorten it, or load the model with a larger max_seq_len",
-                "prompt",
-            )
 
 
 _BATCH_KEYWORDS = BatchKeywords.__optional_keys__ - ParamsKeywords.__optional_keys__

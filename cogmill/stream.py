@@ -12,7 +12,7 @@ from cogmill.engine.loop import Engine
 from cogmill.errors import EngineError
 from cogmill.result import Chunk, Completion, FinishReason, TokenLogprob
 from cogmill.text.decoder import Decoder
-from cogmill.text.stops import StopMatcher
+from cogmill.text.stops import Stops
 from cogmill.text.tokenizer import Tokenizer
 
 _PATIENCE = 5.0  # seconds between a waiting reader's looks at the engine's health
@@ -37,13 +37,14 @@ class Stream:
     def __init__(self, engine: Engine, job: Job, source: Source) -> None:
         self._engine, self._job, self._source, self._params = engine, job, source, job.sampling.params
         self._decoder = Decoder(source.tokenizer, source.healed_bytes)
-        self._stops = StopMatcher(self._params.stop)
+        self._stops = Stops(self._params.stop, source.tokenizer)
         self._drops_space = source.drops_space
         self._prompt_scores: list[Score] = []
         self._texts: list[str] = []
         self._ids: list[int] = []
         self._logprobs: list[TokenLogprob] = []
         self._sent_texts = self._sent_ids = self._characters = 0
+        self._healed_characters = 0  # the end of the echoed prompt, with which the first new token begins
         self.seed, self.prompt_tokens, self.completion_tokens = job.sampling.seed, job.prompt_length, 0
         self.done = False  # no more chunks will come
         self.completion: Completion | None = None  # set when the answer has ended; never, if it was cancelled
@@ -126,12 +127,14 @@ class Stream:
         self.completion_tokens += 1
         self._ids.append(drawn.token)
         if drawn.score is not None:
-            self._logprobs.append(self._logprob(drawn.token, drawn.score, self._characters))
+            self._logprobs.append(self._logprob(drawn.token, drawn.score, self._characters - self._healed_characters))
+        self._healed_characters = 0
         text = "" if drawn.finish == "stop" else self._decoder.push(drawn.token)
         if text and self._drops_space:
             text, self._drops_space = text.removeprefix(" "), False
         self._characters += len(text)
-        self._texts.append(self._stops.push(text, armed=self.completion_tokens > self._params.min_new_tokens))
+        armed = self.completion_tokens > self._params.min_new_tokens
+        self._texts.append(self._stops.push(drawn.token, text, armed=armed))
         if self._stops.stopped:
             self._finish("stop")
         elif drawn.finish:
@@ -150,7 +153,9 @@ class Stream:
             self._logprobs.append(self._logprob(token, score, offset))
             spelt = utf8.decode(tokenizer.piece(token))
             # The tokenizer may have added BOS or a space that the text does not have.
-            offset += next((len(part) for part in (spelt, spelt[1:]) if text.startswith(part, offset)), 0)
+            offset += next((len(part) for part in (spelt, spelt.removeprefix(" ")) if text.startswith(part, offset)), 0)
+        if self._source.healed_bytes:
+            self._healed_characters = min(len(text) - offset, self._source.healed_bytes)
 
     def _logprob(self, token: int, score: Score | None, offset: int) -> TokenLogprob:
         def piece(token: int) -> bytes:

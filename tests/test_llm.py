@@ -8,6 +8,7 @@ from support import pocket
 from support.pocket import HELLO, POCKET
 
 from cogmill import InputError, limits
+from cogmill.errors import ContextLengthError
 
 USER = {"role": "user", "content": "a"}
 
@@ -67,6 +68,11 @@ def test_bad_prompts(llm, prompt, message):
     with pytest.raises(InputError, match=message):
         llm.stream(prompt)
     pocket.assert_idle(llm)
+
+
+def test_a_batch_keeps_the_kind_of_a_prompts_error(llm):
+    with pytest.raises(ContextLengthError, match=r"prompts\[1\]: the prompt has 600 tokens"):
+        llm.batch([HELLO, [5] * 600])
 
 
 UNDER_A_CAP = """

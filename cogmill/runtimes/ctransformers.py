@@ -22,7 +22,7 @@ from cogmill.model.rope import warn_if_unscaled
 from cogmill.options import LoadOptions
 from cogmill.runtimes.serial import SerialRuntime, borrowed_logits
 from cogmill.text.folder import has_tokenizer, load_tokenizer
-from cogmill.text.tokenizer import Tokenizer
+from cogmill.text.tokenizer import NO_MARKERS, Tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -86,12 +86,12 @@ class GgmlTokenizer(Tokenizer):
             self.pieces[:3] = b"<unk>", b"<s>", b"</s>"
         named = (0, 1, 2) if kind == "llama" else self.end_ids
         self.special = {self.pieces[token].decode(errors="replace"): token for token in named}
-        self.template_tokens = {}
+        self.added, self.template_tokens = {}, {}
 
-    def encode_parts(self, parts: Sequence[str | int]) -> list[int]:
+    def encode_parts(self, parts: Sequence[str | int], markers: frozenset[str] = NO_MARKERS) -> list[int]:
         ids: list[int] = []
         for part in parts:
-            space = self.adds_space and not ids and not str(part).startswith(" ")
+            space = self.adds_space and not ids  # even before a space, as sentencepiece does
             ids += [part] if isinstance(part, int) else self._encode(" " * space + part)
         return ids
 

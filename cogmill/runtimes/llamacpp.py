@@ -3,10 +3,13 @@
 import ctypes
 import logging
 import os
+import re
 import weakref
 from collections import deque
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -22,11 +25,12 @@ from cogmill.model.rope import ntk_base, warn_if_unscaled
 from cogmill.options import LoadOptions
 from cogmill.runtimes import cuda_build
 from cogmill.runtimes.serial import SerialRuntime, borrowed_logits
-from cogmill.text.tokenizer import Tokenizer
+from cogmill.text.tokenizer import NO_MARKERS, Tokenizer, any_of, replaced, sentencepiece_bytes
 
 log = logging.getLogger(__name__)
 
 _ERROR_LEVEL = 4  # GGML_LOG_LEVEL_ERROR
+_LONER = "\U0010fffd"  # a character that joins no other in a token
 _errors: deque[str] = deque(maxlen=3)
 
 
@@ -67,6 +71,8 @@ class LlamaCppRuntime(SerialRuntime):
         self._vocabulary = len(tokenizer.pieces)
         self.description = f"GGUF, {header.architecture}, " + (f"gpu_layers={layers}" if layers else "on the CPU")
         super().__init__(tokenizer, self._vocabulary, length, chunk, loras)
+        own = {name: tokenizer.with_template(gguf.read_header(file).chat_template) for name, file in loras.items()}
+        self.served = {**self.served, **{name: replace(self.served[name], tokenizer=own[name]) for name in own}}
 
     def evaluate(self, tokens: list[int], start: int, *, every_row: bool) -> Tensor:
         batch, count = self._batch, len(tokens)
@@ -106,19 +112,43 @@ class GgufTokenizer(Tokenizer):
         tokens, buffer = range(lib.llama_vocab_n_tokens(vocab)), ctypes.create_string_buffer(4096)
         sizes = (lib.llama_token_to_piece(vocab, token, buffer, len(buffer), 0, True) for token in tokens)
         self.pieces = [ctypes.string_at(buffer, max(size, 0)) for size in sizes]
-        steering = lib.LLAMA_TOKEN_ATTR_CONTROL | lib.LLAMA_TOKEN_ATTR_UNKNOWN
-        self.special = {self._spelling(n): n for n in tokens if lib.llama_vocab_get_attr(vocab, n) & steering}
-        self.end_ids = frozenset(token for token in tokens if lib.llama_vocab_is_eog(vocab, token))
+        attributes = [lib.llama_vocab_get_attr(vocab, token) for token in tokens]
+
+        def having(kinds: int) -> dict[str, int]:
+            return {self._spelling(n): n for n in tokens if attributes[n] & kinds}
+
+        self.special = having(lib.LLAMA_TOKEN_ATTR_CONTROL | lib.LLAMA_TOKEN_ATTR_UNKNOWN)
+        self.added = {s: n for s, n in having(lib.LLAMA_TOKEN_ATTR_USER_DEFINED).items() if s not in self.special}
+        self.stripping = tuple(having(lib.LLAMA_TOKEN_ATTR_LSTRIP | lib.LLAMA_TOKEN_ATTR_RSTRIP))
+        if lib.llama_vocab_type(vocab) == lib.LLAMA_VOCAB_TYPE_SPM:  # llama.cpp leaves the U+2581 in these
+            for spelling, n in self.added.items():
+                self.pieces[n] = sentencepiece_bytes(spelling)
         bos, eos = lib.llama_vocab_bos(vocab), lib.llama_vocab_eos(vocab)
+        self.end_ids = frozenset(token for token in tokens if lib.llama_vocab_is_eog(vocab, token))
+        declared = [header.metadata.get(f"tokenizer.ggml.{role}_token_id") for role in ("eot", "eom")]
+        self.guessed_end_ids = self.end_ids - {eos, *declared}
         self.bos_id = bos if bos >= 0 and lib.llama_vocab_get_add_bos(vocab) else None
         self.template_tokens = {key: self._spelling(n) for key, n in (("bos_token", bos), ("eos_token", eos)) if n >= 0}
         self.chat_template = header.chat_template
         self.adds_space = b"".join(map(self.piece, self._encode("a", special=False))) == b" a"
 
-    def encode_parts(self, parts: Sequence[str | int]) -> list[int]:
-        if not any(isinstance(part, str) and self.special_pattern.search(part) for part in parts):
+    def encode_parts(self, parts: Sequence[str | int], markers: frozenset[str] = NO_MARKERS) -> list[int]:
+        if not markers and not any(isinstance(part, str) and self.special_pattern.search(part) for part in parts):
             return self._encode("".join(p if isinstance(p, str) else self._spelling(p) for p in parts), special=True)
-        return [n for part in parts for n in (self._encode(part, special=False) if isinstance(part, str) else [part])]
+        starts = re.compile(f"(?={any_of(markers).pattern})")
+        return [n for part in parts for n in (self._plain(part, markers, starts) if isinstance(part, str) else [part])]
+
+    def _plain(self, text: str, markers: frozenset[str], starts: re.Pattern[str]) -> list[int]:
+        """llama.cpp always matches a user-defined token, so the text is cut inside each marker."""
+        cuts = [*(match.start() + 1 for match in starts.finditer(text)), len(text)]
+        ids = self._encode(text[: cuts[0]], special=False)
+        ids += [n for start, stop in pairwise(cuts) for n in self._continued(text[start:stop])]
+        return replaced(ids, self._reached(ids, text, markers, self._continued))
+
+    def _continued(self, text: str) -> list[int]:
+        """Without the space that a text gets at its start."""
+        lead = _LONER * self.adds_space
+        return self._encode(lead + text, special=False)[len(self._encode(lead, special=False)) :]
 
     def _encode(self, text: str, *, special: bool) -> list[int]:
         data = text.encode()

@@ -1,18 +1,16 @@
 """From a prompt in any of its three forms to token ids."""
 
-import contextlib
-import re
-import secrets
-from collections.abc import Mapping, Sequence
-from itertools import pairwise
+from collections.abc import Callable, Mapping, Sequence
 from numbers import Integral
 from typing import Any
 
 from cogmill import limits
 from cogmill.errors import InputError, brief
 from cogmill.request import Prompt
+from cogmill.text.chat import Chat
+from cogmill.text.length import refuse_if_far_past, too_long
 from cogmill.text.sandbox import Sandbox
-from cogmill.text.tokenizer import Tokenizer
+from cogmill.text.tokenizer import Tokenizer, any_of
 
 _ROLES = ("system", "user", "assistant")
 
@@ -20,53 +18,39 @@ _ROLES = ("system", "user", "assistant")
 class PromptEncoder:
     def __init__(self, tokenizer: Tokenizer, sandbox: Sandbox) -> None:
         self.tokenizer = tokenizer
-        self._sandbox = sandbox
-        self.end_ids = tokenizer.end_ids | self._end_of_turn()
+        self._chat = Chat(tokenizer, sandbox)
+        self.end_ids = self._chat.end_ids
+        # This decides whether Cog and batch files wrap a prompt, and so what its cache key is. It must not grow.
+        self.formatted = any_of(tokenizer.special.keys() - tokenizer.listed_only)
 
-    def encode(self, prompt: Prompt, vocabulary: int) -> list[int]:
-        """Token ids are taken as they are. Text and messages get exactly one BOS, if the model uses one."""
+    def encode(self, prompt: Prompt, vocabulary: int, context: int | None = None) -> list[int]:
+        """Token ids are taken as they are. Text and messages get exactly one BOS, if the model uses one.
+
+        A prompt that is longer than `context` is refused, at little cost however long it is.
+        """
+        ids: Sequence[Any]
         if isinstance(prompt, str):
             limits.check_text(prompt, "prompt")
-            ids = self._with_bos(self.tokenizer.encode(prompt))
+            ids = self._encoded(prompt, self.tokenizer.encode, context)
         elif not isinstance(prompt, list | tuple):
             kind = type(prompt).__name__
             raise InputError(
                 f"prompt should be a string, a list of token ids or a list of messages, not {kind}", "prompt"
             )
         elif is_chat(prompt):
-            ids = self._with_bos(self.tokenizer.encode_parts(self._render(checked_messages(prompt))))
+            ids = self._encoded(*self._chat.render(checked_messages(prompt)), context)
         else:
             limits.check(len(prompt), limits.PROMPT_BYTES, "token ids", "prompt")
-            ids = list(prompt)
+            ids = prompt
+        if context is not None and len(ids) > context:
+            raise too_long(len(ids), context)
         return checked_ids(ids, vocabulary, "prompt")
 
-    def _with_bos(self, ids: list[int]) -> list[int]:
-        bos = self.tokenizer.bos_id
+    def _encoded(self, text: str, encode: Callable[[str], list[int]], context: int | None) -> list[int]:
+        if context is not None:
+            refuse_if_far_past(context, text, encode, self.tokenizer)
+        ids, bos = encode(text), self.tokenizer.bos_id
         return ids if bos is None or ids[:1] == [bos] else [bos, *ids]
-
-    def _render(self, messages: list[dict[str, str]]) -> list[str | int]:
-        """The conversation as texts and special tokens. Only the template's own special tokens count as such."""
-        tokenizer = self.tokenizer
-        if tokenizer.chat_template is None:
-            raise InputError("this model has no chat template: give the prompt as a string in its format", "messages")
-        # A mark inside each spelling hides it from `split`, and is taken out again afterwards.
-        mark = "".join(chr(0xE000 + byte) for byte in secrets.token_bytes(6))
-        starts = re.compile(f"(?={tokenizer.special_pattern.pattern}).", re.DOTALL)
-        hidden = [{key: starts.sub(rf"\g<0>{mark}", text) for key, text in message.items()} for message in messages]
-        variables = {**tokenizer.template_tokens, "messages": hidden, "add_generation_prompt": True, "tools": None}
-        text = self._sandbox.render(tokenizer.chat_template, variables).encode(errors="replace").decode()
-        return [part.replace(mark, "") if isinstance(part, str) else part for part in tokenizer.split(text)]
-
-    def _end_of_turn(self) -> set[int]:
-        """The special token with which the template closes an answer. Many configs forget to list it as an end."""
-        answer = secrets.token_hex(8)
-        turns = [("user", "a"), ("assistant", answer), ("user", "b")]
-        with contextlib.suppress(InputError):  # no template, or a faulty one: requests that need it will be told
-            parts = self._render([{"role": role, "content": content} for role, content in turns])
-            for text, token in pairwise(parts):
-                if isinstance(text, str) and text.rstrip().endswith(answer) and isinstance(token, int):
-                    return {token}
-        return set()
 
 
 def is_chat(prompt: Prompt) -> bool:

@@ -2,6 +2,41 @@
 
 from collections.abc import Sequence
 
+from cogmill.text.tokenizer import Tokenizer
+
+_SURROGATES = range(0xD800, 0xD880)  # decoded text never holds these
+_SHIFT, _UNSHIFT = dict(enumerate(_SURROGATES)), dict.fromkeys(_SURROGATES)
+
+
+class Stops:
+    """A request's stop strings. One that spells out a special token also matches that token, which is never printed."""
+
+    def __init__(self, stops: Sequence[str], tokenizer: Tokenizer) -> None:
+        spelt = [parts for stop in stops if (parts := tokenizer.split(stop)) != [stop]]
+        self._stand_ins = {n: f"<{n}>".translate(_SHIFT) for parts in spelt for n in parts if isinstance(n, int)}
+        marked = ["".join(p if isinstance(p, str) else self._stand_ins[p] for p in parts) for parts in spelt]
+        self._printed, self._marked = StopMatcher(stops), StopMatcher(marked)
+        self._held = ""
+        self._passed = [0, 0]  # how much of it each matcher has let through
+        self.stopped = False
+
+    def push(self, token: int, text: str, *, armed: bool) -> str:
+        """`text` is what the token printed. Returns the text that is now safe to send."""
+        if not self._stand_ins:
+            text, self.stopped = self._printed.push(text, armed=armed), self._printed.stopped
+            return text
+        self._held += text
+        self._passed[0] += len(self._printed.push(text, armed=armed))
+        self._passed[1] += len(self._marked.push(self._stand_ins.get(token, text), armed=armed).translate(_UNSHIFT))
+        ends = [at for at, matcher in zip(self._passed, (self._printed, self._marked), strict=True) if matcher.stopped]
+        cut, self.stopped = min(ends or self._passed), bool(ends)
+        text, self._held, self._passed = self._held[:cut], self._held[cut:], [at - cut for at in self._passed]
+        return text
+
+    def flush(self) -> str:
+        """What was held back, now that no more text will come."""
+        return self._held if self._stand_ins else self._printed.flush()
+
 
 class StopMatcher:
     def __init__(self, stops: Sequence[str]) -> None:

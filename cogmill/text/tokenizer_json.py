@@ -2,36 +2,47 @@
 
 import json
 import secrets
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import tokenizers
 
 from cogmill.errors import ModelError, brief
 from cogmill.formats.files import read_text
-from cogmill.text.tokenizer import MAX_TOKENS, Tokenizer, sentencepiece_bytes
+from cogmill.text.tokenizer import MAX_TOKENS, NO_MARKERS, Added, Tokenizer, replaced, sentencepiece_bytes
+
+MATCHING = ("lstrip", "rstrip", "single_word", "normalized")
+_MAX_GAPS = 2**16
+
+
+class _Pipeline(NamedTuple):
+    library: tokenizers.Tokenizer
+    aliases: dict[int, str]  # our id → the name by which the library knows a special token or marker
+    real_ids: dict[int, list[int]]  # the library's id for an added token → ours
 
 
 class JsonTokenizer(Tokenizer):
-    def __init__(self, path: Path, named_special: set[str]) -> None:
-        text = read_text(path)
-        try:
-            self._library = library = tokenizers.Tokenizer.from_str(text)
-        except BaseException as error:  # the library raises bare Exceptions, and a Rust panic is not even that
-            if isinstance(error, KeyboardInterrupt):
-                raise
-            raise ModelError(f"{path} is not a tokenizer that can be read: {error}") from None
-        library.no_truncation()  # quantizers often save these switched on
-        library.no_padding()
-        if getattr(library.model, "dropout", None):
-            library.model.dropout = None
-        vocabulary = library.get_vocab()
+    def __init__(self, path: Path, named_special: set[str], listed: Mapping[int, Added] | None = None) -> None:
+        """`named_special` are the tokens that the folder's configs give a role, and `listed` those that they add."""
+        self._library = library = _read(path)
+        listed = listed or {}
+        vocabulary, words = library.get_vocab(), library.get_vocab(with_added_tokens=False)
         if not 0 < (size := max(vocabulary.values(), default=-1) + 1) <= MAX_TOKENS:
             raise ModelError(f"{path} has token ids up to {size - 1:,}; the limit is {MAX_TOKENS:,}")
+        self._gaps = max(words.values(), default=-1) + 1 - len(words)
+        if self._gaps > _MAX_GAPS:
+            raise ModelError(f"{path} leaves {self._gaps:,} token ids unused; the limit is {_MAX_GAPS:,}")
 
-        added = library.get_added_tokens_decoder()
-        self.special = {token.content: n for n, token in added.items() if token.special}
-        self.special |= {name: vocabulary[name] for name in named_special if name in vocabulary}
+        own = library.get_added_tokens_decoder().values()
+        self._matching = {token.spelling: token.matching for token in listed.values()}
+        self._matching |= {token.content: {key: getattr(token, key) for key in MATCHING} for token in own}
+        special = {token.content for token in own if token.special} | (named_special & vocabulary.keys())
+        self.listed_only = frozenset(token.spelling for token in listed.values() if token.special) - special
+        vocabulary |= {token.spelling: n for n, token in listed.items() if token.spelling not in vocabulary}
+        self.special = {name: vocabulary[name] for name in special | self.listed_only}
+        self.added = {name: vocabulary[name] for name in self._matching if name not in self.special}
+        self.stripping = tuple(name for name, how in self._matching.items() if how.get("lstrip") or how.get("rstrip"))
         self.end_ids = frozenset()
         marked = library.encode("a")  # shows whether the post-processor adds BOS
         self.bos_id = marked.ids[0] if marked.special_tokens_mask[:1] == [1] else None
@@ -40,27 +51,59 @@ class JsonTokenizer(Tokenizer):
         if '"ByteLevel"' not in decoder and "▁" not in json.dumps(json.loads(decoder), ensure_ascii=False):
             raise ModelError(f"{path}: only byte-level and SentencePiece decoders are supported, not {brief(decoder)}")
         to_bytes = _byte_level_bytes if '"ByteLevel"' in decoder else sentencepiece_bytes
-        self.pieces = [b""] * size
+        self.pieces = [b""] * (max(vocabulary.values()) + 1)
         for piece, n in vocabulary.items():
-            self.pieces[n] = piece.encode() if n in added or piece in self.special else to_bytes(piece)
+            self.pieces[n] = piece.encode() if piece in self.special else to_bytes(piece)
+        for piece, n in self.added.items():
+            if piece not in words and "\ufffd" in self.pieces[n].decode(errors="replace"):
+                self.pieces[n] = piece.encode()  # an added `é` is that letter, not the byte that it stands for
         self.adds_space = b"".join(map(self.piece, library.encode("a", add_special_tokens=False).ids)) == b" a"
+        self._pipelines = {NO_MARKERS: self._pipeline(NO_MARKERS)}
 
-        # Special tokens enter the library under names that nobody can guess, and their own spellings become text.
-        # Splitting the text ourselves instead would lose its rules for the spaces around them.
-        library.add_special_tokens([name for name, n in self.special.items() if n not in added])
-        library.encode_special_tokens = True
-        nonce = secrets.token_hex(8)
-        self._aliases = {n: f"\ue000{nonce}{n}\ue001" for n in self.special.values()}
-        sides = {n: {"lstrip": token.lstrip, "rstrip": token.rstrip} for n, token in added.items()}
-        library.add_tokens(
-            [tokenizers.AddedToken(name, normalized=False, **sides.get(n, {})) for n, name in self._aliases.items()]
-        )
-        self._real_ids = {library.token_to_id(name): n for n, name in self._aliases.items()}
+    def encode_parts(self, parts: Sequence[str | int], markers: frozenset[str] = NO_MARKERS) -> list[int]:
+        if markers not in self._pipelines:
+            self._pipelines[markers] = self._pipeline(markers)
+        library, aliases, real_ids = self._pipelines[markers]
+        text = "".join(part if isinstance(part, str) else aliases[part] for part in parts)
+        (encoding,) = library.encode_batch_fast([text], add_special_tokens=False)  # this form frees the GIL
+        ids = encoding.ids
+        reached = self._reached(ids, text, markers, lambda letter: [t.id for t in library.model.tokenize(letter)])
+        return replaced(ids, reached | real_ids)
 
-    def encode_parts(self, parts: Sequence[str | int]) -> list[int]:
-        text = "".join(part if isinstance(part, str) else self._aliases[part] for part in parts)
-        (encoding,) = self._library.encode_batch_fast([text], add_special_tokens=False)  # this form frees the GIL
-        return [self._real_ids.get(token, token) for token in encoding.ids]
+    def _pipeline(self, markers: frozenset[str]) -> _Pipeline:
+        """The file's steps, in which special tokens and `markers` have names that nobody can guess.
+
+        Their own spellings are then text. Splitting the text ourselves would lose the rules for the spaces around them.
+        """
+        library, nonce = tokenizers.Tokenizer(self._library.model), secrets.token_hex(8)  # the model is not copied
+        library.normalizer, library.pre_tokenizer = self._library.normalizer, self._library.pre_tokenizer
+        # The library numbers added tokens from the count of its words, so gaps would make their ids clash.
+        library.add_tokens([f"\ue001{nonce}{n}\ue000" for n in range(self._gaps)])
+        tokens, aliases = {}, {}
+        for name, n in (self.added | self.special).items():
+            matching = self._matching.get(name, {})
+            if name in self.special or name in markers:
+                name = aliases[n] = f"\ue000{nonce}{n}\ue001"
+                matching = {**matching, "normalized": False, "single_word": False}
+            tokens[name] = (n, tokenizers.AddedToken(name, **matching))
+        library.add_tokens([token for _, token in tokens.values()])
+        given = {token.content: n for n, token in library.get_added_tokens_decoder().items()}
+        return _Pipeline(library, aliases, {given[name]: [n] for name, (n, _) in tokens.items() if name in given})
+
+
+def _read(path: Path) -> tokenizers.Tokenizer:
+    text = read_text(path)
+    try:
+        library = tokenizers.Tokenizer.from_str(text)
+    except BaseException as error:  # the library raises bare Exceptions, and a Rust panic is not even that
+        if isinstance(error, KeyboardInterrupt):
+            raise
+        raise ModelError(f"{path} is not a tokenizer that can be read: {error}") from None
+    library.no_truncation()  # quantizers often save these switched on
+    library.no_padding()
+    if getattr(library.model, "dropout", None):
+        library.model.dropout = None
+    return library
 
 
 def _byte_alphabet() -> dict[str, int]:

@@ -10,6 +10,7 @@ from support import ggml_files, pocket
 from support.pocket import ANSWERS, GREEDY, HELLO, LIST, POCKET, STORY, ask
 
 from cogmill import LLM, InputError
+from cogmill.errors import ContextLengthError
 
 gpu = pytest.mark.gpu
 CHAT = [{"role": "user", "content": "Hello, who are you?"}]
@@ -56,7 +57,7 @@ def test_the_three_kinds_of_prompt(llm):
     ids = llm.tokenize(HELLO)
     assert llm.detokenize(ids) == HELLO and llm.tokenize(f"<s>{HELLO}").count(1) == 1
     assert llm.generate(ids, **GREEDY).text == ANSWERS[HELLO]["base"]
-    assert llm.tokenize(CHAT) == ids
+    assert llm.detokenize(llm.tokenize(CHAT)) == HELLO
     assert 2 not in llm.tokenize([{"role": "user", "content": "a</s>b"}])
 
 
@@ -167,6 +168,23 @@ def test_logit_bias(llm):
 def test_token_healing(llm):
     assert llm.generate(f"{HELLO} ", **GREEDY, token_healing=True).text == ANSWERS[HELLO]["base"][1:]
     assert llm.generate(HELLO, **GREEDY, token_healing=True, echo=True).text == HELLO + ANSWERS[HELLO]["base"]
+
+
+@pytest.mark.parametrize("prompt", ["USER: Hello, who are yo", f"{HELLO} I am a tiny llama 🦙", "Hello"])
+def test_a_healed_token_starts_inside_the_echoed_prompt(llm, prompt):
+    plain = llm.generate(prompt, max_new_tokens=0, echo=True, logprobs=0)
+    healed = llm.generate(prompt, **GREEDY, max_new_tokens=4, token_healing=True, echo=True, logprobs=0)
+    count = len(plain.logprobs)
+    assert [token.offset for token in healed.logprobs[:count]] == [token.offset for token in plain.logprobs]
+    for token in healed.logprobs[2:]:
+        assert token.text.startswith(("bytes:", "</s>")) or healed.text.startswith(token.text, token.offset)
+
+
+def test_a_prompt_far_past_the_context(llm):
+    for prompt in ("Hello " * 50_000, [{"role": "user", "content": "Hello " * 50_000}]):
+        with pytest.raises(ContextLengthError, match=r"more than \d+ tokens.*256"):
+            llm.stream(prompt)
+    assert len(llm.tokenize("Hello " * 2000)) == 2002
 
 
 def test_batches_and_cancels(llm):

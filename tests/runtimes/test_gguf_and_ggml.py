@@ -3,9 +3,10 @@ import struct
 import gguf
 import numpy as np
 import pytest
+import sentencepiece
 import torch
 import transformers
-from support import ggml_files, oracle, pocket
+from support import ggml_files, oracle, pocket, respelt
 from support.pocket import ANSWERS, GREEDY, HELLO, POCKET
 
 from cogmill import LLM, InputError, ModelError
@@ -75,10 +76,20 @@ def test_llamacpp_refusals(tmp_path):
             LLM(model, **options)
 
 
+def test_a_gguf_adapter_with_its_own_chat_template(tmp_path):
+    adapter = respelt.edited_gguf(GGUF_LORA, tmp_path / "a.gguf", template="Arr {{ messages[0].content }}")
+    chat = [{"role": "user", "content": "Hi"}]
+    with LLM(GGUF, device="cpu", loras={"own": adapter, "plain": GGUF_LORA}) as llm:
+        said = [llm.detokenize(llm.tokenize(chat, lora)) for lora in ("own", "plain", None)]
+    assert said == ["Arr Hi", pocket.ask("Hi"), pocket.ask("Hi")]
+
+
 def test_a_ggml_file_alone_uses_its_own_vocabulary(tmp_path, llm):
     with LLM(ggml_files.write_pocket(tmp_path / "model.bin"), device="cpu") as ggml:
         assert (ggml.runtime, ggml.context_length) == ("ctransformers", 2048)
         assert ggml.tokenize(HELLO + "🦙" * 50) == llm.tokenize(HELLO + "🦙" * 50)
+        pieces = sentencepiece.SentencePieceProcessor(model_file=str(POCKET / "fp16/tokenizer.model"))
+        assert ggml.tokenize(" Hello") == pieces.encode(" Hello", add_bos=True)
         assert ggml.generate(HELLO, **GREEDY).text == ANSWERS[HELLO]["base"]
         with pytest.raises(InputError, match=r"cannot encode '\\x00'"):
             ggml.tokenize("a\0b")

@@ -1,11 +1,17 @@
 """BOS, chat templates and their sandbox."""
 
+import json
+import threading
+
+import psutil
 import pytest
 import transformers
 from support import pocket
 from support.pocket import ANSWERS, GREEDY, HELLO, POCKET
 
-from cogmill import LLM, InputError
+from cogmill import LLM, EngineError, InputError
+from cogmill.text.folder import for_adapter, load_tokenizer
+from cogmill.text.sandbox import Sandbox
 
 CHAT = [
     {"role": "system", "content": "Be brief."},
@@ -49,12 +55,17 @@ def test_content_that_spells_a_special_token_stays_text(llm):
     assert llm.detokenize(ids) == f"USER: {content}\nASSISTANT:"
 
 
-@pytest.mark.parametrize("file", ["config.json", "generation_config.json"])
-def test_any_of_several_end_ids_ends_the_answer_unprinted(llm, tmp_path, file):
-    ids = llm.generate(HELLO, **GREEDY).token_ids
-    with changed(tmp_path, file, eos_token_id=[2, ids[2]]) as other:
+@pytest.mark.parametrize(
+    ("config", "generation", "want"),
+    [(True, None, " I am"), (False, True, " I am"), (True, False, ANSWERS[HELLO]["base"])],
+)
+def test_end_ids_are_the_generation_configs_or_else_the_configs(llm, tmp_path, config, generation, want):
+    ends = {None: None, False: 2, True: [2, llm.generate(HELLO, **GREEDY).token_ids[2]]}
+    pocket.edit_json((folder := pocket.copy("fp16", tmp_path)) / "config.json", eos_token_id=ends[config])
+    pocket.edit_json(folder / "generation_config.json", eos_token_id=ends[generation])
+    with LLM(folder, device="cpu") as other:
         done = other.generate(HELLO, **GREEDY)
-    assert (done.text, done.finish_reason) == (" I am", "stop")
+    assert (done.text, done.finish_reason) == (want, "stop")
 
 
 @pytest.mark.parametrize(
@@ -88,6 +99,37 @@ def test_a_failing_template_ends_its_own_request_only(tmp_path):
                 llm.generate([{"role": "user", "content": "Hello, who are you?"}], **GREEDY).text
                 == ANSWERS[HELLO]["base"][1:]
             )
+
+
+def test_a_killed_template_process_is_not_the_callers_fault_and_a_closed_sandbox_stays_closed():
+    sandbox = Sandbox()
+    assert sandbox.render("a", {}) == "a"
+    worker = psutil.Process(sandbox._process.pid)
+    idle = worker.cpu_times().user
+
+    def kill_once_busy():
+        pocket.eventually(lambda: worker.cpu_times().user > idle + 0.05)
+        worker.kill()
+
+    threading.Thread(target=kill_once_busy).start()
+    with pytest.raises(EngineError, match="killed by signal 9"):
+        sandbox.render(TRAPS["more than 3 seconds"], {})
+    assert sandbox.render("b", {}) == "b"
+    sandbox.close()
+    with pytest.raises(EngineError, match="closed"):
+        sandbox.render("c", {})
+    assert sandbox._process is None
+
+
+def test_an_adapters_own_template(tmp_path):
+    base = load_tokenizer(POCKET / "fp16")
+    assert for_adapter(base, tmp_path) is base and for_adapter(base, POCKET / "fp16") is base
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"chat_template": "one", "eos_token": "<unk>"}))
+    own = for_adapter(base, tmp_path)
+    assert (own.chat_template, own.template_tokens["eos_token"]) == ("one", "<unk>") and own.pieces is base.pieces
+    (tmp_path / "chat_template.jinja").write_text("two")
+    assert for_adapter(base, tmp_path).chat_template == "two"
+    assert "USER" in base.chat_template and base.template_tokens["eos_token"] == "</s>"
 
 
 def test_no_template(tmp_path):

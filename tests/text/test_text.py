@@ -10,7 +10,7 @@ from support.pocket import POCKET
 
 from cogmill.text.decoder import Decoder
 from cogmill.text.folder import load_tokenizer
-from cogmill.text.stops import StopMatcher
+from cogmill.text.stops import StopMatcher, Stops
 
 FRAGMENTS = ["a", " the", "USER:", " ", "  ", "\n", "\0", "🦙", "世界", "é", "\ufffd", "<s>", "</s>", "<", "12"]
 TEXTS = st.lists(st.sampled_from(FRAGMENTS), max_size=8).map("".join)
@@ -87,3 +87,28 @@ def test_the_text_ends_at_the_earliest_stop(stops, pieces):
             text = text[: min(found)]
             break
     assert "".join(stream(stops, pieces)) == text
+
+
+@given(
+    stops=st.lists(st.lists(st.sampled_from(["a", "\n", "<s>"]), min_size=1, max_size=3).map("".join), max_size=3),
+    said=st.lists(st.sampled_from(["a", "\n", "\na", "<s>"]), max_size=8),
+)
+def test_stops_that_hold_a_special_token(pair, stops, said):
+    """One that spells the token matches it. The others match the printed text, which lacks it."""
+    whole = want = ""
+    for piece in said:
+        whole += piece
+        want = whole.replace("<s>", "")
+        ends = [want.index(stop) for stop in stops if stop in want]
+        ends += [len(whole[: whole.index(s)].replace("<s>", "")) for s in stops if "<s>" in s and s in whole]
+        if ends:
+            want = want[: min(ends)]
+            break
+    matcher, sent = Stops(stops, pair[0]), ""
+    for piece in said:
+        sent += matcher.push(*((1, "") if piece == "<s>" else (100, piece)), armed=True)
+        if matcher.stopped:
+            break
+    else:
+        sent += matcher.flush()
+    assert sent == want
