@@ -66,14 +66,15 @@ class Image:
                 (self._bin / program.name).symlink_to(program)
         (self._bin / "uv").symlink_to(find_uv_bin())
 
-        prefix = self.root / "python"
+        prefix, version = self.root / "python", self.config["build"]["python_version"]
         if interpreter is None:
-            version = self.config["build"]["python_version"]
             if subprocess.run([find_uv_bin(), "python", "install", "--no-bin", "-i", prefix, version]).returncode:
                 raise BuildError(f"uv could not fetch Python {version}. Name one on this machine with --python")
             executable = next(prefix.glob(f"cpython-*/bin/python{version}"))
         else:
             executable = _copy_python(interpreter, prefix)
+            if executable.name != f"python{version}":
+                log.warning("%s is not Python %s, which cog.yaml names", interpreter, version)
         for name in ("python3", "python"):
             (self._bin / name).symlink_to(executable)
 
@@ -86,11 +87,14 @@ class Image:
         self.run(f"uv pip install --break-system-packages --no-cache cog=={build['sdk_version']}")
 
     def install_cuda(self, toolkit: Path) -> None:
-        """NVIDIA's `devel` image has the whole toolkit. What this machine's lacks is taken from torch's wheels."""
+        """NVIDIA's `devel` image has the whole toolkit. What this machine's lacks comes from NVIDIA's wheels."""
         if self._cuda.exists():
             return
+        nvml = f"nvidia-nvml-dev=={self.config['build']['cuda']}.*"  # torch's bring the rest
+        install = [self.python, "-m", "pip", "install", "--quiet", "--target", self.root / "nvml", nvml]
+        subprocess.run(install, env=self.environment, check=True)
         shutil.copytree(toolkit, self._cuda, symlinks=True)
-        for wheels in (self.root / "python").glob("**/site-packages/nvidia/cu[0-9]*"):
+        for wheels in [path for path in self.root.glob("**/nvidia/cu[0-9]*") if path.is_dir()]:
             for file in (*wheels.glob("include/*"), *wheels.glob("lib/*")):
                 folder = self._cuda / ("lib64" if file.parent.name == "lib" else "include")
                 for name in {file.name, re.sub(r"\.so\..*", ".so", file.name)}:  # a linker wants no version
@@ -125,6 +129,13 @@ def context(project: Path) -> Sequence[str]:
     """The files and folders that .dockerignore lets through."""
     lines = [line.strip() for line in (project / ".dockerignore").read_text().splitlines()]
     return list(exclude_paths(str(project), [line for line in lines if line and not line.startswith("#")]))
+
+
+def stray_weights(project: Path) -> list[str]:
+    """Large files that `--separate-weights` finds, since it reads no .dockerignore, and then cannot copy."""
+    files = (Path(folder, name) for folder, _, names in os.walk(project) for name in names)
+    large = {str(file.relative_to(project)) for file in files if file.lstat().st_size >= 10 * 2**20}
+    return sorted(name for name in large - set(context(project)) if not name.startswith((".cog", ".git")))
 
 
 def _copy_python(interpreter: str, prefix: Path) -> Path:
