@@ -160,6 +160,16 @@ def inspect_model(flags: dict[str, Any], name: Annotated[str | None, typer.Argum
 
 
 @app.command()
+@with_load_options
+def warm(flags: dict[str, Any]) -> None:
+    """Compile and check the model's kernels for this card, so that later starts need not. Exits with 1 if one fails."""
+    from cogmill.commands import warm as warming
+
+    if warming.run(options_from_environment(flags)):
+        raise typer.Exit(1)
+
+
+@app.command()
 def download(
     name: Annotated[str, typer.Argument(metavar="ID", help="owner/name, or owner/name@revision.")],
     lora: Annotated[bool, typer.Option("--lora", help="It is an adapter.")] = False,

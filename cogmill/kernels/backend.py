@@ -19,7 +19,7 @@ from cogmill.kernels.reference import activation, attention, lora, matmul, norm,
 from cogmill.kernels.tiles import TiledLayout
 
 _REFERENCE = Ops(matmul.multiply, lora.add_lora, norm.add_norm, activation.gate, rope.rotate)
-REFERENCE_SAMPLER = SamplerOps(sample.draw, sample.commit, sample.draw_and_commit)
+_REFERENCE_SAMPLER = SamplerOps(sample.draw, sample.commit, sample.draw_and_commit)
 
 
 @dataclass(frozen=True)
@@ -35,8 +35,9 @@ class Backend:
     head: Ops = _REFERENCE  # for the logits of both kinds of step; its products are one plane
     prefill_attention: MakePrefillAttention = attention.PrefillAttention
     decode_attention: MakeDecodeAttention = attention.DecodeAttention
-    sampler: SamplerOps = REFERENCE_SAMPLER
+    sampler: SamplerOps = _REFERENCE_SAMPLER
     capturable: bool = False  # no operation reads a tensor on the host, so a step can be a CUDA graph
+    needs_check: bool = False  # its kernels are compiled for the card at load, and may be the first to meet it
 
 
 def backend_for(device: torch.device, dtype: torch.dtype = torch.float16) -> Backend:
@@ -79,6 +80,7 @@ def triton_backend(device: torch.device, dtype: torch.dtype) -> Backend:
         decode_attention=attention.DecodeAttention,
         sampler=SamplerOps(sample.draw, sample.commit, sample.draw_and_commit),
         capturable=device.type == "cuda",
+        needs_check=device.type == "cuda",
     )
     if device.type != "cuda" or not torch.backends.cuda.is_flash_attention_available():
         return backend

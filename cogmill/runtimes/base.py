@@ -22,6 +22,7 @@ class ServedModel:
 class Runtime(Runner, Protocol):
     description: str
     served: Mapping[str | None, ServedModel]  # by adapter name
+    kernel_faults: Mapping[str, str]  # the operations whose kernels failed their check, and how
 
     def prefix_kind(self, prompt_length: int) -> int | None:
         """Prompts may share pages of the cache only if this is equal. None if the runtime has no such pages."""

@@ -28,6 +28,7 @@ from cogmill.text.tokenizer import Tokenizer
 
 class NativeRuntime:
     served: Mapping[str | None, ServedModel]
+    kernel_faults: Mapping[str, str] = {}
 
     def __init__(
         self, files: ModelFiles, loras: Mapping[str, Path], options: LoadOptions, device: torch.device
@@ -45,6 +46,11 @@ class NativeRuntime:
         with on_device, torch.inference_mode(), progress(f"Loading {files.name}", config.layers) as advance:
             try:
                 model = load_model(checkpoint, adapters, backend, advance)
+                if backend.needs_check:
+                    from cogmill.model.kernel_check import checked  # which needs Triton
+
+                    backend, verdict = checked(model, backend, options.max_batch, hardware.cpu_threads())
+                    self.kernel_faults = verdict.faults
                 free = hardware.free_memory(device)
                 self.capacity = memory.plan_capacity(config, natural, options, free, device, backend.dtype)
                 context = self.capacity.context

@@ -29,6 +29,7 @@ class SerialRuntime(ABC):
     runs_ahead = False
     description: str
     served: Mapping[str | None, ServedModel]
+    kernel_faults: Mapping[str, str] = {}
 
     def __init__(
         self, tokenizer: Tokenizer, vocabulary: int, context: int, chunk: int, adapters: Iterable[str]

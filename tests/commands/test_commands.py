@@ -90,3 +90,9 @@ def test_inspect_gguf_and_faults(cogmill, tmp_path):
     pocket.edit_json(folder / "config.json", architectures=["Gemma2ForCausalLM"])
     status, out, _ = cogmill("inspect", folder, "--device", "cpu")
     assert status == 1 and re.search("Runtime +exllamav2.*Fault .*needs CUDA", out, re.DOTALL)
+
+
+def test_warm_exits_with_1_if_a_kernel_fails(cogmill, monkeypatch):
+    assert cogmill("warm", "--model", POCKET / "gptq-4bit")[:2] == (0, "")
+    monkeypatch.setattr("cogmill.runtimes.native.NativeRuntime.kernel_faults", {"decode.gate": "a row is off by 9%"})
+    assert cogmill("warm", "--model", POCKET / "gptq-4bit", "--device", "cpu")[0] == 1

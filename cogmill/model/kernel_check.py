@@ -1,0 +1,104 @@
+"""At load, compile a model's kernels and compare each with its reference. A wrong answer is worse than a slow one."""
+
+import contextlib
+import hashlib
+import logging
+from pathlib import Path
+
+import torch
+import triton
+from pydantic import TypeAdapter
+
+from cogmill import kernels
+from cogmill.engine.pages import pages_for
+from cogmill.kernels.backend import Backend
+from cogmill.kernels.comparison import Comparison, Verdict, with_references
+from cogmill.kernels.kv_cache import PAGE, KVCache
+from cogmill.kernels.ops import Attention, LoraRows, Ops, Span
+from cogmill.kernels.triton.launch import compile_only
+from cogmill.kernels.triton.matmul import DENSE_ROWS
+from cogmill.model import graphs
+from cogmill.model.layers import Batch
+from cogmill.model.model import Model
+from cogmill.options import cache_home
+from cogmill.request import Params
+from cogmill.sampling import Sampler, Sampling
+from cogmill.version import __version__
+
+log = logging.getLogger(__name__)
+
+_LONG_PROMPTS = (DENSE_ROWS - 1, DENSE_ROWS)  # past the graphs, on each side of the change to the dense product
+_CONTEXT = 2200  # long enough for each part of decode attention to have a second page
+_SETTINGS = (  # one for each path through the sampler
+    Params(),
+    Params(temperature=0, presence_penalty=1, frequency_penalty=0.5),
+    Params(temperature=1, top_k=0),
+    Params(temperature=1, top_k=0, top_p=0.9, logit_bias={1: 3}),
+    Params(temperature=2, top_k=50, top_p=0.8, min_p=0.05, min_new_tokens=2),
+)
+_VERDICT = TypeAdapter(Verdict)
+
+
+def checked(model: Model, backend: Backend, max_batch: int, threads: int) -> tuple[Backend, Verdict]:
+    """The backend, with the reference in place of each operation that fails."""
+    with compile_only(threads):
+        exercise(model, (survey := Comparison(backend, compare=False)).backend, max_batch)
+    path = cache_home() / "checks" / f"{_identity(backend, survey.calls)}.json"
+    try:
+        verdict = _VERDICT.validate_json(path.read_bytes())
+    except (OSError, ValueError):
+        exercise(model, (comparison := Comparison(backend, compare=True)).backend, max_batch)
+        if not (verdict := comparison.verdict).broken:  # a full disk or a missing compiler may be mended
+            with contextlib.suppress(OSError):
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.write_bytes(_VERDICT.dump_json(verdict))
+    for name, fault in verdict.faults.items():
+        log.warning("The kernel for %s fails on this card (%s). Plain PyTorch takes its place, slowly", name, fault)
+    for name in verdict.unsteady:
+        log.warning("On this card, %s rounds a row by the size of its batch, so a seed may not replay", name)
+    return with_references(backend, list(verdict.faults)), verdict
+
+
+def exercise(model: Model, backend: Backend, max_batch: int) -> None:
+    """A step of every size that has kernels of its own, on random tokens. All layers share one small cache."""
+    config, device, random = model.config, backend.device, torch.Generator().manual_seed(0)
+
+    def integers(bound: int, *shape: int) -> torch.Tensor:
+        return torch.randint(bound, shape, generator=random, dtype=torch.int32).to(device)
+
+    def normal(*shape: int) -> torch.Tensor:
+        return torch.randn(shape, generator=random).to(device)
+
+    def forward(ops: Ops, attention: Attention, rows: int, adapted: bool) -> tuple[torch.Tensor, LoraRows | None]:
+        slots, angles = torch.arange(rows, dtype=torch.int32, device=device), normal(rows, config.head_dim // 2)
+        lora = LoraRows((slots + 1) % (model.adapters + 1), 1 + normal(rows) / 4) if adapted else None
+        cos_sin = torch.stack([angles.cos(), angles.sin()], 1)
+        batch = Batch(ops, attention, integers(config.vocabulary, rows), cos_sin, slots, lora)
+        return model.forward(batch, [cache] * config.layers), lora
+
+    pages = pages_for(max(*_LONG_PROMPTS, max_batch))
+    cache = KVCache.allocate(pages, config.kv_heads, config.head_dim, backend.dtype, device)
+    cache.data.copy_(normal(*cache.data.shape))
+    for adapted in sorted({False, model.adapters > 0}):
+        for rows in graphs.batch_sizes(max_batch):
+            attention = backend.decode_attention(integers(_CONTEXT, rows), integers(pages, rows, pages_for(_CONTEXT)))
+            logits = model.head(backend.head, *forward(backend.decode, attention, rows, adapted))
+        for rows in (*graphs.PROMPT_SIZES, *_LONG_PROMPTS):
+            # A new prompt, and the rest of one whose first page is cached.
+            own = [page % pages for page in range(pages + 1)]
+            spans = [Span(0, rows // 2, own), Span(PAGE, PAGE + rows - rows // 2, own)]
+            forward(backend.prefill, backend.prefill_attention(spans, device), rows, adapted)
+
+    sampler, seq_ids = Sampler(backend, len(_SETTINGS), model.head.width), torch.arange(len(_SETTINGS), device=device)
+    logits = 4 * normal(len(_SETTINGS), logits.shape[1])
+    for seq_id, likeliest in enumerate(logits[:, : model.head.width].topk(4).indices.tolist()):
+        sampler.assign(seq_id, Sampling(_SETTINGS[seq_id], seq_id, likeliest[:1], config.vocabulary), likeliest, 3)
+    sampler.draw_and_commit(logits, seq_ids.int(), torch.full_like(seq_ids.int(), 4))
+
+
+def _identity(backend: Backend, calls: set[str]) -> str:
+    """Of everything that a verdict depends on."""
+    card = torch.cuda.get_device_name(backend.device) if backend.device.type == "cuda" else "interpreter"
+    facts = [card, backend.description, __version__, torch.__version__, triton.__version__, *sorted(calls)]
+    sources = [path.read_text() for path in sorted(Path(kernels.__file__).parent.rglob("*.py"))]
+    return hashlib.sha256(repr([facts, sources]).encode()).hexdigest()[:32]

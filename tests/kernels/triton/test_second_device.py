@@ -1,0 +1,50 @@
+"""The CUDA path keeps its tensors on the card, as far as a CPU can show it."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from support import pocket, second_device
+from support.second_device import CARD, WrongDeviceError
+
+from cogmill.kernels import backend
+from cogmill.kernels.triton import activation
+from cogmill.runtimes import native
+
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="there is a real card")
+
+
+@pytest.fixture(autouse=True)
+def _pretend(monkeypatch):
+    monkeypatch.setattr(torch.backends.cuda, "is_flash_attention_available", lambda: False)
+    with second_device.installed(monkeypatch):
+        yield
+
+
+def test_the_pretend_card_refuses_what_a_real_one_would():
+    there, here = torch.ones(1, 1, 2, device=CARD), torch.ones(1, 1, 2)
+    for mistake in (
+        lambda: there * 2 + here,
+        there.numpy,
+        lambda: here[there.long() - 1],
+        lambda: activation.decode(here, 1, torch.half),
+    ):
+        with pytest.raises(WrongDeviceError):
+            mistake()
+    assert (there + here.to(CARD)).cpu().numpy().sum() == 4
+
+
+@pytest.mark.parametrize(
+    ("model", "make"),
+    [
+        ("gptq-4bit", lambda *given: replace(backend.triton_backend(*given), capturable=False, needs_check=False)),
+        *((model, lambda *given: backend.reference_backend(*given, "")) for model in ("fp16", "exl2-2.8bpw")),
+    ],
+)
+def test_a_model_loads_and_answers(monkeypatch, model, make):
+    monkeypatch.setattr(native, "backend_for", make)
+    ids, want = pocket.expected(model, "lora-pirate")
+    with pocket.load(model, device="cuda", max_batch=2) as llm:
+        assert pocket.error(llm.logits(ids[:4], "lora-pirate"), want[:4]) < 0.01
+        done = llm.generate(ids[:3], max_new_tokens=2, logprobs=2, echo=True, logit_bias={5: 1}, lora="lora-robot")
+    assert len(done.logprobs) == 5

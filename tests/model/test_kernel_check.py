@@ -1,0 +1,117 @@
+"""Kernels that are wrong, or do not compile, give way to their references."""
+
+import contextlib
+from dataclasses import replace
+
+import pytest
+import torch
+from support import pocket, second_device
+
+from bench.synthetic import Shape, write_adapter, write_model
+from cogmill import LLM
+from cogmill.kernels import backend, comparison
+from cogmill.model import graphs, kernel_check
+from cogmill.runtimes import native
+
+REFERENCE = backend.reference_backend(torch.device("cpu"), torch.half, "")
+OPERATIONS = comparison._operations(REFERENCE)
+
+
+@pytest.fixture(autouse=True)
+def _own_cache(monkeypatch, tmp_path):
+    monkeypatch.setattr(kernel_check, "cache_home", lambda: tmp_path / "cache")
+
+
+@pytest.fixture
+def few_rows(monkeypatch):
+    monkeypatch.setattr(graphs, "PROMPT_SIZES", (4,))
+    monkeypatch.setattr(kernel_check, "_LONG_PROMPTS", (4,))
+    monkeypatch.setattr(kernel_check, "_CONTEXT", 100)
+
+
+def load_with(monkeypatch, **operations):
+    subject = replace(comparison._with_operations(REFERENCE, operations), needs_check=True)
+    monkeypatch.setattr(native, "backend_for", lambda *_: subject)
+    return pocket.load("gptq-4bit", max_batch=4)
+
+
+def spoilt(name):
+    """The operation, wrong in the last row of any batch that has several."""
+    operation = OPERATIONS[name]
+
+    def spoil(call, *arguments):
+        result = call(*arguments)
+        changed = arguments[0] if result is None else result
+        rows = changed[0] if name.endswith(("multiply", "add_lora")) else changed
+        if len(rows) > 1:
+            rows[-1] += 1 if name.startswith("sampler") else 0.05 * rows[-1].roll(1)
+        return result
+
+    if name.endswith("attention"):
+        return lambda *step: lambda *arguments: spoil(operation(*step), *arguments)
+    return lambda *arguments: spoil(operation, *arguments)
+
+
+USED = [name for name in OPERATIONS if name.split(".")[0] not in ("head", "sampler")]
+
+
+@pytest.mark.parametrize("name", [*USED, "head.multiply", "sampler.draw_and_commit"])
+def test_a_wrong_operation_is_found_and_replaced(monkeypatch, caplog, few_rows, name):
+    ids, want = pocket.expected("gptq-4bit", "lora-pirate")
+    with load_with(monkeypatch, **{name: spoilt(name)}) as llm:
+        assert list(llm._runtime.kernel_faults) == [name] and f"kernel for {name} fails" in caplog.text
+        assert comparison._operations(llm._runtime._runner._backend) == OPERATIONS
+        assert pocket.error(llm.logits(ids, "lora-pirate"), want) < 0.01
+
+
+def test_a_verdict_is_remembered_for_its_card_and_kernels(monkeypatch, few_rows):
+    def faults(**operations):
+        with load_with(monkeypatch, **operations) as llm:
+            return list(llm._runtime.kernel_faults)
+
+    assert faults(**{"decode.gate": spoilt("decode.gate")}) == faults() == ["decode.gate"]
+    monkeypatch.setattr(kernel_check.triton, "__version__", "99")
+    assert faults() == []
+
+
+def test_a_compile_error_is_logged_and_tried_again_at_the_next_start(monkeypatch, caplog, few_rows):
+    def fail(*_):
+        raise RuntimeError("at 3:4\nno such instruction")
+
+    with load_with(monkeypatch, **{"decode.multiply": fail}) as llm:
+        assert llm.generate(pocket.HELLO, **pocket.GREEDY, max_new_tokens=3).text == " I am a"
+        assert "RuntimeError: no such instruction" in caplog.text
+    with load_with(monkeypatch) as llm:
+        assert not llm._runtime.kernel_faults
+
+
+def test_a_product_that_rounds_by_the_batch_is_kept_with_a_warning(monkeypatch, caplog, few_rows):
+    def unsteady(x, *rest):
+        return OPERATIONS["decode.multiply"](x, *rest) * (1 + 1e-6 * len(x))
+
+    with load_with(monkeypatch, **{"decode.multiply": unsteady}) as llm:
+        assert not llm._runtime.kernel_faults and "a seed may not replay" in caplog.text
+
+
+def test_only_a_prompts_attention_can_be_replaced_inside_graphs():
+    graphed = replace(REFERENCE, capturable=True)
+    assert comparison.with_references(graphed, ["prefill_attention"]).capturable
+    assert not comparison.with_references(graphed, ["prefill_attention", "decode.multiply"]).capturable
+
+
+@pytest.mark.parametrize("layout", ["gptq", "exl2"])
+def test_the_real_kernels_pass(device, monkeypatch, request, tmp_path, caplog, layout):
+    """On a card, or in the interpreter on a pretend one."""
+    model = write_model(tmp_path / "model", Shape(128, 256, 1, 2, 1, 512), layout)
+    loras = {"lora": write_adapter(tmp_path / "lora", model, 8)} if layout == "gptq" else {}
+    card = contextlib.nullcontext()
+    if device == "cpu":
+        if torch.cuda.is_available():
+            pytest.skip("Triton's interpreter is off when there is a card")
+        request.getfixturevalue("few_rows")
+        monkeypatch.setattr(torch.backends.cuda, "is_flash_attention_available", lambda: False)
+        monkeypatch.setattr(native, "backend_for", lambda *of: replace(backend.triton_backend(*of), capturable=False))
+        card = second_device.installed(monkeypatch)
+    with card, LLM(model, loras=loras, device="cuda", max_batch=2 if device == "cpu" else 32, max_seq_len=64) as llm:
+        assert not llm._runtime.kernel_faults and "replay" not in caplog.text
+    assert len(list(tmp_path.glob("cache/checks/*.json"))) == 1
