@@ -11,11 +11,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from cogmill.errors import ModelError
+from cogmill.errors import ModelError, brief
 from cogmill.formats.files import kind_of
 
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _LIST = 8, 9
+_LONGEST_STRING = 2**24
+_MOST = {"block_count": 512, "expert_count": 1024}  # llama.cpp's arrays have no room for more
+_LARGEST_SIZE = 2**20  # of a width or a count; llama.cpp multiplies them in 32 bits
 
 
 @dataclass(frozen=True)
@@ -63,7 +66,27 @@ def read_model(shards: Sequence[Path]) -> GgufHeader:
     headers = [read_header(shard) for shard in shards]
     if headers[0].metadata.get("general.type") == "adapter":
         raise ModelError(f"{shards[0]} is an adapter, not a model: pass it in loras, with its base as the model")
+    _check_settings(headers[0], shards[0])
     return GgufHeader(headers[0].metadata, {name: shape for header in headers for name, shape in header.shapes.items()})
+
+
+def _check_settings(header: GgufHeader, path: Path) -> None:
+    """llama.cpp reports most damage, but asserts that these hold, which would end the process."""
+    if header.setting("attention.causal") is False:
+        raise ModelError(f"{path}: attention.causal is false, and only a causal model can generate text")
+    prefix = f"{header.architecture}."
+    for key, value in header.metadata.items():
+        name = key.removeprefix(prefix)
+        if not key.startswith(prefix) or isinstance(value, str) or name.endswith("context_length"):
+            continue
+        if name.endswith(("_count", "_count_kv", "_length")):
+            least, most = int(name == "block_count"), _MOST.get(name, _LARGEST_SIZE)
+        elif name.endswith("epsilon"):
+            least, most = 0, 1
+        else:
+            continue
+        if not least <= value <= most:
+            raise ModelError(f"{path} is damaged: {brief(key)} is {value}, and should be from {least} to {most:,}")
 
 
 def check_adapter(path: Path, base: GgufHeader) -> None:
@@ -99,17 +122,23 @@ def _parse(data: mmap.mmap) -> GgufHeader:
         return struct.unpack(f"<{code}", data.read(struct.calcsize(code)))[0]
 
     def string() -> str:
-        if (size := scalar("Q")) > 2**24:
+        if (size := scalar("Q")) > _LONGEST_STRING:
             raise ValueError(f"a string of {size} bytes")
         return data.read(size).decode(errors="replace")
 
-    def skip_list() -> None:
+    def skip_list(*, distinct: bool) -> None:
         kind, count = scalar("I"), scalar("Q")
-        if kind == _STRING:
-            for _ in range(count):
-                data.seek(scalar("Q"), 1)
-        else:
+        if kind != _STRING:
             data.seek(count * struct.calcsize(_SCALARS[kind]), 1)
+            return
+        seen = set()
+        for _ in range(count):
+            if (size := scalar("Q")) and distinct:
+                if (text := data.read(min(size, _LONGEST_STRING))) in seen:
+                    raise ValueError(f"the token {brief(text.decode(errors='replace'))} is listed twice")
+                seen.add(text)
+            else:
+                data.seek(size, 1)
 
     data.seek(4)
     if (version := scalar("I")) not in (2, 3):
@@ -122,7 +151,7 @@ def _parse(data: mmap.mmap) -> GgufHeader:
     for _ in range(entries):
         key, kind = string(), scalar("I")
         if kind == _LIST:
-            skip_list()
+            skip_list(distinct=key == "tokenizer.ggml.tokens")  # llama.cpp asserts that they are
         else:
             metadata[key] = string() if kind == _STRING else scalar(_SCALARS[kind])
     for _ in range(tensors):
