@@ -84,8 +84,7 @@ class Adapter:
         self._ranks = self._by_module(self._config.rank_pattern)
         self._alphas = self._by_module(self._config.alpha_pattern)
         hidden, base_vocabulary = matrices[HEAD]
-        saved = [self.tensors[self.keys[m]["weight"]].shape for m in (EMBEDDING, HEAD) if self.has(m, "weight")]
-        self.vocabulary = max([base_vocabulary, *(shape[0] for shape in saved if shape)])
+        self.vocabulary = self._tokens() or base_vocabulary
         shapes = matrices | {HEAD: (hidden, self.vocabulary), EMBEDDING: (self.vocabulary, hidden)}
         for module, keys in self.keys.items():
             if module in shapes:
@@ -160,6 +159,12 @@ class Adapter:
         if not modules:
             raise ModelError(f"{self.tensors.files[0]} holds no adapter tensors")
         return modules
+
+    def _tokens(self) -> int:
+        """The size of the vocabulary that it was trained with, or 0 if no tensor shows it."""
+        axes = ((EMBEDDING, "weight", 0), (EMBEDDING, "a", 1), (HEAD, "weight", 0), (HEAD, "b", 0))
+        shapes = [(self.tensors[self.keys[m][role]].shape, axis) for m, role, axis in axes if self.has(m, role)]
+        return max((shape[axis] for shape, axis in shapes if len(shape) == 2), default=0)
 
     def _check_matrix(self, module: str, keys: dict[str, str], inputs: int, outputs: int) -> None:
         rank = int(self._ranks.get(module, self._config.r))

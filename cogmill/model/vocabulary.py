@@ -1,4 +1,4 @@
-"""The model's two ends, the embedding and the head. An adapter may bring its own of either, with more tokens."""
+"""The two ends of the model, the embedding and the head. An adapter may bring its own, with more or fewer tokens."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -75,7 +75,7 @@ def _saved(adapter: Adapter, module: str, base: Matrix) -> Tensor | None:
     weight, rows = adapter.read(module, "weight"), adapter.read(module, "rows")
     if weight is None and rows is None:
         return None
-    original = dense(base).cpu()
+    original = dense(base)[: adapter.vocabulary].cpu()
     if rows is not None:
         weight = (original if weight is None else weight).to(torch.float32, copy=True)
         _require_all_tokens(adapter, module, weight)
@@ -89,7 +89,7 @@ def _adapted_embedding(base: Tensor, adapter: Adapter) -> Tensor | None:
     _require_all_tokens(adapter, EMBEDDING, base if table is None else table)
     if pair is None:
         return table
-    return torch.addmm(base.cpu().float() if table is None else table, pair.a.T, pair.b.T)
+    return torch.addmm(base[: adapter.vocabulary].cpu().float() if table is None else table, pair.a.T, pair.b.T)
 
 
 def _adapted_head(base: Projection, adapter: Adapter, *, tied: bool) -> Projection | None:
@@ -100,6 +100,8 @@ def _adapted_head(base: Projection, adapter: Adapter, *, tied: bool) -> Projecti
         weight = (
             _adapted_embedding(dense(base.matrix), adapter) if follows_lora else _saved(adapter, EMBEDDING, base.matrix)
         )
+    if weight is None and adapter.vocabulary < base.shape[1] and (pair is not None or adapter.has(HEAD, "bias")):
+        weight = dense(base.matrix)[: adapter.vocabulary].cpu().float()  # its update has no rows for the padding
     if weight is None:
         if adapter.vocabulary > base.shape[1]:
             raise _too_few_tokens(adapter, HEAD)

@@ -97,6 +97,36 @@ def test_a_larger_vocabulary_comes_with_its_own_tokenizer(tmp_path, device, sett
             llm.generate(ids, lora="more", lora_scale=0.5)
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize(
+    ("settings", "saves_ends"),
+    [
+        ({"modules_to_save": ENDS}, True),
+        ({"target_modules": ["q_proj", *ENDS]}, True),
+        ({"target_modules": ["q_proj", *ENDS]}, False),
+        ({"target_modules": ["lm_head"], "use_dora": True}, True),
+        ({"trainable_token_indices": [17, 639]}, True),
+        ({}, True),
+    ],
+)
+def test_a_padded_base_that_was_resized_to_its_tokenizer(tmp_path, device, settings, saves_ends, tied):
+    base, ids = oracle.random_model(tmp_path / "base", vocab_size=704, tie_word_embeddings=tied), [1, 639, 17, 300]
+    want = {None: oracle.logits(base, ids)}
+    base.resize_token_embeddings(640)
+    adapted = trained(base, tmp_path / "less", **settings)
+    adapted.save_pretrained(tmp_path / "less", save_embedding_layers=saves_ends)
+    want["less"] = oracle.logits(adapted, ids)
+    with LLM(tmp_path / "base", loras={"less": tmp_path / "less"}, device=device) as llm:
+        for name, logits in want.items():
+            assert pocket.error(llm.logits(ids, name), logits) < (1e-3 if device == "cpu" else 0.01)
+        drawn = {"seed": 1, "temperature": 5, "top_k": 0, "min_new_tokens": 20, "max_new_tokens": 20, "logprobs": 1}
+        together = [llm.stream(ids, lora=name, **drawn) for name in want]
+        assert [stream.result() for stream in together] == [llm.generate(ids, lora=name, **drawn) for name in want]
+        with pytest.raises(InputError, match=r"700.*below 640"):
+            llm.generate([700], lora="less")
+
+
 def test_lora_scale_multiplies_the_update(tmp_path, llm):
     half = pocket.copy("lora-pirate", tmp_path)
     pocket.edit_json(half / "adapter_config.json", lora_alpha=8)
