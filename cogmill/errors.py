@@ -1,5 +1,6 @@
 """The errors that cogmill raises on purpose, and the wording that they share."""
 
+import re
 import reprlib
 
 from pydantic import ValidationError
@@ -7,6 +8,10 @@ from pydantic import ValidationError
 
 class CogmillError(Exception):
     """The base of every error whose message is meant for the user."""
+
+    def __str__(self) -> str:
+        """Messages quote names from requests and files, and end up in terminals and logs."""
+        return "\n".join(map(printable, super().__str__().split("\n")))
 
 
 class InputError(CogmillError, ValueError):
@@ -42,13 +47,20 @@ class BusyError(CogmillError):
     """Too many requests are waiting. The same request may succeed later."""
 
 
+# Control codes, line separators, the marks that reorder text, and lone surrogates.
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _short = reprlib.Repr()
 _short.maxstring = _short.maxother = 80
 
 
+def printable(text: str) -> str:
+    """`text` on one line, with what a terminal would obey spelt as escapes."""
+    return _UNPRINTABLE.sub(lambda match: repr(match[0])[1:-1], text)
+
+
 def brief(value: object) -> str:
     """A value as it appears in a message: its repr, cut short."""
-    return _short.repr(value)
+    return _cut(_short.repr(value), 240)  # reprlib bounds each level of a nested value, and they multiply
 
 
 def first_fault(error: ValidationError) -> tuple[str | None, str]:
@@ -57,9 +69,14 @@ def first_fault(error: ValidationError) -> tuple[str | None, str]:
     rule = fault["msg"].removeprefix("Value error, ").removeprefix("Input ")
     if not fault["loc"]:
         return None, rule
-    field, path = str(fault["loc"][0]), ".".join(map(str, fault["loc"]))
+    names = [_cut(str(name), 80) for name in fault["loc"]]  # a mapping's keys are among them
+    field, path = names[0], ".".join(names)
     if fault["type"] == "missing":
         return field, f"{path} is missing"
     if fault["type"] == "extra_forbidden":
         return field, f"{path} is not a known name"
     return field, f"{path}={brief(fault['input'])}: {rule}"
+
+
+def _cut(text: str, length: int) -> str:
+    return printable(text if len(text) <= length else text[: length - 3] + "...")

@@ -7,7 +7,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from rich.console import Console
+from rich.markup import escape
 from rich.progress import DownloadColumn, MofNCompleteColumn, Progress
+
+from cogmill.errors import printable
 
 log = logging.getLogger(__name__)
 _LOG_EVERY = 5.0  # seconds
@@ -21,7 +24,7 @@ def progress(
     if show and sys.stderr.isatty():
         columns = (*Progress.get_default_columns(), DownloadColumn() if in_bytes else MofNCompleteColumn())
         with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
-            task = bar.add_task(title, total=total)
+            task = bar.add_task(escape(printable(title)), total=total)
             yield lambda amount: bar.advance(task, amount)
         return
 
@@ -42,7 +45,10 @@ class _Stderr(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "" if record.levelno < logging.WARNING else f"{record.levelname.lower()}: "
-        print(prefix + self.format(record), file=sys.stderr, flush=True)
+        lines = [prefix + record.getMessage()]  # one line, so that a name in it cannot forge another
+        if record.exc_info:
+            lines += logging.Formatter().formatException(record.exc_info).split("\n")
+        print("\n".join(map(printable, lines)), file=sys.stderr, flush=True)
 
 
 def log_to_stderr() -> None:
