@@ -1,14 +1,17 @@
 """`cogmill serve` as a child process on the loopback address, and a client for Cog's routes."""
 
 import contextlib
+import http.client
 import json
 import socket
 import subprocess
 import sys
 import time
 from collections.abc import Generator, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 import psutil
 import requests
@@ -88,3 +91,35 @@ def events(url: str, inputs: Mapping[str, Any], identity: str | None = None) -> 
 
 def cancel(url: str, identity: str) -> None:
     requests.post(f"{url}/predictions/{identity}/cancel", timeout=TIMEOUT)
+
+
+def is_running(url: str, identity: str) -> bool:
+    """Cog has no GET for this. A PUT reports a prediction that is running, and with a bad input it starts none."""
+    return (
+        requests.put(f"{url}/predictions/{identity}", json={"input": {"top_p": 2}}, timeout=TIMEOUT).status_code == 202
+    )
+
+
+def cancelled_at_once(url: str, inputs: Mapping[str, Any], identity: str) -> Any:
+    """The reply to a prediction that is cancelled as soon as the server knows of it."""
+    with ThreadPoolExecutor(1) as pool, contextlib.closing(http.client.HTTPConnection(urlsplit(url).netloc)) as line:
+        reply = pool.submit(post, url, inputs, identity=identity)
+        while not reply.done():
+            line.request("POST", f"/predictions/{identity}/cancel")
+            with line.getresponse() as answer:
+                if answer.read() and answer.status == 200:
+                    break
+        return reply.result().json()
+
+
+@contextlib.contextmanager
+def unread(url: str, body: Mapping[str, Any], accept: str = "*/*") -> Iterator[http.client.HTTPConnection]:
+    """A POST whose reply nobody reads, from a client with the smallest buffer that the system allows."""
+    parts = urlsplit(url)
+    with contextlib.closing(http.client.HTTPConnection(parts.netloc)) as connection:
+        connection.sock = socket.socket()
+        connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1)
+        connection.sock.settimeout(TIMEOUT)
+        connection.sock.connect((parts.hostname, parts.port))
+        connection.request("POST", parts.path, json.dumps(body), {"Content-Type": "application/json", "Accept": accept})
+        yield connection

@@ -4,7 +4,7 @@ import time
 import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias
+from typing import Literal, TypeAlias, TypedDict
 
 FinishReason: TypeAlias = Literal["stop", "length"]
 
@@ -37,6 +37,35 @@ class Chunk:
     logprobs: list[TokenLogprob] | None = None
 
 
+class OpenAILogprobs(TypedDict):
+    tokens: list[str]
+    token_logprobs: list[float | None]
+    top_logprobs: list[dict[str, float | None] | None]
+    text_offset: list[int]
+
+
+class OpenAIChoice(TypedDict):
+    index: int
+    text: str
+    logprobs: OpenAILogprobs | None
+    finish_reason: FinishReason | None
+
+
+class OpenAIUsage(TypedDict):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+
+
+class OpenAICompletion(TypedDict):
+    id: str
+    object: Literal["text_completion"]
+    created: int
+    model: str
+    choices: list[OpenAIChoice]
+    usage: OpenAIUsage
+
+
 @dataclass(frozen=True, slots=True)
 class Completion:
     """A whole answer. With `echo`, the text, token ids and log-probabilities begin with the prompt's."""
@@ -50,7 +79,7 @@ class Completion:
     logprobs: list[TokenLogprob] | None = None
     model: str = ""
 
-    def to_openai(self) -> dict[str, Any]:
+    def to_openai(self) -> OpenAICompletion:
         """This answer as an OpenAI `text_completion` object."""
         return {
             "id": f"cmpl-{uuid.uuid4().hex}",
@@ -64,8 +93,8 @@ class Completion:
 
 def openai_choice(
     index: int, text: str, logprobs: Sequence[TokenLogprob] | None, finish_reason: FinishReason | None
-) -> dict[str, Any]:
-    table = None
+) -> OpenAIChoice:
+    table: OpenAILogprobs | None = None
     if logprobs is not None:
         table = {
             "tokens": [token.text for token in logprobs],
@@ -76,7 +105,7 @@ def openai_choice(
     return {"index": index, "text": text, "logprobs": table, "finish_reason": finish_reason}
 
 
-def openai_usage(prompt_tokens: int, completion_tokens: int) -> dict[str, int]:
+def openai_usage(prompt_tokens: int, completion_tokens: int) -> OpenAIUsage:
     return {
         "prompt_tokens": prompt_tokens,
         "completion_tokens": completion_tokens,

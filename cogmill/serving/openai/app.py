@@ -1,13 +1,10 @@
 """The routes."""
 
-import json
 import secrets
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
-import uvicorn
 from fastapi import Depends, FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
@@ -16,12 +13,12 @@ from starlette.requests import ClientDisconnect
 from cogmill import limits
 from cogmill.errors import BusyError, CogmillError, InputError, brief
 from cogmill.llm import LLM
-from cogmill.serving.openai import requests
-from cogmill.serving.openai.exchange import Exchange, json_response
+from cogmill.serving.openai import requests, wire
+from cogmill.serving.openai.bodies import Parser
+from cogmill.serving.openai.exchange import Exchange
 from cogmill.serving.openai.metrics import Metrics
-from cogmill.serving.openai.replies import describe, error_body
-
-GRACE_SECONDS = 300  # after SIGTERM, for running requests; only a client that has stopped reading needs more
+from cogmill.serving.openai.replies import describe, error_body, json_response
+from cogmill.serving.openai.server import serve
 
 
 class Admission:
@@ -32,8 +29,6 @@ class Admission:
 
     @contextmanager
     def hold(self, count: int) -> Iterator[None]:
-        if count > self._limit:
-            raise InputError(f"the request asks for {count:,} answers; the limit is {self._limit:,}", "n")
         if self._held + count > self._limit:
             raise BusyError(f"the server holds {self._held:,} requests, and its limit is {self._limit:,}; try again")
         self._held += count
@@ -49,6 +44,7 @@ def create_app(llm: LLM, *, api_key: str | None = None, max_waiting: int = limit
     app = FastAPI(title="cogmill", openapi_url=None)
     models, started = [llm.name, *llm.loras], int(time.time())
     metrics, admission = Metrics(llm), Admission(llm.max_batch + max_waiting)
+    parser = Parser(models, llm.context_length, llm.max_batch + max_waiting)
 
     async def authorized(request: Request) -> None:
         scheme, _, key = request.headers.get("Authorization", "").partition(" ")
@@ -58,14 +54,21 @@ def create_app(llm: LLM, *, api_key: str | None = None, max_waiting: int = limit
             raise HTTPException(401, "the API key is missing or wrong")
 
     async def answer(request: Request, *, chat: bool) -> Response:
-        parsed = requests.parse(await _json_body(request), models, llm.context_length, chat=chat)
+        parsed = await parser.parse(await _body(request), chat=chat)
         if not llm.healthy:
             raise HTTPException(503, "the engine has failed, and this server must be restarted")
         return Exchange(llm, parsed, metrics, admission.hold(parsed.choices))
 
-    def card(name: str) -> dict[str, Any]:
-        facts = {"parent": None if name == llm.name else llm.name, "max_model_len": llm.context_length}
-        return {"id": name, "object": "model", "created": started, "owned_by": "cogmill", **facts}
+    def card(name: str) -> wire.Model:
+        parent = None if name == llm.name else llm.name
+        return wire.Model(
+            id=name,
+            object="model",
+            created=started,
+            owned_by="cogmill",
+            parent=parent,
+            max_model_len=llm.context_length,
+        )
 
     guarded = [Depends(authorized)]
 
@@ -108,11 +111,10 @@ def create_app(llm: LLM, *, api_key: str | None = None, max_waiting: int = limit
 
 
 def run(llm: LLM, host: str, port: int, api_key: str | None, max_waiting: int) -> None:
-    app = create_app(llm, api_key=api_key, max_waiting=max_waiting)
-    uvicorn.run(app, host=host, port=port, access_log=False, timeout_graceful_shutdown=GRACE_SECONDS)
+    serve(create_app(llm, api_key=api_key, max_waiting=max_waiting), llm, host, port)
 
 
-async def _json_body(request: Request) -> Any:
+async def _body(request: Request) -> bytes:
     too_large = HTTPException(413, f"the body is larger than the limit of {limits.BODY_BYTES:,} bytes")
     if (declared := request.headers.get("Content-Length", "")).isdecimal() and int(declared) > limits.BODY_BYTES:
         raise too_large
@@ -122,6 +124,6 @@ async def _json_body(request: Request) -> Any:
             body += part
             if len(body) > limits.BODY_BYTES:
                 raise too_large
-        return json.loads(body)
-    except (ValueError, RecursionError, ClientDisconnect) as error:
-        raise InputError(f"the body is not valid JSON: {error}") from None
+    except ClientDisconnect:
+        raise InputError("the body was cut short") from None
+    return bytes(body)

@@ -4,26 +4,27 @@ import asyncio
 import contextlib
 import json
 import time
-from collections.abc import AsyncGenerator, Callable
+from array import array
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Any
 
 from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
+from cogmill import limits
 from cogmill.errors import CogmillError
 from cogmill.llm import LLM
+from cogmill.serving.openai import wire
 from cogmill.serving.openai.metrics import Metrics
-from cogmill.serving.openai.replies import Reply, describe
+from cogmill.serving.openai.replies import Reply, describe, json_pieces, json_response
 from cogmill.serving.openai.requests import CompletionRequest
 from cogmill.stream import Stream
 
 _PATIENCE = 5.0  # seconds between looks at the engine's health, when nothing arrives
-
-
-def json_response(status: int, body: dict[str, Any]) -> Response:
-    headers = {"Retry-After": "1"} if status == 429 else None
-    return Response(json.dumps(body), status, headers, media_type="application/json")
+_LIGHT = 2048  # tokens and their alternatives: as many as the event loop itself turns into a reply, in about 10 ms
+_BLOCK = 2**16  # bytes sent at a time, so that a client that reads slowly is seen to be reading
+_HEAVY_REPLIES = ThreadPoolExecutor(4, "cogmill-reply")  # apart from the loop's own threads, which new requests need
 
 
 class Exchange(Response):
@@ -36,7 +37,8 @@ class Exchange(Response):
         self._llm, self._request, self._metrics, self._admission = llm, request, metrics, admission
         self._arrived, self._reply = time.perf_counter(), Reply(request)
         self._streams: list[Stream] = []
-        self._news: dict[int, None] = {}  # the streams with something to read
+        self._unfinished: dict[int, int] = {}  # by stream, the log-probabilities sent so far
+        self._news: dict[int, int] = {}  # by stream, about how many tokens there are to read
         self._wake = asyncio.Event()
         self._gone = self._streaming = False
 
@@ -45,21 +47,13 @@ class Exchange(Response):
         try:
             with self._admission:
                 await asyncio.to_thread(self._submit, asyncio.get_running_loop().call_soon_threadsafe)
-                async with contextlib.aclosing(self._chunks()) as chunks:
-                    async for chunk in chunks:
-                        await self._send_event(send, json.dumps(chunk))
-            if self._gone:
-                return None
-            completions = [stream.result() for stream in self._streams]
-            if not self._request.stream:
-                return await json_response(200, self._reply.whole(completions))(scope, receive, send)
-            if self._request.usage_chunk:
-                await self._send_event(send, json.dumps(self._reply.usage(completions)))
-            await self._send_event(send, "[DONE]", last=True)
+                await self._read_streams(send)
+            if not self._gone:
+                await self._finish(send)
         except CogmillError as error:
             if not self._streaming:
                 return await json_response(*describe(error))(scope, receive, send)
-            await self._send_event(send, json.dumps(describe(error)[1]), last=True)
+            await self._send_events(send, [_event(json.dumps(describe(error)[1])).encode()], last=True)
         finally:
             self._gone = True
             watcher.cancel()
@@ -68,14 +62,15 @@ class Exchange(Response):
 
     def _submit(self, on_loop: Callable[[Callable[[], None]], object]) -> None:
         def notify(index: int, _last: bool) -> None:
-            self._news[index] = None
+            self._news[index] = self._news.get(index, 0) + 1
             if not self._wake.is_set():  # the reader clears it before it looks at the news
                 with contextlib.suppress(RuntimeError):  # the loop has closed
                     on_loop(self._wake.set)
 
         request = self._request
-        for prompt in request.prompts:
-            ids = self._llm.tokenize(prompt, request.params.lora)
+        for given in request.prompts:
+            prompt = given.tolist() if isinstance(given, array) else given
+            ids = self._llm.prompt_ids(prompt, request.params.lora)
             for answer in range(request.n):
                 params = request.params.for_answer(answer)
                 stream = self._llm.submit(prompt, params, partial(notify, len(self._streams)), ids)
@@ -85,43 +80,115 @@ class Exchange(Response):
             self._metrics.prompt_tokens.inc(stream.prompt_tokens)
         return None
 
-    async def _chunks(self) -> AsyncGenerator[dict[str, Any], None]:
-        """Reads the streams to their ends. Gives nothing, unless the reply is streamed."""
-        sent, unfinished = [0] * len(self._streams), set(range(len(self._streams)))  # log-probabilities sent so far
-        while unfinished and not self._gone:
+    async def _read_streams(self, send: Send) -> None:
+        """Reads the streams to their ends. Sends nothing, unless the reply is streamed."""
+        self._unfinished = dict.fromkeys(range(len(self._streams)), 0)
+        while self._unfinished and not self._gone:
             try:
-                await asyncio.wait_for(self._wake.wait(), _PATIENCE)
+                async with asyncio.timeout(_PATIENCE):
+                    await self._wake.wait()
             except TimeoutError:
-                self._news |= dict.fromkeys(unfinished)
+                self._news |= dict.fromkeys(self._unfinished, 0)
             self._wake.clear()
-            for index in list(self._news):
-                del self._news[index]
-                if index not in unfinished:
-                    continue
-                stream = self._streams[index]
-                before, chunk, done = stream.completion_tokens, stream.read(), stream.completion
-                self._metrics.generated_tokens.inc(stream.completion_tokens - before)
-                if stream.completion_tokens and not before:
-                    self._metrics.first_token.observe(time.perf_counter() - self._arrived)
-                if chunk and self._request.stream:
-                    sent[index] += len(chunk.token_ids)
-                    yield self._reply.chunk(index, chunk.text, chunk.logprobs, None)
-                if done:
-                    unfinished.remove(index)
-                    if self._request.stream:
-                        yield self._reply.chunk(
-                            index, "", done.logprobs and done.logprobs[sent[index] :], done.finish_reason
-                        )
+            indices = list(self._news)
+            tokens = sum(map(self._news.pop, indices))
+            if self._request.params.echo:  # the prompt comes with the first token
+                streams = (self._streams[index] for index in indices)
+                tokens += sum(stream.prompt_tokens for stream in streams if not stream.completion_tokens)
+            heavy, blocks = self._is_heavy(tokens), list[bytes]()
+            try:
+                await self._encode(self._events(indices, heavy), blocks, heavy)
+            except CogmillError:  # what came before it is still sent
+                await self._send_events(send, blocks)
+                raise
+            await self._send_events(send, blocks)
 
-    async def _send_event(self, send: Send, data: str, *, last: bool = False) -> None:
-        if not self._streaming:  # not before now, so that an early error still has its status
+    def _events(self, indices: list[int], heavy: bool) -> Iterator[str]:
+        for chunk in self._chunks(indices):
+            yield _event("".join(json_pieces(chunk)) if heavy else json.dumps(chunk))
+
+    def _chunks(self, indices: list[int]) -> Iterator[wire.Envelope]:
+        for index in indices:
+            if index not in self._unfinished:
+                continue
+            stream = self._streams[index]
+            before, chunk, done = stream.completion_tokens, stream.read(), stream.completion
+            self._metrics.generated_tokens.inc(stream.completion_tokens - before)
+            if stream.completion_tokens and not before:
+                self._metrics.first_token.observe(time.perf_counter() - self._arrived)
+            if chunk and self._request.stream:
+                self._unfinished[index] += len(chunk.token_ids)
+                yield self._reply.chunk(index, chunk.text, chunk.logprobs, None)
+            if done:
+                sent = self._unfinished.pop(index)
+                if self._request.stream:
+                    yield self._reply.chunk(index, "", done.logprobs and done.logprobs[sent:], done.finish_reason)
+
+    async def _finish(self, send: Send) -> None:
+        completions = [stream.result() for stream in self._streams]
+        if self._request.stream:
+            usage = _event(json.dumps(self._reply.usage(completions))) if self._request.usage_chunk else ""
+            return await self._send_events(send, [(usage + _event("[DONE]")).encode()], last=True)
+        heavy, blocks = self._is_heavy(sum(len(done.token_ids) for done in completions)), list[bytes]()
+        await self._encode(self._reply.whole(completions), blocks, heavy)
+        headers = [(b"content-length", b"%d" % sum(map(len, blocks))), (b"content-type", b"application/json")]
+        await self._send(send, {"type": "http.response.start", "status": 200, "headers": headers})
+        return await self._send_blocks(send, blocks, last=True)
+
+    def _is_heavy(self, tokens: int) -> bool:
+        return tokens * (1 + (self._request.params.logprobs or 0)) > _LIGHT
+
+    async def _encode(self, pieces: Iterable[str], blocks: list[bytes], heavy: bool) -> None:
+        """Adds `pieces` to `blocks`. They are made as they are taken, so heavy work happens on a thread."""
+
+        def fill() -> None:
+            pending = bytearray()
+            try:
+                for piece in pieces:
+                    if self._gone:
+                        break
+                    pending += piece.encode()
+                    while len(pending) > _BLOCK:
+                        blocks.append(bytes(pending[:_BLOCK]))
+                        del pending[:_BLOCK]
+            finally:
+                if pending:
+                    blocks.append(bytes(pending))
+
+        if heavy:
+            await asyncio.get_running_loop().run_in_executor(_HEAVY_REPLIES, fill)
+        else:
+            fill()
+
+    async def _send_events(self, send: Send, blocks: list[bytes], *, last: bool = False) -> None:
+        if blocks and not self._streaming:  # not before now, so that an early error still has its status
             headers = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
-            await send({"type": "http.response.start", "status": 200, "headers": headers})
+            await self._send(send, {"type": "http.response.start", "status": 200, "headers": headers})
             self._streaming = True
-        await send({"type": "http.response.body", "body": f"data: {data}\n\n".encode(), "more_body": not last})
+        await self._send_blocks(send, blocks, last=last)
+
+    async def _send_blocks(self, send: Send, blocks: list[bytes], *, last: bool) -> None:
+        for number, block in enumerate(blocks, 1):
+            more = number < len(blocks)
+            await self._send(send, {"type": "http.response.body", "body": block, "more_body": more or not last})
+            if more:
+                await asyncio.sleep(0)  # sending to a fast client never waits by itself
+
+    async def _send(self, send: Send, message: Message) -> None:
+        """A client that takes nothing for too long counts as gone."""
+        if not self._gone:
+            try:
+                async with asyncio.timeout(limits.UNREAD_SECONDS):
+                    await send(message)
+            except TimeoutError:
+                self._gone = True
 
     async def _watch(self, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
         self._gone = True
         self._wake.set()
+
+
+def _event(data: str) -> str:
+    return f"data: {data}\n\n"
