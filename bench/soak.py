@@ -1,7 +1,8 @@
-"""Mixed requests against Cog's real server: adapters, cancels, disconnects and bad input. Exits with 1 on any fault."""
+"""Mixed requests against Cog's real server: adapters, cancels, stalls and bad input. Exits with 1 on any fault."""
 
 import argparse
 import contextlib
+import json
 import random
 import sys
 import tempfile
@@ -13,12 +14,24 @@ from typing import Any
 
 import requests
 
-from bench.cog_client import Server, cancel, cog_server, events, post
+from bench.cog_client import TIMEOUT, Server, cancel, cancelled_at_once, cog_server, events, is_running, post, unread
+from cogmill import limits
 
 POCKET = Path(__file__).parents[1] / "tests/fixtures/pocket"
 ADAPTERS = ("lora-pirate", "lora-robot")
 CONTEXT = 2048  # also the size of the cache, so that requests wait and are set aside
-KINDS = {"plain": 35, "streamed": 35, "cancelled": 8, "left": 8, "left early": 2, "out of range": 4, "refused": 8}
+KINDS = {
+    "plain": 31,
+    "streamed": 31,
+    "cancelled": 6,
+    "cancelled early": 5,
+    "left": 7,
+    "left early": 2,
+    "stalled": 4,
+    "out of range": 4,
+    "refused": 8,
+    "over-long": 2,
+}
 LONG = {"min_new_tokens": 1500, "max_new_tokens": 1500}
 GROWTH = 0.03  # of resident memory, which the allocator's own slack stays under
 
@@ -53,6 +66,15 @@ def visit(url: str, number: int, alone: list[tuple[dict[str, Any], str]]) -> tup
     if kind == "refused":
         fault = rng.choice([{"lora": "parrot"}, {"prompt": "🦙" * CONTEXT}, {"prompt_template": "no place"}])
         return kind, "Error" in post(url, inputs | fault).json()["error"]
+    if kind == "over-long":
+        words = rng.randrange(CONTEXT, limits.PROMPT_BYTES // 6)
+        return kind, "ContextLengthError" in post(url, inputs | {"prompt": "story " * words}).json()["error"]
+    if kind == "cancelled early":
+        reply = cancelled_at_once(url, inputs | LONG, f"soak-{number}")
+        stopped = reply["status"] == "canceled" or "CancelationException" in reply.get("error", "")
+        return kind, stopped and reply["metrics"].get("output_token_count", 0) < LONG["max_new_tokens"]
+    if kind == "stalled":
+        return kind, read_late(url, inputs, f"soak-{number}") == answer
     if kind == "left early":
         try:
             return kind, requests.post(
@@ -66,6 +88,23 @@ def visit(url: str, number: int, alone: list[tuple[dict[str, Any], str]]) -> tup
             return kind, started
         cancel(url, f"soak-{number}")
         return kind, [data for _, data in stream][-1]["status"] == "canceled"
+
+
+def read_late(url: str, inputs: dict[str, Any], identity: str) -> str | None:
+    """The text of a stream that is left unread until its prediction has ended and given up its slot."""
+    deadline = time.monotonic() + TIMEOUT
+    while time.monotonic() < deadline:
+        with unread(f"{url}/predictions", {"id": identity, "input": inputs}, "text/event-stream") as connection:
+            if (reply := connection.getresponse()).status == 409:
+                time.sleep(0.005)
+                continue
+            while is_running(url, identity):
+                if time.monotonic() > deadline:
+                    return None
+                time.sleep(0.1)
+            *_, final = (line[5:] for line in reply.read().splitlines() if line.startswith(b"data:"))
+            return "".join(json.loads(final)["output"])
+    return None
 
 
 def at_rest(server: Server) -> tuple[int, int]:

@@ -5,6 +5,13 @@ metadata:
   name: cogmill
 spec:
   replicas: 2
+  # An old pod gives up its GPU before a new one starts. By default the new one would wait for a spare GPU.
+  strategy:
+    type: RollingUpdate
+    rollingUpdate:
+      maxSurge: 0
+      maxUnavailable: 1
+  progressDeadlineSeconds: 3600 # the old pod's grace period, the image's download, and the whole startup probe
   selector:
     matchLabels:
       app: cogmill

@@ -2,22 +2,24 @@
 
 import ast
 import os
+import socket
 import subprocess
 import sys
 import tomllib
 from importlib.metadata import version
+from pathlib import Path
 
 import kubernetes_validate
+import psutil
 import yaml
 from packaging.requirements import Requirement
 from support import pocket
 from support.pocket import ROOT
 
-from bench.cog_client import cog_server
 from cogmill import Params, limits
 from cogmill.options import LoadKeywords, LoadOptions
 from cogmill.request import ParamsKeywords
-from cogmill.serving.cog import schema as cog_schema
+from cogmill.serving.cog.schema import input_properties
 from cogmill.serving.predict import Predictor
 
 # A module imports only from its own line and those above it. docs/architecture.md draws the same list.
@@ -67,9 +69,7 @@ def test_the_image_pins_what_the_package_needs():
 def test_the_docs_name_every_input_option_and_limit():
     inputs, models = ((ROOT / "docs" / name).read_text() for name in ("inputs.md", "models.md"))
     assert not [
-        name
-        for name in (*Params.model_fields, *cog_schema.input_properties(Predictor.predict))
-        if f"`{name}`" not in inputs
+        name for name in (*Params.model_fields, *input_properties(Predictor.predict)) if f"`{name}`" not in inputs
     ]
     assert not [name for name in LoadOptions.model_fields if f"`{name}`" not in models]
     for name, limit in vars(limits).items():
@@ -82,14 +82,30 @@ def test_the_manifest_is_valid_and_its_probe_sees_a_dead_worker(tmp_path):
         kubernetes_validate.validate(document, "1.31", strict=True)
     python, *script = deployment["spec"]["template"]["spec"]["containers"][0]["livenessProbe"]["exec"]["command"]
 
-    with cog_server("--model", pocket.POCKET / "fp16", log=tmp_path / "log") as server:
+    # As the image runs it. `cogmill serve` would exit by itself.
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        environment = os.environ | {"PORT": str(free.getsockname()[1]), "COG_WEIGHTS": str(pocket.POCKET / "fp16")}
+    environment["COG_PREDICT_TYPE_STUB"] = f"{ROOT / 'predict.py'}:Predictor"
+    environment["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
 
-        def probe():
-            return subprocess.run(
-                [sys.executable, *script], env=os.environ | {"PORT": str(server.port)}, check=False
-            ).returncode
+    def probe():
+        return subprocess.run([sys.executable, *script], env=environment, capture_output=True, check=False)
 
-        assert (python, probe()) == ("python", 0)
-        server.family()[1].kill()
-        pocket.eventually(lambda: probe() == 1)
-        server.wait_for("/health-check", "UNHEALTHY", 60)
+    command = [sys.executable, "-m", "cog.server.http", "--host", "127.0.0.1"]
+    with subprocess.Popen(command, env=environment, cwd=tmp_path) as server:
+        try:
+            pocket.eventually(lambda: probe().returncode == 0, 180)
+            psutil.Process(server.pid).children()[0].kill()
+            pocket.eventually(lambda: probe().returncode == 1)
+            assert (python, probe().stderr) == ("python", b"")  # it read the status, and did not just fail to connect
+        finally:
+            server.kill()
+
+
+def test_a_rollout_needs_no_spare_gpu_and_outlasts_the_startup_probe():
+    spec = next(yaml.safe_load_all((ROOT / "deploy/kubernetes.yaml").read_text()))["spec"]
+    rolling, pod = spec["strategy"]["rollingUpdate"], spec["template"]["spec"]
+    assert rolling["maxSurge"] == 0 < rolling["maxUnavailable"] < spec["replicas"]
+    probe = pod["containers"][0]["startupProbe"]
+    slowest_start = probe["failureThreshold"] * max(probe["periodSeconds"], probe["timeoutSeconds"])
+    assert spec["progressDeadlineSeconds"] > pod["terminationGracePeriodSeconds"] + slowest_start

@@ -114,6 +114,10 @@ def _run_and_watch(coroutine: Coroutine[Any, Any, Any], loop: asyncio.AbstractEv
         cancelled.set()
         return Future.cancel(future)
 
-    future = _run_coroutine(watched(), loop)
+    try:
+        future = _run_coroutine(watched(), loop)
+    except CancelationException:  # until coglet has the future, it cancels by raising this, and would report a failure
+        future = Future()
+        cancel()
     future.cancel = cancel  # type: ignore[method-assign]
     return future

@@ -11,11 +11,12 @@ from typing import Any, NoReturn
 
 from cogmill.options import LoadOptions, cache_home, options_from_environment, variable
 from cogmill.serving import predict
-from cogmill.serving.cog import schema as cog_schema
+from cogmill.serving.cog.schema import openapi
+from cogmill.serving.cog.supervisor import supervise
 
 
 def run(flags: Mapping[str, Any], host: str, port: int) -> NoReturn:
-    """Becomes the server, so that signals reach it as they would in the container."""
+    """Serves until a signal, and then exits. Raises if the load fails or the worker dies."""
     values = options_from_environment(flags)
     # The server reads its schema from its working directory, so it gets a directory of its own, and absolute paths.
     settings = {name: value for name, value in flags.items() if value is not None}
@@ -36,12 +37,12 @@ def run(flags: Mapping[str, Any], host: str, port: int) -> NoReturn:
         "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")]),  # it runs `python`
         "PYTHONPATH": os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path[1:]),
     }
-    os.chdir(_schema_folder())
-    os.execve(sys.executable, [sys.executable, "-m", "cog.server.http", "--host", host], environment)
+    supervise(environment, _schema_folder(), host, port)
+    sys.exit(0)
 
 
 def _schema_folder() -> Path:
-    schema = json.dumps(cog_schema.openapi(predict.Predictor.predict)).encode()
+    schema = json.dumps(openapi(predict.Predictor.predict)).encode()
     path = cache_home() / f"serve-{hashlib.sha256(schema).hexdigest()[:16]}" / ".cog" / "openapi_schema.json"
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:

@@ -11,24 +11,22 @@ from support import pocket
 from support.pocket import ROOT
 
 from cogmill import InputError, Params
-from cogmill.serving.cog import bridge as cog_bridge
-from cogmill.serving.cog import files as cog_files
-from cogmill.serving.cog import inputs as cog_inputs
-from cogmill.serving.cog import schema as cog_schema
+from cogmill.serving.cog import bridge, files, schema
+from cogmill.serving.cog.inputs import DEFAULT_PROMPT, params_of, translate
 from cogmill.serving.predict import Predictor
 
-PROPERTIES = cog_schema.input_properties(Predictor.predict)
-DEFAULTS = cog_schema.parse_inputs([], PROPERTIES)
+PROPERTIES = schema.input_properties(Predictor.predict)
+DEFAULTS = schema.parse_inputs([], PROPERTIES)
 
 
-def translate(llm, **inputs):
-    return cog_inputs.translate(llm, DEFAULTS | inputs)
+def translated(llm, **inputs):
+    return translate(llm, DEFAULTS | inputs)
 
 
 def test_the_defaults_are_those_of_the_python_api(llm):
     first = "prompt temperature top_p top_k repetition_penalty max_new_tokens min_new_tokens seed use_lora"
     assert list(PROPERTIES)[:9] == first.split()
-    assert (translate(llm).prompt, translate(llm).params) == (cog_inputs.DEFAULT_PROMPT, Params())
+    assert (translated(llm).prompt, translated(llm).params) == (DEFAULT_PROMPT, Params())
 
 
 def test_the_signature_holds_only_what_cogs_parser_reads_correctly():
@@ -58,7 +56,7 @@ def test_the_signature_holds_only_what_cogs_parser_reads_correctly():
         ({"prompt": "<s>Hi"}, "<s>Hi"),
         ({"prompt": "Q\n### Response:\n"}, "Q\n### Response:\n"),
         ({"prompt": "[INST] Hi [/INST]"}, "[INST] Hi [/INST]"),
-        ({"system_prompt": "S"}, f"S\n\n{cog_inputs.DEFAULT_PROMPT}"),
+        ({"system_prompt": "S"}, f"S\n\n{DEFAULT_PROMPT}"),
         ({"prompt": "Hi", "prompt_template": "{prompt}"}, "Hi"),
         (
             {
@@ -71,7 +69,7 @@ def test_the_signature_holds_only_what_cogs_parser_reads_correctly():
     ],
 )
 def test_how_the_prompt_is_formatted(llm, inputs, prompt):
-    assert translate(llm, **inputs).prompt == prompt
+    assert translated(llm, **inputs).prompt == prompt
 
 
 @pytest.mark.parametrize(
@@ -88,18 +86,18 @@ def test_how_the_prompt_is_formatted(llm, inputs, prompt):
 )
 def test_inputs_that_would_be_lost_are_refused(llm, inputs, message):
     with pytest.raises(InputError, match=message):
-        translate(llm, **inputs)
+        translated(llm, **inputs)
 
 
 def test_use_lora_with_no_adapter():
     with pytest.raises(InputError, match="there are none"):
-        cog_inputs.params_of(DEFAULTS | {"use_lora": True}, [])
+        params_of(DEFAULTS | {"use_lora": True}, [])
 
 
 def test_the_first_chunk_goes_at_once_and_later_tokens_are_joined(llm, monkeypatch):
-    monkeypatch.setattr(cog_bridge, "CHUNK_SECONDS", 600)
+    monkeypatch.setattr(bridge, "CHUNK_SECONDS", 600)
     inputs = DEFAULTS | {"prompt": pocket.STORY, "seed": 1, "min_new_tokens": 400, "max_new_tokens": 400}
-    chunks = list(cog_bridge.chunks(llm, inputs, lambda name, value: None, threading.Event()))
+    chunks = list(bridge.chunks(llm, inputs, lambda name, value: None, threading.Event()))
     assert len(chunks) == 2 and len(chunks[0]) < len(chunks[1])
 
 
@@ -123,20 +121,20 @@ def test_a_random_seed_can_be_typed_back_into_cogs_command_line(llm):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_file_from_cogs_command_line_becomes_its_text(kind, encoding):
     url = f"data:{kind};base64,{base64.b64encode('Grüße 🦙'.encode(encoding)).decode()}"
-    assert cog_files.from_data_url("prompt", url) == "Grüße 🦙"
+    assert files.from_data_url("prompt", url) == "Grüße 🦙"
     for text in (f"What is {url}", f"{url} is what?", url[:-1], url.replace(kind, "image/png")):
-        assert cog_files.from_data_url("prompt", text) == text
+        assert files.from_data_url("prompt", text) == text
 
 
 def test_a_file_that_is_not_text_is_refused():
-    assert cog_files.from_data_url("prompt", "data:text/plain;charset=latin-1;base64,Y2Fm6Q==") == "café"
+    assert files.from_data_url("prompt", "data:text/plain;charset=latin-1;base64,Y2Fm6Q==") == "café"
     with pytest.raises(InputError, match=r"prompt was given a file that is not text.*UTF-8"):
-        cog_files.from_data_url("prompt", "data:text/plain;base64,Y2Fm6Q==")
+        files.from_data_url("prompt", "data:text/plain;base64,Y2Fm6Q==")
 
 
 def test_only_the_predictor_reads_data_urls(llm):
     url = "data:text/plain;base64,SGk="
-    assert translate(llm, prompt=url, prompt_template="{prompt}").prompt == url
+    assert translated(llm, prompt=url, prompt_template="{prompt}").prompt == url
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can give files away")
@@ -148,6 +146,6 @@ def test_what_root_leaves_in_the_cache_goes_to_the_projects_owner(tmp_path):
     (outside / "file").touch()
     (trees / "link").symlink_to(outside)
     os.chown(project, 1234, 99)
-    cog_files.hand_back(project)
+    files.hand_back(project)
     assert {(path.lstat().st_uid, path.lstat().st_gid) for path in project.rglob("*")} == {(1234, 99)}
     assert outside.stat().st_uid == (outside / "file").stat().st_uid == 0

@@ -11,7 +11,7 @@ import requests
 from support import pocket
 from support.pocket import ANSWERS, GREEDY, HELLO, LIST, POCKET, STORY
 
-from bench.cog_client import Server, cancel, cog_server, events, post
+from bench.cog_client import cancel, cancelled_at_once, cog_server, events, is_running, post, unread
 
 ENDLESS = {"prompt": STORY, "min_new_tokens": 60000, "max_new_tokens": 60000}  # minutes of work, unless it is stopped
 
@@ -23,7 +23,7 @@ def server(tmp_path_factory):
     pocket.copy("exl2-2.8bpw", folder / "weights")
     pocket.copy("lora-pirate", folder / "loras")
     (folder / "loras/README.md").write_text("not an adapter")
-    with cog_server("--max-seq-len", 65536, "--max-batch", 8, log=folder / "log") as running:
+    with cog_server("--max-seq-len", 65536, "--max-batch", 8, "--threads", 1, log=folder / "log") as running:
         yield running
 
 
@@ -130,6 +130,36 @@ def test_chunks_arrive_live_and_a_cancel_stops_the_work(server):
     assert_all_slots_free(server)
 
 
+def test_a_cancel_as_the_prediction_starts_stops_the_work(server):
+    """coglet's worker drops about a quarter of these."""
+    for n in range(30):
+        reply = cancelled_at_once(server.url, {"min_tokens": 3000, "max_tokens": 3000}, f"early-{n}")
+        assert reply["status"] == "canceled" or "CancelationException" in reply["error"]
+        assert reply["metrics"].get("output_token_count", 0) < 3000
+
+
+def test_the_id_of_a_cancelled_prediction_can_be_used_again(server):
+    for _ in range(5):
+        stream = events(server.url, ENDLESS, identity="again")
+        until_output(stream)
+        cancel(server.url, "again")
+        assert list(stream)[-1][1]["status"] == "canceled"
+        pocket.eventually(lambda: not is_running(server.url, "again"))
+        assert (
+            post(server.url, {"min_tokens": 150, "max_tokens": 150}, identity="again").json()["status"] == "succeeded"
+        )
+
+
+@pytest.mark.parametrize("accept", ["text/event-stream", "application/json"])
+def test_a_client_that_does_not_read_holds_its_slot_only_until_the_answer_ends(server, accept):
+    body = {"id": f"unread-{accept[:4]}", "input": {"prompt": STORY, "min_tokens": 600, "max_tokens": 600}}
+    pocket.eventually(lambda: requests.get(f"{server.url}/health-check", timeout=60).json()["status"] == "READY")
+    with unread(f"{server.url}/predictions", body, accept):
+        pocket.eventually(lambda: is_running(server.url, body["id"]))
+        pocket.eventually(lambda: not is_running(server.url, body["id"]))
+        assert_all_slots_free(server)
+
+
 def test_a_disconnect_stops_the_work(server):
     with contextlib.closing(events(server.url, ENDLESS)) as stream:
         until_output(stream)
@@ -178,9 +208,3 @@ def test_gguf_through_cog_weights(tmp_path):
     with cog_server(log=tmp_path / "log", environment=os.environ | {"COG_WEIGHTS": str(POCKET / "gguf")}) as gguf:
         assert text(gguf, **GREEDY) == ANSWERS[HELLO]["base"]
         assert text(gguf, **GREEDY, lora="pirate") == ANSWERS[HELLO]["lora-pirate"]
-
-
-def test_a_missing_model_fails_setup_and_says_why(tmp_path):
-    with contextlib.closing(Server("--model", "/no/such/model", log=tmp_path / "log")) as broken:
-        broken.wait_for("/health-check", "SETUP_FAILED", 120)
-        assert "/no/such/model does not exist" in requests.get(f"{broken.url}/health-check", timeout=10).text
