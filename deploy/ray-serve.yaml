@@ -8,6 +8,7 @@ applications:
     import_path: cogmill.serving.ray:build
     args: # any load option, and these three
       model: Qwen/Qwen2.5-7B-Instruct-GPTQ-Int4
+      # loras: /mnt/loras  # a folder of adapters on each node, or their locations by name
       min_replicas: 1
       max_replicas: 8
       max_waiting: 256

@@ -1,6 +1,7 @@
 """Replicas of the OpenAI server on Ray Serve, one engine each. A cluster's config imports `build`."""
 
 import os
+import re
 import signal
 import site
 import threading
@@ -11,16 +12,20 @@ import ray
 from fastapi import FastAPI
 from pydantic import Field
 from ray import serve
+from ray.exceptions import RayError
 from ray.serve.config import RequestRouterConfig
 
 from cogmill import hardware, limits
-from cogmill.errors import EngineError, InputError
+from cogmill.errors import EngineError, InputError, ModelError
 from cogmill.llm import LLM
 from cogmill.options import LoadOptions, cache_home, options_from_environment
 from cogmill.progress import log_to_stderr
-from cogmill.serving.openai.app import GRACE_SECONDS, create_app
+from cogmill.serving.openai.app import create_app
+from cogmill.serving.openai.server import GRACE_SECONDS
 from cogmill.serving.ray_router import LeastBusy
 from cogmill.settings import Settings
+
+_STATUS_SECONDS = 2.0
 
 
 class Scaling(Settings):
@@ -34,6 +39,8 @@ class Replica:
     def __init__(self, options: dict[str, Any], max_waiting: int) -> None:
         log_to_stderr()
         _stay_on_loopback()
+        if isinstance(options.get("loras"), str):  # listed here, since the folder need only be on the replica's node
+            options = options | {"loras": options_from_environment(options)["loras"]}
         self._llm, self._max_waiting = LLM(**options), max_waiting
 
     def __serve_build_asgi_app__(self) -> FastAPI:
@@ -45,7 +52,10 @@ class Replica:
 
 
 def build(arguments: dict[str, Any]) -> Any:
-    """`arguments` are load options and the fields of `Scaling`. A replica takes a GPU, unless `device` is `cpu`."""
+    """`arguments` are load options and the fields of `Scaling`. `loras` is a folder, or adapters by name."""
+    loras = arguments.get("loras")
+    folder = {"loras": os.fspath(loras)} if isinstance(loras, str | Path) else {}
+    arguments = {name: value for name, value in arguments.items() if name not in folder}
     scaling = Scaling.parse({name: value for name, value in arguments.items() if name in Scaling.model_fields})
     options = LoadOptions.parse({name: value for name, value in arguments.items() if name not in Scaling.model_fields})
     if scaling.min_replicas > scaling.max_replicas:
@@ -54,7 +64,7 @@ def build(arguments: dict[str, Any]) -> Any:
         name="cogmill",
         ray_actor_options={
             "num_cpus": options.threads or 1,
-            "num_gpus": 0 if options.device == "cpu" else len(options.gpu_split or [1]),
+            "num_gpus": _gpus(options),
         },
         # Above the replica's own bound, so that it is the replica that refuses, with OpenAI's 429.
         max_ongoing_requests=2 * (options.max_batch + scaling.max_waiting),
@@ -69,11 +79,11 @@ def build(arguments: dict[str, Any]) -> Any:
         graceful_shutdown_timeout_s=GRACE_SECONDS,
         logging_config={"enable_access_log": False},
     )(Replica)
-    return deployment.bind(options.model_dump(exclude_defaults=True), scaling.max_waiting)
+    return deployment.bind(options.model_dump(exclude_defaults=True) | folder, scaling.max_waiting)
 
 
 def run(flags: dict[str, Any], host: str, port: int, replicas: int, api_key: str | None, max_waiting: int) -> None:
-    """A Ray of our own on this machine, until SIGTERM or Ctrl-C."""
+    """A Ray of our own on this machine, until SIGTERM or Ctrl-C. Raises once no replica can be started."""
     options = LoadOptions.parse(values := options_from_environment(flags))
     if hardware.pick_device(options.device).type == "cpu":
         values = {"threads": max(1, hardware.cpu_threads() // replicas), **values, "device": "cpu"}
@@ -83,16 +93,50 @@ def run(flags: dict[str, Any], host: str, port: int, replicas: int, api_key: str
 
     _start_ray(cpus=replicas * int(values.get("threads", 1)))
     try:
-        if values.get("device") != "cpu" and (gpus := ray.cluster_resources().get("GPU", 0)) < replicas:
-            raise InputError(f"replicas={replicas} needs a GPU for each, and this machine has {gpus:g}", "replicas")
+        check_gpus(LoadOptions.parse(values), replicas, ray.cluster_resources().get("GPU", 0))
         serve.start(http_options={"host": host, "port": port})
-        serve.run(application)
+        try:
+            serve.run(application)
+        except RuntimeError as error:
+            raise _failed_load(str(error)) from None
         stop = threading.Event()
         signal.signal(signal.SIGTERM, lambda *_: stop.set())
-        stop.wait()
+        while not stop.wait(_STATUS_SECONDS):
+            _check_replicas()
+    except RayError as error:
+        raise EngineError(f"Ray has failed: {_last_line(str(error))}") from None
     finally:
         serve.shutdown()
         ray.shutdown()
+
+
+def check_gpus(options: LoadOptions, replicas: int, found: float) -> None:
+    """Ray would wait for the missing ones for ever."""
+    if (needed := replicas * _gpus(options)) > found:
+        each = f"{_gpus(options)} for each, as gpu_split says" if _gpus(options) > 1 else "one for each"
+        raise InputError(f"replicas={replicas} needs {needed} GPUs ({each}); this machine has {found:g}", "replicas")
+
+
+def _gpus(options: LoadOptions) -> int:
+    """Of one replica."""
+    return 0 if options.device == "cpu" else len(options.gpu_split or [1])
+
+
+def _check_replicas() -> None:
+    """Ray replaces a replica that dies, and goes on trying for ever if the model no longer loads."""
+    for application in serve.status().applications.values():
+        for deployment in application.deployments.values():
+            if not deployment.replica_states.get("RUNNING") and re.search(r"\d+ times in a row", deployment.message):
+                raise _failed_load(deployment.message)
+
+
+def _failed_load(report: str) -> ModelError:
+    return ModelError(f"no replica could be started: {_last_line(report)}")
+
+
+def _last_line(report: str) -> str:
+    """Ray's reports end with a traceback."""
+    return report.strip().rpartition("\n")[2]
 
 
 def _start_ray(cpus: int) -> None:
@@ -114,8 +158,8 @@ def _start_ray(cpus: int) -> None:
 
 def _stay_on_loopback() -> None:
     """Ray Serve opens a port on every interface for each replica, with no setting, even on a loopback-only Ray."""
-    from ray.serve._private import replica
+    from ray.serve._private import replica  # the reason for the cap on Ray's version in pyproject.toml
 
-    address, bind = ray.util.get_node_ip_address(), getattr(replica, "add_port_to_grpc_server", None)
-    if address == "127.0.0.1" and bind is not None:
+    address, bind = ray.util.get_node_ip_address(), replica.add_port_to_grpc_server
+    if address == "127.0.0.1":
         replica.add_port_to_grpc_server = lambda server, where: bind(server, where.replace("[::]", address))

@@ -1,15 +1,22 @@
 """Two real replicas on a Ray of their own."""
 
 import contextlib
+import shutil
+import tomllib
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import psutil
 import pytest
 import yaml
+from packaging.requirements import Requirement
 from support import pocket
 from support.openai_server import ENDLESS, metrics, openai_server
 from support.pocket import ANSWERS, HELLO, ROOT
+
+from bench.cog_client import Server
+from cogmill import InputError
+from cogmill.options import LoadOptions
 
 pytest.importorskip("ray")
 
@@ -74,6 +81,20 @@ def test_a_replica_is_killed_under_load(tmp_path):
 
         pocket.eventually(answers, 180)
 
+        shutil.rmtree(tmp_path / "loras")  # so that no replica can start again
+        for replica in replicas(server):
+            replica.kill()
+        assert server.process.wait(600) == 1
+        assert "error: no replica could be started" in server.log.read_text()
+
+
+def test_a_failed_load_ends_the_command_and_says_why(tmp_path):
+    flags = ("--api", "ray", "--device", "cpu", "--model", "/no/such/model")
+    with contextlib.closing(Server(*flags, log=tmp_path / "log")) as server:
+        assert server.process.wait(600) == 1
+    (line,) = [line for line in server.log.read_text().splitlines() if line.startswith("error: ")]
+    assert "/no/such/model does not exist" in line
+
 
 def test_the_cluster_config_builds_an_application():
     from ray.serve.schema import ServeDeploySchema
@@ -86,3 +107,37 @@ def test_the_cluster_config_builds_an_application():
     scaling = deployment._deployment_config.autoscaling_config
     assert deployment.ray_actor_options["num_gpus"] == 1
     assert (scaling.min_replicas, scaling.max_replicas, scaling.target_ongoing_requests) == (1, 8, 24)
+
+
+def test_a_folder_of_adapters_is_listed_by_the_replica(tmp_path, monkeypatch):
+    from cogmill.serving import ray
+
+    application = ray.build({"model": str(pocket.POCKET / "fp16"), "device": "cpu", "loras": str(tmp_path / "loras")})
+    pocket.copy("lora-robot", tmp_path / "loras")  # it was not there on the node that built the application
+    monkeypatch.setattr(ray, "_stay_on_loopback", lambda: None)  # no Ray is running
+    monkeypatch.setattr(ray, "log_to_stderr", lambda: None)
+    (plain,) = [kind for kind in ray.Replica.__mro__ if "check_health" in vars(kind)]
+    with plain(*application._bound_deployment.init_args)._llm as llm:
+        assert list(llm.loras) == ["lora-robot"]
+
+
+def test_a_replica_needs_a_gpu_for_each_part_of_its_split():
+    from cogmill.serving.ray import build, check_gpus
+
+    split = LoadOptions(gpu_split="20,24")
+    assert build({"gpu_split": "20,24"})._bound_deployment.ray_actor_options["num_gpus"] == 2
+    check_gpus(split, 2, 4)
+    check_gpus(LoadOptions(device="cpu"), 2, 0)
+    with pytest.raises(InputError, match=r"replicas=2 needs 4 GPUs.*gpu_split.*has 3"):
+        check_gpus(split, 2, 3)
+    with pytest.raises(InputError, match=r"replicas=2 needs 2 GPUs.*has 1"):
+        check_gpus(LoadOptions(), 2, 1)
+
+
+def test_only_the_release_of_ray_that_the_patch_is_tested_on_is_allowed():
+    import ray
+
+    extra = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]["ray"]
+    (allowed,) = [needed.specifier for needed in map(Requirement, extra) if needed.name == "ray"]
+    major, minor, _ = ray.__version__.split(".")
+    assert ray.__version__ in allowed and f"{major}.{int(minor) + 1}" not in allowed
