@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 
 import uvicorn
 from fastapi import FastAPI
@@ -46,7 +47,11 @@ def serve(app: FastAPI, llm: LLM, host: str, port: int) -> None:
             return await super().on_tick(counter) or not llm.healthy
 
     config = uvicorn.Config(app, host, port, http=Connection, access_log=False, timeout_graceful_shutdown=GRACE_SECONDS)
-    with contextlib.suppress(KeyboardInterrupt):
-        Server(config).run()
+    gc.freeze()  # or every full collection would stop all streams for 0.15 s, to go over torch's own objects
+    try:
+        with contextlib.suppress(KeyboardInterrupt):
+            Server(config).run()
+    finally:
+        gc.unfreeze()
     if not llm.healthy:
         llm.generate([0], max_new_tokens=1)  # a failed engine refuses with its reason
