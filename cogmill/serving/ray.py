@@ -98,6 +98,7 @@ def run(flags: dict[str, Any], host: str, port: int, replicas: int, api_key: str
         try:
             serve.run(application)
         except RuntimeError as error:
+            _check_replicas()  # the deployment's status has the reason, which this error lacks
             raise _failed_load(str(error)) from None
         stop = threading.Event()
         signal.signal(signal.SIGTERM, lambda *_: stop.set())
