@@ -15,7 +15,6 @@ from typing import Any
 import requests
 
 from bench.cog_client import TIMEOUT, Server, cancel, cancelled_at_once, cog_server, events, is_running, post, unread
-from cogmill import limits
 
 POCKET = Path(__file__).parents[1] / "tests/fixtures/pocket"
 ADAPTERS = ("lora-pirate", "lora-robot")
@@ -33,6 +32,7 @@ KINDS = {
     "over-long": 2,
 }
 LONG = {"min_new_tokens": 1500, "max_new_tokens": 1500}
+MOST_WORDS = 16 * CONTEXT  # of an over-long prompt; with megabytes, the slack in Cog's own heap would hide a leak
 GROWTH = 0.03  # of resident memory, which the allocator's own slack stays under
 
 
@@ -67,7 +67,7 @@ def visit(url: str, number: int, alone: list[tuple[dict[str, Any], str]]) -> tup
         fault = rng.choice([{"lora": "parrot"}, {"prompt": "🦙" * CONTEXT}, {"prompt_template": "no place"}])
         return kind, "Error" in post(url, inputs | fault).json()["error"]
     if kind == "over-long":
-        words = rng.randrange(CONTEXT, limits.PROMPT_BYTES // 6)
+        words = rng.randrange(CONTEXT, MOST_WORDS)
         return kind, "ContextLengthError" in post(url, inputs | {"prompt": "story " * words}).json()["error"]
     if kind == "cancelled early":
         reply = cancelled_at_once(url, inputs | LONG, f"soak-{number}")
