@@ -85,7 +85,7 @@ def gpu_memory(subject: Subject, rate: float) -> Figures:
     (engine,) = _loaded
     assert isinstance(engine, Cogmill)
     runtime: Any = engine.llm._runtime
-    model, source = runtime._runner._model, torch.empty(2**28, dtype=torch.uint8, device="cuda")
+    model, source = runtime._runner.forward.model, torch.empty(2**28, dtype=torch.uint8, device="cuda")
     weights = sum(dict(storages(model)).values())
     source.clone()
     torch.cuda.synchronize()
@@ -132,7 +132,7 @@ def host_time(subject: Subject) -> Figures:
         work(*arguments, **keywords)
         return 1e6 * (sum(map(time.clock_gettime, clocks)) - in_model - before)
 
-    model = runtime._runner._model
+    model = runtime._runner.forward.model
     model.forward, type(model.head).__call__ = discounted(model.forward), discounted(type(model.head).__call__)
     clocks = [time.pthread_getcpuclockid(ident or 0) for ident in (llm._engine._thread.ident, threading.get_ident())]
     llm.batch([prompt(16)] * 32, max_new_tokens=4)
@@ -195,7 +195,16 @@ def through_cog(subject: Subject) -> Figures:
         if final["metrics"].get("output_token_count") != steps:
             raise RuntimeError(f"the prediction failed: {final}")
 
-    flags = ("--model", subject.files.weights[0].absolute(), "--device", subject.device, "--max-seq-len", CONTEXT)
+    flags = (
+        "--model",
+        subject.files.weights[0].absolute(),
+        "--device",
+        subject.device,
+        "--speculation",
+        "off",
+        "--max-seq-len",
+        CONTEXT,
+    )
     with tempfile.TemporaryDirectory() as folder, cog_client.cog_server(*flags, log=Path(folder, "log")) as server:
         served = [seconds(streamed, n) for n in crowds]
     return {

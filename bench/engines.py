@@ -60,7 +60,9 @@ class Cogmill(Engine):
 
     def __init__(self, subject: Subject) -> None:
         loras = {"lora": subject.lora} if subject.lora else {}
-        self.llm = LLM(subject.files.weights[0], loras=loras, device=subject.device, max_seq_len=CONTEXT + 256)
+        self.llm = LLM(
+            subject.files.weights[0], loras=loras, device=subject.device, max_seq_len=CONTEXT + 256, speculation="off"
+        )  # random weights repeat themselves
         self.most_streams = self.llm.max_batch
 
     def logits(self, ids: list[int]) -> Tensor:

@@ -91,7 +91,7 @@ class Image:
         if self._cuda.exists():
             return
         nvml = f"nvidia-nvml-dev=={self.config['build']['cuda']}.*"  # torch's bring the rest
-        install = [self.python, "-m", "pip", "install", "--quiet", "--target", self.root / "nvml", nvml]
+        install = [str(self.python), "-m", "pip", "install", "--quiet", "--target", str(self.root / "nvml"), nvml]
         subprocess.run(install, env=self.environment, check=True)
         shutil.copytree(toolkit, self._cuda, symlinks=True)
         for wheels in [path for path in self.root.glob("**/nvidia/cu[0-9]*") if path.is_dir()]:

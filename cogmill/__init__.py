@@ -2,7 +2,15 @@
 
 from typing import TYPE_CHECKING
 
-from cogmill.errors import BusyError, CacheMissError, CogmillError, EngineError, InputError, ModelError
+from cogmill.errors import (
+    BusyError,
+    CacheMissError,
+    CogmillError,
+    ContextLengthError,
+    EngineError,
+    InputError,
+    ModelError,
+)
 from cogmill.request import Params
 from cogmill.result import Chunk, Completion, TokenLogprob
 from cogmill.version import __version__
@@ -17,6 +25,7 @@ __all__ = [
     "Chunk",
     "CogmillError",
     "Completion",
+    "ContextLengthError",
     "EngineError",
     "InputError",
     "ModelError",

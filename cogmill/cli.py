@@ -59,16 +59,15 @@ def with_load_options(command: Callable[..., None]) -> Callable[..., None]:
 @with_load_options
 def predict(flags: dict[str, Any], inputs: Inputs = None) -> None:
     """One prediction with Cog's inputs and no Docker. Text streams to stdout, and the rest goes to stderr."""
-    from cogmill.serving.cog import bridge as cog_bridge
-    from cogmill.serving.cog import inputs as cog_inputs
-    from cogmill.serving.cog import schema as cog_schema
+    from cogmill.serving.cog import bridge, schema
+    from cogmill.serving.cog.inputs import params_of
     from cogmill.serving.predict import Predictor
 
-    values = cog_schema.parse_inputs(inputs or [], cog_schema.input_properties(Predictor.predict))
+    values = schema.parse_inputs(inputs or [], schema.input_properties(Predictor.predict))
     options, metrics = options_from_environment(flags), dict[str, Any]()
-    cog_inputs.params_of(values, list(options["loras"]))  # a mistake should not wait for the model
+    params_of(values, list(options["loras"]))  # a mistake should not wait for the model
     with cogmill.LLM(**options) as llm:
-        for text in cog_bridge.chunks(llm, values, metrics.__setitem__, threading.Event()):
+        for text in bridge.chunks(llm, values, metrics.__setitem__, threading.Event()):
             print(text, end="", flush=True)
     print(flush=True)
     print(" ".join(f"{k}={v:.4g}" if isinstance(v, float) else f"{k}={v}" for k, v in metrics.items()), file=sys.stderr)
@@ -95,9 +94,9 @@ def serve(
     if api == Api.COG:
         if api_key is not None or max_waiting is not None:
             raise InputError("Cog's server has no API key and no queue: those need --api openai or --api ray")
-        from cogmill.serving.cog import server as cog_server
+        from cogmill.serving.cog import server
 
-        cog_server.run(flags, host, port)
+        server.run(flags, host, port)
 
     packages = ["fastapi", "uvicorn", "prometheus_client", *["ray"] * (api == Api.RAY)]
     if not all(map(importlib.util.find_spec, packages)):
@@ -131,7 +130,7 @@ def batch(
         bool, typer.Option("--cache-only", help="Generate nothing, and name what is missing.")
     ] = False,
     kind: Annotated[str | None, typer.Option("--format", help="jsonl, csv or lines [default: by the name].")] = None,
-    encoding: Annotated[str | None, typer.Option(help="Of the input [default: UTF-8 or UTF-16].")] = None,
+    encoding: Annotated[str | None, typer.Option(help="Of the input [default: UTF-8, -16 or -32].")] = None,
 ) -> None:
     """Answer a file of prompts. Run it again to resume. Exits with 1 if any row failed."""
     from cogmill.batch.rows import RowFile
@@ -163,10 +162,11 @@ def inspect_model(flags: dict[str, Any], name: Annotated[str | None, typer.Argum
 @with_load_options
 def warm(flags: dict[str, Any]) -> None:
     """Compile and check the model's kernels for this card, so that later starts need not. Exits with 1 if one fails."""
-    from cogmill.commands import warm as warming
+    from cogmill.serving.cog.bridge import warmed
 
-    if warming.run(options_from_environment(flags)):
-        raise typer.Exit(1)
+    with warmed(options_from_environment(flags)) as llm:
+        if llm.kernel_faults:
+            raise typer.Exit(1)
 
 
 @app.command()

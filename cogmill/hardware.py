@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import math
 import os
+import resource
 from pathlib import Path
 
 import psutil
@@ -47,7 +48,8 @@ def free_memory(device: torch.device, cgroup: Path = CGROUP) -> int:
         return torch.cuda.mem_get_info(device)[0]
     free: int = psutil.virtual_memory().available
     cap = _numbers(cgroup / "memory.max") or _numbers(cgroup / "memory/memory.limit_in_bytes")
-    return min(free, cap[0] - psutil.Process().memory_info().rss) if cap else free
+    used, limit = psutil.Process().memory_info(), resource.getrlimit(resource.RLIMIT_AS)[0]  # `ulimit -v`
+    return min([free, *[most - used.rss for most in cap], *[limit - used.vms] * (limit != resource.RLIM_INFINITY)])
 
 
 def _numbers(*files: Path) -> list[int]:

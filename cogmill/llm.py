@@ -19,12 +19,13 @@ from cogmill.batch.run import Row, run_batch
 from cogmill.engine.job import Drawn, Job, PromptLogits
 from cogmill.engine.loop import Engine, Stats
 from cogmill.errors import EngineError, InputError, brief
-from cogmill.formats.sources.locate import locate_adapters, locate_model
+from cogmill.formats.sources.locate import locate_model
 from cogmill.options import LoadKeywords, LoadOptions, default_model
 from cogmill.request import BatchKeywords, Params, ParamsKeywords, Prompt
 from cogmill.result import Completion
 from cogmill.runtimes import choose
 from cogmill.runtimes.base import ServedModel
+from cogmill.runtimes.loras import Loras
 from cogmill.sampling import Sampling
 from cogmill.stream import Source, Stream
 from cogmill.text.length import too_long
@@ -48,8 +49,10 @@ class LLM:
         self.files = locate_model(self.options.model or default_model(self.device.type), self.options)
         self.name = self.files.name
         self.runtime = choose.choose(self.files, self.options, self.device)
-        self.loras = locate_adapters(self.options)
-        self._runtime = choose.load(self.runtime, self.files, self.loras, self.options, self.device)
+        loras = Loras(self.options)
+        self._runtime = choose.load(self.runtime, self.files, loras, self.options, self.device)
+        self.loras, self.lora_errors = loras.paths, loras.errors
+        self.kernel_faults = self._runtime.kernel_faults
         self.context_length, self.max_batch = self._runtime.capacity.context, self._runtime.capacity.max_batch
 
         hardware.release_threads()  # from here on, the arithmetic runs on the engine's thread
@@ -175,6 +178,8 @@ class LLM:
         self.close()
 
     def _served(self, lora: str | None) -> ServedModel:
+        if lora is not None and lora in self.lora_errors:
+            raise InputError(f"lora={brief(lora)} could not be loaded: {self.lora_errors[lora]}", "lora")
         if lora not in self._runtime.served:
             raise InputError(
                 f"lora={brief(lora)} is not loaded; the adapters are: {', '.join(self.loras) or 'none'}", "lora"

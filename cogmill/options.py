@@ -4,19 +4,24 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypedDict
+from typing import Annotated, Any, Literal, Self, TypedDict
 
-from pydantic import BeforeValidator, Field, PositiveFloat, field_validator
+from pydantic import BeforeValidator, Field, PositiveFloat, field_validator, model_validator
 
 from cogmill.errors import InputError
 from cogmill.settings import Settings
+
+MAX_DRAFTS = 15  # of one sequence in one step
+_MOST_ROWS = 256  # in a decode step
 
 RuntimeName = Literal["auto", "native", "exllamav2", "exllama", "llamacpp", "ctransformers"]
 Location = Annotated[str, Field(min_length=1), BeforeValidator(lambda v: os.fspath(v) if isinstance(v, Path) else v)]
 
 
 class LoadOptions(Settings):
-    model: Location | None = Field(default=None, description="A folder, a model file, a Hub id or a tar archive's URL.")
+    model: Location | None = Field(
+        default=None, description="A folder, a model file, a Hub id, or a tar or zip or its URL."
+    )
     loras: dict[str, Location] = Field(default={}, description="The folder that holds the adapters [default: loras].")
     runtime: RuntimeName = Field(
         default="auto", description="auto, native, exllamav2, exllama, llamacpp or ctransformers."
@@ -27,7 +32,7 @@ class LoadOptions(Settings):
     )
     rope_scale: float | None = Field(default=None, ge=0.01, le=1e4, description="Linear RoPE scaling.")
     rope_alpha: float | None = Field(default=None, ge=0.01, le=1e4, description="NTK RoPE scaling.")
-    max_batch: int = Field(default=32, ge=1, le=256, description="Requests decoded together.")
+    max_batch: int = Field(default=32, ge=1, le=_MOST_ROWS, description="Requests decoded together.")
     cache_tokens: int | None = Field(
         default=None, ge=2, description="Size of the KV cache, shared by all requests [default: what fits]."
     )
@@ -41,6 +46,34 @@ class LoadOptions(Settings):
         default=None, description="GiB of weights on each GPU, such as 20,24 (exllama, exllamav2)."
     )
     model_type: str | None = Field(default=None, description="The architecture of a GGML file (ctransformers).")
+    speculation: Literal["auto", "off"] | int = Field(
+        default="auto", description="auto drafts when that pays; off; a number always drafts up to so many tokens."
+    )
+    draft_model: Location | None = Field(
+        default=None, description="A smaller model with the same tokenizer [default: draft from the request's text]."
+    )
+    skip_bad_loras: bool = Field(default=False, description="Serve on without an adapter that cannot be loaded.")
+
+    @property
+    def verified_rows(self) -> int:
+        """The most rows in a step that has drafts. `auto` takes no more than a full batch would."""
+        if isinstance(self.speculation, int):
+            return min(self.max_batch * (1 + self.speculation), _MOST_ROWS)
+        return max(self.max_batch, 1 + MAX_DRAFTS) if self.speculation == "auto" else 0
+
+    @field_validator("speculation", mode="before")
+    @classmethod
+    def _known_speculation(cls, value: Any) -> Any:
+        text = "off" if value is False else str(value).strip().lower()  # YAML reads `off` as false
+        if text not in ("auto", "off", *map(str, range(MAX_DRAFTS + 1))):
+            raise ValueError(f"should be auto, off or a number up to {MAX_DRAFTS}")
+        return int(text) or "off" if text.isdecimal() else text
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.draft_model is not None and self.speculation == "off":
+            raise ValueError("draft_model has no effect with speculation='off'")
+        return self
 
     @field_validator("loras", mode="before")
     @classmethod
@@ -79,6 +112,9 @@ class LoadKeywords(TypedDict, total=False):
     gpu_layers: int | None
     gpu_split: str | Sequence[float] | None
     model_type: str | None
+    speculation: Literal["auto", "off"] | int
+    draft_model: str | Path | None
+    skip_bad_loras: bool
 
 
 def default_model(device_type: str) -> str:
@@ -99,6 +135,7 @@ def options_from_environment(flags: Mapping[str, Any] | None = None, weights: st
     values |= {name: value for name, value in (flags or {}).items() if value is not None}
     values["model"] = values["model"] or weights or os.environ.get("COG_WEIGHTS") or _only_model(Path("weights"))
     values["loras"] = _adapters(values["loras"])
+    values["skip_bad_loras"] = True if values["skip_bad_loras"] is None else values["skip_bad_loras"]
     return {name: value for name, value in values.items() if value is not None}
 
 
@@ -126,7 +163,7 @@ def _adapters(given: str | None) -> dict[str, str]:
         return {folder.resolve().name: str(folder)}
     adapters: dict[str, str] = {}
     for path in _entries(folder):
-        name = path.name if path.is_dir() else path.stem
+        name = path.name if path.is_dir() else path.stem.removesuffix(".tar")
         if name in adapters:
             raise InputError(f"{adapters[name]} and {path} would both be the adapter {name!r}: rename one", "loras")
         adapters[name] = str(path)

@@ -3,7 +3,7 @@
 import time
 import uuid
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, TypeAlias, TypedDict
 
 FinishReason: TypeAlias = Literal["stop", "length"]
@@ -78,6 +78,8 @@ class Completion:
     completion_tokens: int
     logprobs: list[TokenLogprob] | None = None
     model: str = ""
+    # The steps that drew its tokens: fewer than those if drafts were accepted, and 0 for an answer from a cache.
+    steps: int = field(default=0, compare=False)
 
     def to_openai(self) -> OpenAICompletion:
         """This answer as an OpenAI `text_completion` object."""

@@ -46,6 +46,7 @@ class Stream:
         self._sent_texts = self._sent_ids = self._characters = 0
         self._healed_characters = 0  # the end of the echoed prompt, with which the first new token begins
         self.seed, self.prompt_tokens, self.completion_tokens = job.sampling.seed, job.prompt_length, 0
+        self.steps = 0
         self.done = False  # no more chunks will come
         self.completion: Completion | None = None  # set when the answer has ended; never, if it was cancelled
         engine.submit(job)
@@ -125,6 +126,7 @@ class Stream:
 
     def _add(self, drawn: Drawn) -> None:
         self.completion_tokens += 1
+        self.steps += not drawn.after_draft
         self._ids.append(drawn.token)
         if drawn.score is not None:
             self._logprobs.append(self._logprob(drawn.token, drawn.score, self._characters - self._healed_characters))
@@ -176,6 +178,7 @@ class Stream:
             completion_tokens=self.completion_tokens,
             logprobs=None if self._params.logprobs is None else self._logprobs,
             model=self._source.model,
+            steps=self.steps,
         )
         self.close()
 

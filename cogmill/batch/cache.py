@@ -48,7 +48,9 @@ class AnswerCache:
         return Completion(**fields, logprobs=None if logprobs is None else [_logprob(entry) for entry in logprobs])
 
     def put(self, key: bytes, completion: Completion) -> None:
-        text = json.dumps(dataclasses.asdict(completion), default=bytes.hex)
+        fields = dataclasses.asdict(completion)
+        del fields["steps"]  # which belongs to one run, and is no part of format 1
+        text = json.dumps(fields, default=bytes.hex)
         with self._explained():
             self._db.execute("INSERT OR REPLACE INTO answers VALUES (?, ?)", (key, text))
 

@@ -39,7 +39,7 @@ class Generator(Loaded, Protocol):
 class Row:
     place: str  # how errors name it
     prompt: Prompt
-    params: Params | InputError  # the error, for a row that could not be read
+    params: Params | CogmillError  # the error, for a row that could not be read
     ids: Sequence[int] | None = None  # the prompt's, once it has been encoded
 
 
@@ -93,7 +93,9 @@ def _encoded(llm: Generator, rows: Iterable[Row]) -> Iterator[Row]:
         if row.ids is None and isinstance(row.params, Params):
             try:
                 row = replace(row, ids=array("i", llm.prompt_ids(row.prompt, row.params.lora)))
-            except InputError as error:
+            except (InputError, EngineError) as error:  # the second, if the chat template's process was killed
+                if not llm.healthy:
+                    raise
                 row = replace(row, params=error)
         yield row
 
@@ -138,7 +140,7 @@ class _Window:
     def _start(self, answer: Answer) -> bool:
         """Whether the answer is to be passed on. After a cache miss none is, or they would be out of place."""
         row = answer.row
-        if isinstance(row.params, InputError):
+        if isinstance(row.params, CogmillError):
             self._settle(answer, row.params)
             return not self._missing
 

@@ -14,7 +14,6 @@ from cogmill.formats import ggml, gguf
 from cogmill.formats.architectures import ARCHITECTURES, architecture_of
 from cogmill.formats.checkpoint import Checkpoint
 from cogmill.formats.files import read_json
-from cogmill.formats.peft import Adapter
 from cogmill.formats.quantizers import layout_of
 from cogmill.formats.quantizers.settings import read_settings
 from cogmill.formats.sources.locate import ModelFiles, locate_adapter, locate_model, on_hub
@@ -25,7 +24,7 @@ from cogmill.model.loading import weight_bytes
 from cogmill.model.rope import natural_length
 from cogmill.options import LoadOptions, default_model
 from cogmill.runtimes import choose, exllamav2_config
-from cogmill.runtimes.native import adapter_tokenizer
+from cogmill.runtimes.native import read_adapter
 from cogmill.text.folder import load_tokenizer
 
 AdapterCheck = Callable[[Path], object]
@@ -92,13 +91,11 @@ def _native(
     report.facts["Memory"] = _needs(
         weight_bytes(checkpoint, backend),
         memory.bytes_per_token(config, backend.dtype) * context,
-        memory.working_bytes(config, options.max_batch, device),
+        memory.working_bytes(config, options, device),
     )
     tokenizer = load_tokenizer(files.folder)
     report.facts["Chat template"] = "yes" if tokenizer.chat_template else "no"
-    return lambda path: adapter_tokenizer(
-        Adapter(path, checkpoint.shapes, config.norms()), tokenizer, config.vocabulary, files.folder
-    )
+    return lambda path: read_adapter(path, checkpoint, tokenizer, files.folder, values=False)
 
 
 def _exllamav2(files: ModelFiles, size: int, report: Report) -> None:

@@ -23,6 +23,7 @@ class Drawn(NamedTuple):
     token: int
     score: Score | None = None
     finish: FinishReason | None = None
+    after_draft: bool = False  # the token before was an accepted draft, so this one took no step of its own
 
 
 class PromptScores(NamedTuple):

@@ -12,7 +12,7 @@ import torch
 from cogmill import limits
 from cogmill.engine.job import Drawn, Job
 from cogmill.engine.readout import Readout
-from cogmill.engine.scheduler import Capacity, Scheduler, Step
+from cogmill.engine.scheduler import Capacity, Drafter, Scheduler, Step
 from cogmill.errors import BusyError, EngineError
 from cogmill.kernels.sampler_state import FAILED
 
@@ -26,6 +26,7 @@ class Runner(Protocol):
 
     capacity: Capacity
     runs_ahead: bool  # whether `launch` returns before the step has run, so that the next can be queued behind it
+    drafter: Drafter | None
 
     def bind_thread(self) -> None: ...
 
@@ -42,11 +43,13 @@ class Stats:
     pages_in_use: int
     reused_tokens: int  # prompt tokens that came from the prefix cache
     preemptions: int  # times that a sequence was set aside for lack of pages
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
 
 
 class Engine:
     def __init__(self, runner: Runner) -> None:
-        self._scheduler: Scheduler[Job] = Scheduler(runner.capacity)
+        self._scheduler: Scheduler[Job] = Scheduler(runner.capacity, runner.drafter)
         self._mail: SimpleQueue[tuple[Job, bool] | None] = SimpleQueue()  # (job, whether to add it), or None to stop
         self._lock = threading.RLock()  # re-entrant, because the collector may close a forgotten LLM at any point
         self._jobs: set[Job] = set()  # submitted and not ended
@@ -67,7 +70,8 @@ class Engine:
         scheduler = self._scheduler
         running, pool = len(scheduler.running), scheduler.pool
         waiting = max(0, len(self._jobs) - running)
-        return Stats(waiting, running, pool.size, pool.size - pool.free, scheduler.reused_tokens, scheduler.preemptions)
+        totals = scheduler.reused_tokens, scheduler.preemptions, scheduler.drafted_tokens, scheduler.accepted_tokens
+        return Stats(waiting, running, pool.size, pool.size - pool.free, *totals)
 
     def submit(self, job: Job) -> None:
         with self._lock:
@@ -118,9 +122,12 @@ class Engine:
             step = self._scheduler.next()
             launched = None if step is None else runner.launch(step)
             # A sequence that ends in the earlier step has a row in the later one too. That row's token is dropped.
-            finished, in_flight = (in_flight, launched) if runner.runs_ahead else (launched, None)
-            if finished is not None:
-                self._deliver(finished)
+            if in_flight is not None:
+                self._deliver(in_flight)
+            in_flight = launched
+            if step is not None and launched is not None and (step.drafts or not runner.runs_ahead):
+                self._deliver(launched)  # the next step depends on how many drafts were accepted
+                in_flight = None
             self._step_started = None
             idle = not self._jobs and in_flight is None
 
@@ -143,9 +150,11 @@ class Engine:
             if isinstance(event, Drawn) and event.token == FAILED:
                 self._drop(job)
                 event = EngineError("the model's logits hold NaN or infinity, or leave no token to draw")
-            elif isinstance(event, Drawn) and (finish := self._scheduler.record(job, event.token)):
-                self._drop(job)
-                event = event._replace(finish=finish)
+            elif isinstance(event, Drawn):
+                finish = self._scheduler.record(job, event.token, after_draft=event.after_draft)
+                if finish:
+                    self._drop(job)
+                    event = event._replace(finish=finish)
             job.send(event)
 
     def _drop(self, job: Job) -> None:

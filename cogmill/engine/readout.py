@@ -27,9 +27,14 @@ class Readout:
             scores = _scores(job, logits[: len(following)], to_device(following, torch.int64, logits.device))
             self._pending.append(lambda: [(job, PromptScores(start + 1, scores()))])
 
-    def add_draws(self, rows: Sequence[tuple[int, Job]], logits: Tensor, tokens: Tensor) -> None:
-        """`rows` pairs each drawing job with its row of `logits` and `tokens`."""
-        drawn = to_host([tokens])
+    def add_draws(
+        self, rows: Sequence[tuple[int, Job]], logits: Tensor, tokens: Tensor, inputs: Tensor | None = None
+    ) -> None:
+        """`rows` pairs each row of `logits` and `tokens` that draws with its job.
+
+        A job's rows after its first have drafts as their `inputs`, and count for as long as those were drawn.
+        """
+        copies = to_host([tokens] if inputs is None else [tokens, inputs])
         scores = {
             row: _scores(job, logits[row : row + 1], tokens[row : row + 1].long().clamp_(min=0))
             for row, job in rows
@@ -37,8 +42,18 @@ class Readout:
         }
 
         def finish() -> list[tuple[Job, Event]]:
-            ids = drawn()[0].tolist()
-            return [(job, Drawn(ids[row], scores[row]()[0] if row in scores else None)) for row, job in rows]
+            (ids, *drafts), events, kept = (
+                (copy.tolist() for copy in copies()),
+                list[tuple[Job, Event]](),
+                dict[Job, int](),
+            )
+            for row, job in rows:
+                if not (after_draft := job in kept) or (kept[job] == row - 1 and drafts[0][row] == ids[row - 1]):
+                    events.append(
+                        (job, Drawn(ids[row], scores[row]()[0] if row in scores else None, None, after_draft))
+                    )
+                    kept[job] = row
+            return events
 
         self._pending.append(finish)
 

@@ -8,7 +8,7 @@ what makes a sequence's numbers the same under any load.
 from collections import OrderedDict
 from collections.abc import Collection
 from dataclasses import dataclass, field
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from cogmill.engine.pages import PagePool, pages_for, prefix_keys
 from cogmill.kernels.kv_cache import PAGE
@@ -36,6 +36,8 @@ class Sequence:
     seq_id: int = -1  # its row in the sampler's state, while it runs
     pages: list[int] = field(default_factory=list)
     keys: list[bytes] = field(init=False, repr=False)
+    drafted: int = 0
+    accepted: int = 0  # of those
     ended: bool = False
 
     def __post_init__(self) -> None:
@@ -62,15 +64,22 @@ class Step(Generic[S]):
     prefill: bool  # or else decode
     pieces: list[Piece[S]]
     admitted: list[S]  # sequences that have just been given a seq_id
+    # Guesses at the tokens from a piece's `stop` on, each a further row. The scheduler must be told the result of a
+    # step that has any before it is asked for the next.
+    drafts: dict[S, list[int]] = field(default_factory=dict)
+
+
+class Drafter(Protocol):
+    def __call__(self, sequences: list[Sequence], rows: int, *, full: bool) -> list[list[int]]: ...
 
 
 class Scheduler(Generic[S]):
-    def __init__(self, capacity: Capacity) -> None:
-        self.capacity = capacity
+    def __init__(self, capacity: Capacity, drafter: Drafter | None = None) -> None:
+        self.capacity, self._drafter = capacity, drafter
         self.pool = PagePool(capacity.pages)
         self.waiting: OrderedDict[S, None] = OrderedDict()  # oldest first; all are younger than the running ones
         self.running: list[S] = []  # oldest first
-        self.reused_tokens = self.preemptions = 0
+        self.reused_tokens = self.preemptions = self.drafted_tokens = self.accepted_tokens = 0
         self._seq_ids = list(range(capacity.max_batch))
         self._prompts_went_last = False
 
@@ -84,9 +93,15 @@ class Scheduler(Generic[S]):
         if sequence.seq_id >= 0:
             self._evict(sequence)
 
-    def record(self, sequence: S, token: int) -> FinishReason | None:
+    def record(self, sequence: S, token: int, *, after_draft: bool = False) -> FinishReason | None:
+        """`after_draft` says that the token before was an accepted draft, whose row in the cache therefore stands."""
         sequence.tokens.append(token)
-        sequence.in_flight -= 1
+        if after_draft:
+            sequence.computed += 1
+            sequence.accepted += 1
+            self.accepted_tokens += 1
+        else:
+            sequence.in_flight -= 1
         at_limit = len(sequence.tokens) == sequence.limit
         finish: FinishReason | None = "stop" if token in sequence.end_ids else "length" if at_limit else None
         if finish:
@@ -134,7 +149,7 @@ class Scheduler(Generic[S]):
 
     def _decode_step(self, decoding: list[S]) -> Step[S] | None:
         """One row for each sequence. Spare rows go to those that are recomputing their drawn tokens."""
-        pieces, spare_rows = [], self.capacity.max_batch - len(decoding)
+        stops, spare_rows = {}, self.capacity.max_batch - len(decoding)
         for sequence in decoding:
             extra = min(sequence.length - sequence.computed - 1, spare_rows)
             stop = sequence.computed + 1 + extra
@@ -145,8 +160,25 @@ class Scheduler(Generic[S]):
                     self._set_aside(self.running[-1])
             if sequence.seq_id >= 0:
                 spare_rows -= extra
-                pieces.append(self._advance(sequence, stop))
-        return Step(False, pieces, []) if pieces else None
+                stops[sequence] = stop
+        if not stops:
+            return None
+        drafts = {} if self._drafter is None else self._drafts(self._drafter, stops)
+        return Step(False, [self._advance(sequence, stop) for sequence, stop in stops.items()], [], drafts)
+
+    def _drafts(self, drafter: Drafter, stops: dict[S, int]) -> dict[S, list[int]]:
+        """No sequence is set aside for a draft: it gets a new page only if each of the others could still have one."""
+        drawing = [sequence for sequence, stop in stops.items() if stop == sequence.length]
+        rows, drafts = sum(stop - sequence.computed for sequence, stop in stops.items()), {}
+        guesses = drafter([*drawing], rows, full=len(self.running) == self.capacity.max_batch > 1)
+        for sequence, tokens in zip(drawing, guesses, strict=True):
+            if len(sequence.pages) < pages_for(sequence.length + len(tokens)) and self.pool.free >= len(self.running):
+                sequence.pages.append(self.pool.take())
+            if tokens := tokens[: len(sequence.pages) * PAGE - sequence.length]:
+                drafts[sequence] = tokens
+                sequence.drafted += len(tokens)
+                self.drafted_tokens += len(tokens)
+        return drafts
 
     def _advance(self, sequence: S, stop: int) -> Piece[S]:
         piece = Piece(sequence, sequence.computed, stop, draws=stop == sequence.length)

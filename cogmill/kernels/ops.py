@@ -137,17 +137,27 @@ class MakeDecodeAttention(Protocol):
 
 
 class Draw(Protocol):
-    def __call__(self, logits: Tensor, state: SamplerState, seq_ids: Tensor, positions: Tensor) -> Tensor:
-        """int32 [rows]: the token for each of `positions`, or FAILED. A row whose seq_id is -1 is skipped."""
+    def __call__(
+        self, logits: Tensor, state: SamplerState, seq_ids: Tensor, positions: Tensor, depths: Tensor
+    ) -> Tensor:
+        """int32 [rows]: the token for each of `positions`, or FAILED. A row whose seq_id is -1 is skipped.
+
+        A row draws as if the first `depth` of its sequence's drafts were in the history. No state changes.
+        """
 
 
 class Commit(Protocol):
-    def __call__(self, tokens: Tensor, state: SamplerState, seq_ids: Tensor, positions: Tensor) -> None:
-        """Add each row's token to its sequence's history. A row whose seq_id is -1 is skipped."""
+    def __call__(self, tokens: Tensor, state: SamplerState, seq_ids: Tensor, positions: Tensor, depths: Tensor) -> None:
+        """Add tokens to the history. A sequence's rows lie together, and count for as long as its drafts were drawn."""
+
+
+class DrawAndCommit(Protocol):
+    def __call__(self, logits: Tensor, state: SamplerState, seq_ids: Tensor, positions: Tensor) -> Tensor:
+        """Both, for a step with no drafts, which keeps every draw. On a GPU it saves a launch."""
 
 
 @dataclass(frozen=True)
 class SamplerOps:
-    draw: Draw  # changes no state
+    draw: Draw
     commit: Commit
-    draw_and_commit: Draw  # for a step that keeps every draw; on a GPU it saves a launch
+    draw_and_commit: DrawAndCommit

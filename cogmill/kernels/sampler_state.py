@@ -4,8 +4,11 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from cogmill import options
+
 FAILED = -1  # in place of a token, for a row whose logits hold NaN or leave nothing to draw
 NEVER = 2**31 - 1
+MAX_DRAFTS = options.MAX_DRAFTS
 
 FLOATS, INTS = 6, 4
 # The columns of `float_params` and of `int_params`. A top_k of 0 is none, and the noise's key takes two words.
@@ -24,3 +27,4 @@ class SamplerState:
     last_seen: Tensor  # int32 [sequences, vocabulary]: the position where each last stood, or -1
     counts: Tensor  # float32 [sequences, vocabulary]: how often each was drawn
     last_token: Tensor  # int32 [sequences]: where the next step reads its input, without the host
+    drafts: Tensor  # int32 [sequences, 1 + MAX_DRAFTS]: from column 1 on, this step's; no part of the history

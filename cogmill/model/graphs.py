@@ -15,8 +15,8 @@ from cogmill.kernels.ops import Attention
 
 T = TypeVar("T")
 
-# (rows, whether adapters are applied) → (logits, tokens)
-Decode: TypeAlias = Callable[[int, bool], tuple[Tensor, Tensor]]
+# (rows, whether adapters are applied) → the step's results
+Decode: TypeAlias = Callable[[int, bool], Sequence[Tensor]]
 # (rows, attention) → hidden states
 Prefill: TypeAlias = Callable[[int, Attention], Tensor]
 
@@ -42,7 +42,7 @@ class DecodeGraphs:
             decode(*case)  # compiles and loads the kernels, which a capture does not allow
             self._recordings[case] = recorder.record(partial(decode, *case))
 
-    def __call__(self, rows: int, adapted: bool) -> tuple[Tensor, Tensor]:
+    def __call__(self, rows: int, adapted: bool) -> Sequence[Tensor]:
         (graph,), outputs = self._recordings[rows, adapted]
         graph.replay()
         return outputs

@@ -20,7 +20,7 @@ from cogmill.kernels.triton.matmul import DENSE_ROWS
 from cogmill.model import graphs
 from cogmill.model.layers import Batch
 from cogmill.model.model import Model
-from cogmill.options import cache_home
+from cogmill.options import LoadOptions, cache_home
 from cogmill.request import Params
 from cogmill.sampling import Sampler, Sampling
 from cogmill.version import __version__
@@ -39,15 +39,15 @@ _SETTINGS = (  # one for each path through the sampler
 _VERDICT = TypeAdapter(Verdict)
 
 
-def checked(model: Model, backend: Backend, max_batch: int, threads: int) -> tuple[Backend, Verdict]:
+def checked(model: Model, backend: Backend, options: LoadOptions, threads: int) -> tuple[Backend, Verdict]:
     """The backend, with the reference in place of each operation that fails."""
     with compile_only(threads):
-        exercise(model, (survey := Comparison(backend, compare=False)).backend, max_batch)
+        exercise(model, (survey := Comparison(backend, compare=False)).backend, options)
     path = cache_home() / "checks" / f"{_identity(backend, survey.calls)}.json"
     try:
         verdict = _VERDICT.validate_json(path.read_bytes())
     except (OSError, ValueError):
-        exercise(model, (comparison := Comparison(backend, compare=True)).backend, max_batch)
+        exercise(model, (comparison := Comparison(backend, compare=True)).backend, options)
         if not (verdict := comparison.verdict).broken:  # a full disk or a missing compiler may be mended
             with contextlib.suppress(OSError):
                 path.parent.mkdir(parents=True, exist_ok=True)
@@ -59,7 +59,7 @@ def checked(model: Model, backend: Backend, max_batch: int, threads: int) -> tup
     return with_references(backend, list(verdict.faults)), verdict
 
 
-def exercise(model: Model, backend: Backend, max_batch: int) -> None:
+def exercise(model: Model, backend: Backend, options: LoadOptions) -> None:
     """A step of every size that has kernels of its own, on random tokens. All layers share one small cache."""
     config, device, random = model.config, backend.device, torch.Generator().manual_seed(0)
 
@@ -76,11 +76,12 @@ def exercise(model: Model, backend: Backend, max_batch: int) -> None:
         batch = Batch(ops, attention, integers(config.vocabulary, rows), cos_sin, slots, lora)
         return model.forward(batch, [cache] * config.layers), lora
 
-    pages = pages_for(max(*_LONG_PROMPTS, max_batch))
+    sizes = {size for most in (options.max_batch, options.verified_rows) if most for size in graphs.batch_sizes(most)}
+    pages = pages_for(max(*_LONG_PROMPTS, *sizes))
     cache = KVCache.allocate(pages, config.kv_heads, config.head_dim, backend.dtype, device)
     cache.data.copy_(normal(*cache.data.shape))
     for adapted in sorted({False, model.adapters > 0}):
-        for rows in graphs.batch_sizes(max_batch):
+        for rows in sorted(sizes):
             attention = backend.decode_attention(integers(_CONTEXT, rows), integers(pages, rows, pages_for(_CONTEXT)))
             logits = model.head(backend.head, *forward(backend.decode, attention, rows, adapted))
         for rows in (*graphs.PROMPT_SIZES, *_LONG_PROMPTS):
@@ -89,11 +90,23 @@ def exercise(model: Model, backend: Backend, max_batch: int) -> None:
             spans = [Span(0, rows // 2, own), Span(PAGE, PAGE + rows - rows // 2, own)]
             forward(backend.prefill, backend.prefill_attention(spans, device), rows, adapted)
 
-    sampler, seq_ids = Sampler(backend, len(_SETTINGS), model.head.width), torch.arange(len(_SETTINGS), device=device)
-    logits = 4 * normal(len(_SETTINGS), logits.shape[1])
-    for seq_id, likeliest in enumerate(logits[:, : model.head.width].topk(4).indices.tolist()):
-        sampler.assign(seq_id, Sampling(_SETTINGS[seq_id], seq_id, likeliest[:1], config.vocabulary), likeliest, 3)
-    sampler.draw_and_commit(logits, seq_ids.int(), torch.full_like(seq_ids.int(), 4))
+    _exercise_sampler(backend, 4 * normal(len(_SETTINGS), logits.shape[1]), model, drafts=options.verified_rows > 0)
+
+
+def _exercise_sampler(backend: Backend, logits: torch.Tensor, model: Model, *, drafts: bool) -> None:
+    def column(*values: int) -> torch.Tensor:
+        return torch.tensor(values, dtype=torch.int32, device=backend.device)
+
+    count, vocabulary = len(_SETTINGS), model.config.vocabulary
+    sampler, likeliest = Sampler(backend, count, model.head.width), logits[:, :vocabulary].topk(4).indices.tolist()
+    for seq_id, (params, tokens) in enumerate(zip(_SETTINGS, likeliest, strict=True)):
+        sampler.assign(seq_id, Sampling(params, seq_id, tokens[:1], vocabulary), tokens, 3)
+    sampler.draw_and_commit(logits, column(*range(count)), column(*[4] * count))
+    if drafts:  # the greedy sequence's first draft is accepted, and its second is not
+        seq_ids, depths = column(1, 1, 1, 0, 0), column(0, 1, 2, 0, 1)
+        logits[:3, :3] = 100.0
+        sampler.set_drafts(seq_ids, depths, column(0, 0, 0, 0, likeliest[4][0]))
+        sampler.commit(sampler.draw(logits, seq_ids, 5 + depths, depths), seq_ids, 5 + depths, depths)
 
 
 def _identity(backend: Backend, calls: set[str]) -> str:

@@ -1,6 +1,7 @@
 """How much context and cache fit beside the weights."""
 
 import logging
+from collections.abc import Sequence
 
 import torch
 
@@ -23,21 +24,25 @@ def bytes_per_token(config: ModelConfig, dtype: torch.dtype) -> int:
     return config.layers * layer.bytes_per_token
 
 
-def working_bytes(config: ModelConfig, max_batch: int, device: torch.device) -> int:
+def working_bytes(config: ModelConfig, options: LoadOptions, device: torch.device) -> int:
     """Room for a step: a chunk's activations, one dequantized matrix, the sampler, logits, graphs and slack."""
     rows = _CHUNKS[device.type][0] + (PROMPT_SIZES[-1] if device.type == "cuda" else 0)  # graphs keep their own
     activations = rows * 4 * (4 * config.inner + 6 * config.hidden + 3 * config.heads * config.head_dim)
-    vocabulary_rows = (24 * max_batch + 512) * 4 * config.vocabulary
+    vocabulary_rows = (24 * options.max_batch + 8 * options.verified_rows + 512) * 4 * config.vocabulary
     return activations + vocabulary_rows + (4 * config.inner * config.hidden + 2**29 if device.type == "cuda" else 0)
 
 
 def plan_capacity(
-    config: ModelConfig, natural: int, options: LoadOptions, free: int, device: torch.device, dtype: torch.dtype
+    models: Sequence[tuple[ModelConfig, torch.dtype]],
+    natural: int,
+    options: LoadOptions,
+    free: int,
+    device: torch.device,
 ) -> Capacity:
-    """`natural` is the model's own context length, and `free` the bytes left with the weights loaded."""
+    """For the model and its draft model, if any. `natural` is its own context, and `free` the bytes left to use."""
     # Prompt attention copies the keys and values of one layer, so a token costs a layer more than it stores.
-    page_bytes = PAGE * bytes_per_token(config, dtype) * (config.layers + 1) // config.layers
-    fit = (free - working_bytes(config, options.max_batch, device)) // page_bytes - 1
+    page_bytes = sum(PAGE * bytes_per_token(each, dtype) * (each.layers + 1) // each.layers for each, dtype in models)
+    fit = (free - sum(working_bytes(each, options, device) for each, _ in models)) // page_bytes - 1
     if fit < 1:
         raise ModelError(
             f"the weights leave {free / 2**30:.1f} GiB free on {device}, which is too little for a KV cache. "

@@ -14,29 +14,36 @@ from cogmill.kernels.ops import LoraRows
 from cogmill.kernels.transfer import staged, to_device
 from cogmill.model.rope import Rope
 
-_FIELDS = 9
-# Each row's fields, as int32. TOKEN is -1 while only the device knows it. DRAW_SEQ_ID is -1 for a row that draws
-# nothing. SLOT is the row's place in the KV cache, and LORA_SCALE holds the bits of a float32.
-TOKEN, POSITION, NEXT_POSITION, SEQ_ID, DRAW_SEQ_ID, SLOT, FREQUENCY_SET, ADAPTER, LORA_SCALE = range(_FIELDS)
+_FIELDS = 10
+# Each row's fields, as int32. TOKEN is -1 while only the device knows it, and DEPTH is n if it is the nth draft.
+# DRAW_SEQ_ID is -1 for a row that draws nothing. SLOT is its place in the KV cache, and LORA_SCALE a float32's bits.
+TOKEN, DEPTH, POSITION, NEXT_POSITION, SEQ_ID, DRAW_SEQ_ID, SLOT, FREQUENCY_SET, ADAPTER, LORA_SCALE = range(_FIELDS)
 
 
 class Row(NamedTuple):
     fields: tuple[int, ...]
     pages: Sequence[int]
 
+    @property
+    def draws(self) -> bool:
+        return self.fields[DRAW_SEQ_ID] >= 0
 
-def rows_of(piece: Piece[Job], rope: Rope) -> list[Row]:
+
+def rows_of(piece: Piece[Job], rope: Rope, drafts: Sequence[int] = ()) -> list[Row]:
+    """The piece's rows, and then one for each draft."""
     job, start, stop, draws = piece
-    tokens, pages, seq_id, adapter = job.tokens, job.pages, job.seq_id, job.adapter
+    pages, seq_id, adapter = job.pages, job.seq_id, job.adapter
     scale = int(np.float32(job.sampling.params.lora_scale).view(np.int32))
+    known = job.tokens[start:stop]
     return [
         Row(
             (
-                tokens[at] if at < len(tokens) else -1,
+                token,
+                max(0, at + 1 - stop),
                 at,
                 at + 1,
                 seq_id,
-                seq_id if draws and at == stop - 1 else -1,
+                seq_id if draws and at >= stop - 1 else -1,
                 pages[at // PAGE] * PAGE + at % PAGE,
                 rope.frequency_set(max(at + 1, job.prompt_length)),
                 adapter,
@@ -44,13 +51,13 @@ def rows_of(piece: Piece[Job], rope: Rope) -> list[Row]:
             ),
             pages,
         )
-        for at in range(start, stop)
+        for at, token in enumerate([*known, *[-1] * (stop - start - len(known)), *drafts], start)
     ]
 
 
-def padding(page: int, position: int = 0) -> Row:
-    """A row that draws nothing, and writes to a page that no sequence has."""
-    return Row((0, position, position + 1, 0, -1, page * PAGE + position % PAGE, 0, 0, 0), [page])
+def padding(page: int, position: int = 0, *, draws: bool = False) -> Row:
+    """A row that writes to a page which no sequence has. If it draws, that is for seq_id 0."""
+    return Row((0, 0, position, position + 1, 0, 0 if draws else -1, page * PAGE + position % PAGE, 0, 0, 0), [page])
 
 
 def lora_rows(fields: Tensor, adapted: bool) -> LoraRows | None:

@@ -2,140 +2,77 @@
 
 from collections.abc import Sequence
 from functools import partial
-from itertools import accumulate
 
 import torch
 from torch import Tensor
 
 from cogmill.engine.job import Job
-from cogmill.engine.pages import pages_for
 from cogmill.engine.readout import Readout
-from cogmill.engine.scheduler import Capacity, Piece, Step
-from cogmill.kernels.backend import Backend
-from cogmill.kernels.kv_cache import KVCache
-from cogmill.kernels.ops import Attention, Ops, Span
+from cogmill.engine.scheduler import Step
+from cogmill.kernels.ops import Span
 from cogmill.kernels.transfer import to_device
-from cogmill.model import graphs
-from cogmill.model.layers import Batch
-from cogmill.model.model import Model
-from cogmill.model.rope import Rope
-from cogmill.model.rows import (
-    DRAW_SEQ_ID,
-    FREQUENCY_SET,
-    NEXT_POSITION,
-    POSITION,
-    SEQ_ID,
-    SLOT,
-    TOKEN,
-    DecodeInputs,
-    Row,
-    fields_on,
-    lora_rows,
-    padding,
-    rows_of,
-)
+from cogmill.model.draft_model import DraftModel
+from cogmill.model.forward import Forward
+from cogmill.model.rows import DEPTH, DRAW_SEQ_ID, NEXT_POSITION, SEQ_ID, TOKEN, Row, fields_on, rows_of
 from cogmill.sampling import Sampler
 
 _SCORED_ROWS = 64  # prompt rows whose logits are held at once
-_LONG_PROMPT = 512  # takes the dense product, which no graph holds
 
 
 class ModelRunner:
-    def __init__(self, model: Model, backend: Backend, rope: Rope, capacity: Capacity) -> None:
-        config, adapters = model.config, model.adapters > 0
-        self._model, self._rope, self._backend, self._device = model, rope, backend, backend.device
-        self._sampler = Sampler(backend, capacity.max_batch, model.head.width)
-        self._spare_page = capacity.pages  # beyond the pool: padding rows and warm-up write here
-        self._padding = padding(self._spare_page)
-        self._caches = [
-            KVCache.allocate(capacity.pages + 1, config.kv_heads, config.head_dim, backend.dtype, self._device)
-            for _ in model.layers
-        ]
-        self._inputs = DecodeInputs(capacity.max_batch, pages_for(capacity.context), self._device)
-
-        self._sizes: Sequence[int] = range(1, capacity.max_batch + 1)
-        self._decode_graphs: graphs.DecodeGraphs | None = None
-        self._prompt_graphs: graphs.PromptGraphs | None = None
-        if backend.capturable:
-            self._sizes = graphs.batch_sizes(capacity.max_batch)
-            self._inputs.upload([self._padding] * capacity.max_batch)
-            self._decode_graphs = graphs.DecodeGraphs(self._run_decode, self._sizes, adapters=adapters)
-            self._prompt_fields = fields_on(self._device, [self._padding] * graphs.PROMPT_SIZES[-1])
-            # One set serves prompts with and without an adapter, since its kernels leave other rows alone.
-            prefill = partial(self._run_short_prompts, adapted=adapters)
-            self._prompt_graphs = graphs.PromptGraphs(prefill, graphs.PROMPT_SIZES)
-            self._warm_up_long_prompts(adapters)
+    def __init__(self, forward: Forward, max_batch: int, verified_rows: int = 0, draft: Forward | None = None) -> None:
+        """`verified_rows` is the most rows in a step that has drafts."""
+        self.forward, self.sampler = forward, Sampler(forward.backend, max_batch, forward.model.head.width)
+        self.decode = forward.step(partial(_decode, forward, self.sampler), max_batch)
+        if verified_rows:
+            self.verify = forward.step(partial(_verify, forward, self.sampler), verified_rows)
+        self.draft_model = None if draft is None else DraftModel(draft, self.sampler, verified_rows)
 
     def launch(self, step: Step[Job]) -> Readout:
         for job in step.admitted:
-            self._sampler.assign(job.seq_id, job.sampling, job.tokens, job.prompt_length)
+            self.sampler.assign(job.seq_id, job.sampling, job.tokens, job.prompt_length)
+        if self.draft_model is not None:
+            self.draft_model.launch(step)
+        rows, jobs, readout = list[Row](), list[Job](), Readout()
+        for piece in step.pieces:
+            rows += rows_of(piece, self.forward.rope, step.drafts.get(piece.sequence, ()))
+            jobs += [piece.sequence] * (len(rows) - len(jobs))
+        drawing = [(n, job) for n, (row, job) in enumerate(zip(rows, jobs, strict=True)) if row.draws]
         adapted = any(piece.sequence.adapter for piece in step.pieces)
-        rows = [row for piece in step.pieces for row in rows_of(piece, self._rope)]
-        return (self._prefill if step.prefill else self._decode)(step.pieces, rows, adapted)
-
-    def _decode(self, pieces: Sequence[Piece[Job]], rows: list[Row], adapted: bool) -> Readout:
-        size, readout = graphs.padded_size(self._sizes, len(rows)), Readout()
-        self._inputs.upload(rows + [self._padding] * (size - len(rows)))
-        readout.add_draws(_drawing(pieces), *(self._decode_graphs or self._run_decode)(size, adapted))
+        if step.prefill:
+            self._prefill(step, rows, drawing, adapted, readout)
+        else:
+            readout.add_draws(drawing, *(self.verify if step.drafts else self.decode)(rows, adapted))
         return readout
 
-    def _run_decode(self, size: int, adapted: bool) -> tuple[Tensor, Tensor]:
-        fields, last_token = self._inputs.fields[:, :size], self._sampler.state.last_token
-        tokens = torch.where(fields[TOKEN] < 0, last_token.index_select(0, fields[SEQ_ID]), fields[TOKEN])
-        attention = self._backend.decode_attention(fields[POSITION], self._inputs.table[:size])
-        return self._sample(self._forward(self._backend.decode, attention, tokens, fields, adapted), fields, adapted)
-
-    def _prefill(self, pieces: Sequence[Piece[Job]], rows: list[Row], adapted: bool) -> Readout:
-        spans, readout = [Span(piece.start, piece.stop, piece.sequence.pages) for piece in pieces], Readout()
-        fields, hidden = self._run_prompts(rows, spans, adapted)
-        for end, (job, start, stop, _) in zip(_ends(pieces), pieces, strict=True):
+    def _prefill(
+        self, step: Step[Job], rows: list[Row], drawing: list[tuple[int, Job]], adapted: bool, readout: Readout
+    ) -> None:
+        forward, device, row = self.forward, self.forward.backend.device, 0
+        spans = [Span(piece.start, piece.stop, piece.sequence.pages) for piece in step.pieces]
+        fields, hidden = forward.prefill(rows, spans, adapted)
+        for job, start, stop, _ in step.pieces:
             for first in range(start, stop, _SCORED_ROWS) if job.prompt_output else ():
-                own = slice(end - stop + first, end - stop + min(stop, first + _SCORED_ROWS))
-                readout.add_prompt(job, first, self._logits(hidden[own], fields[:, own], adapted))
-        if drawing := _drawing(pieces):
-            last = [row for row, _ in drawing]
-            hidden = hidden[to_device(last, torch.int64, self._device)]
-            drawn = self._sample(hidden, fields_on(self._device, [rows[row] for row in last]), adapted)
-            readout.add_draws([(n, job) for n, (_, job) in enumerate(drawing)], *drawn)
-        return readout
-
-    def _run_prompts(self, rows: list[Row], spans: list[Span], adapted: bool) -> tuple[Tensor, Tensor]:
-        """The rows' fields on the device, and their hidden states."""
-        attention, recorded = self._backend.prefill_attention(spans, self._device), self._prompt_graphs
-        if recorded is None or len(rows) > recorded.sizes[-1]:
-            fields = fields_on(self._device, rows)
-            return fields, self._forward(self._backend.prefill, attention, fields[TOKEN], fields, adapted)
-        size = graphs.padded_size(recorded.sizes, len(rows))
-        self._prompt_fields[:, :size] = fields_on(self._device, rows + [self._padding] * (size - len(rows)))
-        return self._prompt_fields[:, : len(rows)], recorded(len(rows), attention)
-
-    def _run_short_prompts(self, size: int, attention: Attention, *, adapted: bool) -> Tensor:
-        fields = self._prompt_fields[:, :size]
-        return self._forward(self._backend.prefill, attention, fields[TOKEN], fields, adapted)
-
-    def _forward(self, ops: Ops, attention: Attention, tokens: Tensor, fields: Tensor, adapted: bool) -> Tensor:
-        cos_sin = self._rope.cos_sin(fields[POSITION], fields[FREQUENCY_SET])
-        batch = Batch(ops, attention, tokens, cos_sin, fields[SLOT], lora_rows(fields, adapted))
-        return self._model.forward(batch, self._caches)
-
-    def _logits(self, hidden: Tensor, fields: Tensor, adapted: bool) -> Tensor:
-        return self._model.head(self._backend.head, hidden, lora_rows(fields, adapted))
-
-    def _sample(self, hidden: Tensor, fields: Tensor, adapted: bool) -> tuple[Tensor, Tensor]:
-        logits = self._logits(hidden, fields, adapted)
-        return logits, self._sampler.draw_and_commit(logits, fields[DRAW_SEQ_ID], fields[NEXT_POSITION])
-
-    def _warm_up_long_prompts(self, adapters: bool) -> None:
-        """So that no request waits for their kernels to load."""
-        spans = [Span(0, _LONG_PROMPT, [self._spare_page] * pages_for(_LONG_PROMPT))]
-        for adapted in {False, adapters}:
-            self._run_prompts([padding(self._spare_page, at) for at in range(_LONG_PROMPT)], spans, adapted)
+                own = slice(row + first - start, row + min(stop, first + _SCORED_ROWS) - start)
+                readout.add_prompt(job, first, forward.logits(hidden[own], fields[:, own], adapted))
+            row += stop - start
+        if last := [n for n, _ in drawing]:
+            fields = fields_on(device, [rows[n] for n in last])
+            logits = forward.logits(hidden[to_device(last, torch.int64, device)], fields, adapted)
+            tokens = self.sampler.draw_and_commit(logits, fields[DRAW_SEQ_ID], fields[NEXT_POSITION])
+            readout.add_draws([(n, job) for n, (_, job) in enumerate(drawing)], logits, tokens)
 
 
-def _ends(pieces: Sequence[Piece[Job]]) -> list[int]:
-    return list(accumulate(piece.stop - piece.start for piece in pieces))
+def _decode(forward: Forward, sampler: Sampler, fields: Tensor, adapted: bool) -> Sequence[Tensor]:
+    logits = forward.decode(sampler.inputs(fields[TOKEN], fields[SEQ_ID]), fields, adapted)
+    return logits, sampler.draw_and_commit(logits, fields[DRAW_SEQ_ID], fields[NEXT_POSITION])
 
 
-def _drawing(pieces: Sequence[Piece[Job]]) -> list[tuple[int, Job]]:
-    """Each row that draws, with its job."""
-    return [(end - 1, piece.sequence) for end, piece in zip(_ends(pieces), pieces, strict=True) if piece.draws]
+def _verify(forward: Forward, sampler: Sampler, fields: Tensor, adapted: bool) -> Sequence[Tensor]:
+    """Every drafted position draws just as it would in a step of its own, so drafts change no token."""
+    inputs = sampler.inputs(fields[TOKEN], fields[SEQ_ID], fields[DEPTH])
+    sampler.set_drafts(fields[SEQ_ID], fields[DEPTH], inputs)
+    logits = forward.decode(inputs, fields, adapted)
+    tokens = sampler.draw(logits, fields[DRAW_SEQ_ID], fields[NEXT_POSITION], fields[DEPTH])
+    sampler.commit(tokens, fields[DRAW_SEQ_ID], fields[NEXT_POSITION], fields[DEPTH])
+    return logits, tokens, inputs

@@ -78,7 +78,6 @@ def _saved(adapter: Adapter, module: str, base: Matrix) -> Tensor | None:
     original = dense(base)[: adapter.vocabulary].cpu()
     if rows is not None:
         weight = (original if weight is None else weight).to(torch.float32, copy=True)
-        _require_all_tokens(adapter, module, weight)
         weight[adapter.token_rows(module)] = rows
     assert weight is not None
     return None if torch.equal(weight.to(original.dtype), original) else weight
@@ -86,7 +85,6 @@ def _saved(adapter: Adapter, module: str, base: Matrix) -> Tensor | None:
 
 def _adapted_embedding(base: Tensor, adapter: Adapter) -> Tensor | None:
     table, pair = _saved(adapter, EMBEDDING, base), adapter.pair(EMBEDDING)
-    _require_all_tokens(adapter, EMBEDDING, base if table is None else table)
     if pair is None:
         return table
     return torch.addmm(base[: adapter.vocabulary].cpu().float() if table is None else table, pair.a.T, pair.b.T)
@@ -95,7 +93,7 @@ def _adapted_embedding(base: Tensor, adapter: Adapter) -> Tensor | None:
 def _adapted_head(base: Projection, adapter: Adapter, *, tied: bool) -> Projection | None:
     """The adapter's own head with its update merged in, if it has one."""
     weight, pair = _saved(adapter, HEAD, base.matrix), adapter.pair(HEAD)
-    if tied and not adapter.has(HEAD, "weight") and not adapter.has(HEAD, "rows") and not adapter.unties_embedding:
+    if tied and _head_follows_embedding(adapter):
         follows_lora = adapter.ties_head and pair is None
         weight = (
             _adapted_embedding(dense(base.matrix), adapter) if follows_lora else _saved(adapter, EMBEDDING, base.matrix)
@@ -103,8 +101,6 @@ def _adapted_head(base: Projection, adapter: Adapter, *, tied: bool) -> Projecti
     if weight is None and adapter.vocabulary < base.shape[1] and (pair is not None or adapter.has(HEAD, "bias")):
         weight = dense(base.matrix)[: adapter.vocabulary].cpu().float()  # its update has no rows for the padding
     if weight is None:
-        if adapter.vocabulary > base.shape[1]:
-            raise _too_few_tokens(adapter, HEAD)
         return None
     bias = adapter.read(HEAD, "bias")
     if bias is None and base.bias is not None:
@@ -117,11 +113,14 @@ def _adapted_head(base: Projection, adapter: Adapter, *, tied: bool) -> Projecti
     return Projection(weight, bias)
 
 
-def _require_all_tokens(adapter: Adapter, module: str, table: Tensor) -> None:
-    if len(table) < adapter.vocabulary:
-        raise _too_few_tokens(adapter, module)
+def _head_follows_embedding(adapter: Adapter) -> bool:
+    return not (adapter.has(HEAD, "weight") or adapter.has(HEAD, "rows") or adapter.unties_embedding)
 
 
-def _too_few_tokens(adapter: Adapter, module: str) -> ModelError:
-    file = adapter.tensors.files[0]
-    return ModelError(f"{file} enlarges the vocabulary to {adapter.vocabulary} tokens, but does not save {module}")
+def check_new_tokens(adapter: Adapter, checkpoint: Checkpoint) -> None:
+    """An adapter with more tokens than the base must bring a row for each, at both ends."""
+    ends = [EMBEDDING] if checkpoint.tied and _head_follows_embedding(adapter) else [EMBEDDING, HEAD]
+    for module in ends if adapter.vocabulary > checkpoint.config.vocabulary else ():
+        if not adapter.has(module, "weight"):
+            file, tokens = adapter.tensors.files[0], adapter.vocabulary
+            raise ModelError(f"{file} enlarges the vocabulary to {tokens} tokens, but does not save {module}")

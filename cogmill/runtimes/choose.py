@@ -2,9 +2,7 @@
 
 import importlib
 import importlib.util
-from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 
@@ -14,8 +12,10 @@ from cogmill.formats.files import read_json
 from cogmill.formats.sources.locate import ModelFiles
 from cogmill.options import LoadOptions
 from cogmill.runtimes.base import Runtime
+from cogmill.runtimes.loras import Loras
 
 _TENSOR_FILES = ("safetensors", "pickle")
+_TRUE_OF_ALL = (("max_batch", 1), ("speculation", "off"))
 _ROPE = ("rope_scale", "rope_alpha")
 
 
@@ -30,7 +30,10 @@ class _Entry:
 
 
 RUNTIMES = {
-    "native": _Entry("NativeRuntime", _TENSOR_FILES, ("loras", "threads", "cache_tokens", "max_batch", *_ROPE)),
+    "native": _Entry(
+        "NativeRuntime", _TENSOR_FILES,
+        ("loras", "threads", "cache_tokens", "max_batch", "speculation", "draft_model", *_ROPE),
+    ),
     "llamacpp": _Entry(
         "LlamaCppRuntime", ("gguf",), ("loras", "threads", "gpu_layers", *_ROPE),
         "llama_cpp", "pip install llama-cpp-python",
@@ -59,7 +62,7 @@ def choose(files: ModelFiles, options: LoadOptions, device: torch.device) -> str
         raise ModelError(f"{files.weights[0]} is a {files.kind} file, which runtime={name!r} cannot read; {able} can")
     for option in sorted({option for other in RUNTIMES.values() for option in other.takes} - set(entry.takes)):
         value = getattr(options, option)
-        if value != LoadOptions.model_fields[option].default and (option, value) != ("max_batch", 1):
+        if value != LoadOptions.model_fields[option].default and (option, value) not in _TRUE_OF_ALL:
             able = ", ".join(other for other in RUNTIMES if option in RUNTIMES[other].takes)
             raise InputError(f"the {name} runtime does not take {option}={value!r}; these do: {able}", option)
     if entry.needs_cuda and device.type != "cuda":
@@ -74,9 +77,7 @@ def missing_library(name: str) -> str | None:
     return None
 
 
-def load(
-    name: str, files: ModelFiles, loras: Mapping[str, Path], options: LoadOptions, device: torch.device
-) -> Runtime:
+def load(name: str, files: ModelFiles, loras: Loras, options: LoadOptions, device: torch.device) -> Runtime:
     if message := missing_library(name):
         raise ModelError(message)
     module = importlib.import_module(f"cogmill.runtimes.{name}")

@@ -4,7 +4,6 @@ import json
 import sys
 import tempfile
 import threading
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +17,16 @@ from cogmill.formats.config import EMBEDDING, HEAD, ModelConfig
 from cogmill.formats.sources.locate import ModelFiles
 from cogmill.model.rope import natural_length, warn_if_unscaled
 from cogmill.options import LoadOptions
-from cogmill.runtimes.exllama_common import ADVICE, CHUNK, LibraryAdapter, check_gptq, has_flash_attn, rope_tables
+from cogmill.runtimes.exllama_common import (
+    ADVICE,
+    CHUNK,
+    LibraryAdapter,
+    adapter_tokenizers,
+    check_gptq,
+    has_flash_attn,
+    rope_tables,
+)
+from cogmill.runtimes.loras import Loras
 from cogmill.runtimes.serial import SerialRuntime
 from cogmill.text.folder import load_tokenizer
 
@@ -26,9 +34,7 @@ _in_use = threading.Lock()
 
 
 class ExLlamaRuntime(SerialRuntime):
-    def __init__(
-        self, files: ModelFiles, loras: Mapping[str, Path], options: LoadOptions, device: torch.device
-    ) -> None:
+    def __init__(self, files: ModelFiles, loras: Loras, options: LoadOptions, device: torch.device) -> None:
         checkpoint, tokenizer = Checkpoint(files.folder, files.weights), load_tokenizer(files.folder)
         check_checkpoint(checkpoint, files.folder)
         shape, natural = checkpoint.config, natural_length(checkpoint.config.rope, options.rope_scale)
@@ -36,6 +42,7 @@ class ExLlamaRuntime(SerialRuntime):
         warn_if_unscaled(context, natural, scaled=bool(options.rope_scale or options.rope_alpha))
         tables = rope_tables(shape.rope, shape.head_dim, context, options, files.folder / "config.json")
 
+        tokenizers = adapter_tokenizers(loras, tokenizer)
         library = import_library()
         config = library_config(library, shape, files.weights[0], context)
         config.use_flash_attn_2 = has_flash_attn() and shape.head_dim % 8 == 0
@@ -45,9 +52,8 @@ class ExLlamaRuntime(SerialRuntime):
         try:
             self._model = model = library.ExLlama(config)
             self._cache = library.ExLlamaCache(model)
-            self._adapters = [
-                LibraryAdapter(path, checkpoint.shapes, config.device_map.map, {}, {}) for path in loras.values()
-            ]
+            adapters = loras.load(lambda path: LibraryAdapter(path, checkpoint.shapes, config.device_map.map, {}, {}))
+            self._adapters = list(adapters.values())
         except BaseException as error:
             library.cuda_ext.exllama_ext.cleanup()
             _in_use.release()
@@ -61,7 +67,7 @@ class ExLlamaRuntime(SerialRuntime):
                     target.copy_(table)
         self._active: LibraryAdapter | None = None
         self.description = f"gptq, 4 bits, with {'flash-attn' if config.use_flash_attn_2 else 'plain attention'}"
-        super().__init__(tokenizer, shape.vocabulary, context, CHUNK, loras)
+        super().__init__(tokenizer, shape.vocabulary, context, CHUNK, {name: tokenizers[name] for name in loras.paths})
 
     def evaluate(self, tokens: list[int], start: int, *, every_row: bool) -> Tensor:
         self._cache.current_seq_len = start

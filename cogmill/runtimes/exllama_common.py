@@ -19,6 +19,9 @@ from cogmill.formats.quantizers.settings import QuantizationConfig
 from cogmill.formats.tensors import Tensors
 from cogmill.model.rope import Rope
 from cogmill.options import LoadOptions
+from cogmill.runtimes.loras import Loras
+from cogmill.text.folder import for_adapter
+from cogmill.text.tokenizer import Tokenizer
 
 CHUNK = 1024
 ADVICE = "runtime='native' can, for the Llama, Mistral and Qwen families"
@@ -55,6 +58,10 @@ def rope_tables(
     cos_sin = rope.cos_sin(torch.arange(context), torch.full((context,), rope.frequency_set(context)))
     cos, sin = cos_sin.repeat(1, 1, 2).half().transpose(0, 1)[:, None, None]
     return sin.contiguous(), cos.contiguous()
+
+
+def adapter_tokenizers(loras: Loras, base: Tokenizer) -> dict[str, Tokenizer]:
+    return loras.load(lambda path: for_adapter(base, path if path.is_dir() else path.parent))
 
 
 class LibraryAdapter:

@@ -6,7 +6,6 @@ import json
 import logging
 import sys
 import tempfile
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -23,8 +22,9 @@ from cogmill.model.rope import natural_length, warn_if_unscaled
 from cogmill.options import LoadOptions
 from cogmill.progress import progress
 from cogmill.runtimes import cuda_build
-from cogmill.runtimes.exllama_common import CHUNK, LibraryAdapter, check_gptq, rope_tables
+from cogmill.runtimes.exllama_common import CHUNK, LibraryAdapter, adapter_tokenizers, check_gptq, rope_tables
 from cogmill.runtimes.exllamav2_config import rewritten
+from cogmill.runtimes.loras import Loras
 from cogmill.runtimes.serial import SerialRuntime
 from cogmill.text.folder import load_tokenizer
 
@@ -34,9 +34,7 @@ DEFAULT_CONTEXT = 32768  # at most: the library allocates its whole cache before
 
 
 class ExLlamaV2Runtime(SerialRuntime):
-    def __init__(
-        self, files: ModelFiles, loras: Mapping[str, Path], options: LoadOptions, device: torch.device
-    ) -> None:
+    def __init__(self, files: ModelFiles, loras: Loras, options: LoadOptions, device: torch.device) -> None:
         tensors, settings, tokenizer = (
             Tensors(files.weights),
             read_settings(files.folder),
@@ -46,6 +44,7 @@ class ExLlamaV2Runtime(SerialRuntime):
         check_gptq(tensors, settings, "exllamav2")
         for_library, text_config = rewritten(files.folder, settings)
         check_build(options, device)
+        tokenizers = adapter_tokenizers(loras, tokenizer)
         self._adapters: list[LibraryAdapter] = []
         self._active: list[LibraryAdapter] | None = None
 
@@ -59,7 +58,7 @@ class ExLlamaV2Runtime(SerialRuntime):
             try:
                 config = exllamav2.ExLlamaV2Config(staged)
                 flash, tables = _configure(config, text_config, options, files.folder / "config.json")
-                if loras and (config.arch.lm.residual_stream_fp32 or config.arch.lm.parallel_decoder_blocks):
+                if loras.paths and (config.arch.lm.residual_stream_fp32 or config.arch.lm.parallel_decoder_blocks):
                     raise ModelError(f"exllamav2 cannot apply adapters to {config.architecture}")
                 self._model = exllamav2.ExLlamaV2(config)
                 self._load(exllamav2, options, device, files.name)
@@ -74,7 +73,9 @@ class ExLlamaV2Runtime(SerialRuntime):
         self._adapt(tensors, loras)
         _synchronize()
         self.description = f"{layout}, {config.architecture}, with {'flash-attn' if flash else 'plain attention'}"
-        super().__init__(tokenizer, config.vocab_size, config.max_seq_len, CHUNK, loras)
+        super().__init__(
+            tokenizer, config.vocab_size, config.max_seq_len, CHUNK, {name: tokenizers[name] for name in loras.paths}
+        )
 
     def evaluate(self, tokens: list[int], start: int, *, every_row: bool) -> Tensor:
         self._cache.current_seq_len = start
@@ -104,7 +105,7 @@ class ExLlamaV2Runtime(SerialRuntime):
                 self._cache = exllamav2.ExLlamaV2Cache(model, lazy=True)
                 model.load_autosplit(self._cache, callback=lambda *_: advance(1))
 
-    def _adapt(self, tensors: Tensors, loras: Mapping[str, Path]) -> None:
+    def _adapt(self, tensors: Tensors, loras: Loras) -> None:
         """exllamav2 puts an EXL2 MLP's inner channels in `down_proj`'s order, but forgets adapters and biases."""
         model, input_orders, output_orders = self._model, {}, {}
         for block in model.modules:
@@ -120,9 +121,10 @@ class ExLlamaV2Runtime(SerialRuntime):
         linears = {key: module for key, module in model.modules_dict.items() if hasattr(module, "lora_a_tensors")}
         shapes = {key: (linear.in_features, linear.out_features) for key, linear in linears.items()}
         shapes[HEAD] = (model.config.hidden_size, model.config.vocab_size)
-        for path in loras.values():
-            adapter = LibraryAdapter(path, shapes, lambda key: linears[key].device(), input_orders, output_orders)
-            self._adapters.append(adapter)
+        self._adapters += loras.load(
+            lambda path: LibraryAdapter(path, shapes, lambda key: linears[key].device(), input_orders, output_orders)
+        ).values()
+        for adapter in self._adapters:
             for key, linear in linears.items():
                 if f"{key}.lora_A.weight" in adapter.tensors:
                     linear.lora_a_tensors[adapter] = adapter.tensors[f"{key}.lora_A.weight"]

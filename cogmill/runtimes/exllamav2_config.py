@@ -4,7 +4,9 @@ from pathlib import Path
 from typing import Any
 
 from cogmill.errors import ModelError, brief
+from cogmill.formats import architectures
 from cogmill.formats.architectures import architecture_of
+from cogmill.formats.config import check_causal, with_defaults
 from cogmill.formats.files import read_json
 from cogmill.formats.quantizers.settings import QuantizationConfig
 
@@ -30,7 +32,9 @@ def rewritten(folder: Path, settings: QuantizationConfig) -> tuple[dict[str, Any
     """
     path = folder / "config.json"
     content = read_json(path)
-    name = architecture_of(content)
+    check_causal(content, path)
+    if (name := architecture_of(content)) in architectures.ARCHITECTURES:
+        content = with_defaults(content, architectures.ARCHITECTURES[name])
     name = next((known for known in ARCHITECTURES if known.lower() == f"{name}forcausallm"), name)
     if name not in ARCHITECTURES:
         raise ModelError(f"{path}: the architecture {brief(name)} is not supported by native or by exllamav2")

@@ -6,9 +6,8 @@ import os
 import re
 import weakref
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -24,6 +23,7 @@ from cogmill.formats.sources.locate import ModelFiles
 from cogmill.model.rope import ntk_base, warn_if_unscaled
 from cogmill.options import LoadOptions
 from cogmill.runtimes import cuda_build
+from cogmill.runtimes.loras import Loras
 from cogmill.runtimes.serial import SerialRuntime, borrowed_logits
 from cogmill.text.tokenizer import NO_MARKERS, Tokenizer, any_of, replaced, sentencepiece_bytes
 
@@ -43,12 +43,9 @@ _log_callback = lib.llama_log_callback(_on_log)
 
 
 class LlamaCppRuntime(SerialRuntime):
-    def __init__(
-        self, files: ModelFiles, loras: Mapping[str, Path], options: LoadOptions, device: torch.device
-    ) -> None:
+    def __init__(self, files: ModelFiles, loras: Loras, options: LoadOptions, device: torch.device) -> None:
         path, header = files.weights[0], gguf.read_model(files.weights)
-        for adapter in loras.values():
-            gguf.check_adapter(adapter, header)
+        loras.load(lambda adapter: gguf.check_adapter(adapter, header))
         lib.llama_log_set(_log_callback, None)
         lib.llama_backend_init()
         layers = _gpu_layers(options, device)
@@ -60,7 +57,8 @@ class LlamaCppRuntime(SerialRuntime):
                 params.split_mode, params.main_gpu = lib.LLAMA_SPLIT_MODE_NONE, device.index
             model = _required(lib.llama_model_load_from_file(os.fsencode(path), params), path)
             stack.callback(lib.llama_model_free, model)  # which frees its adapters too
-            self._adapters = [_required(lib.llama_adapter_lora_init(model, os.fsencode(p)), p) for p in loras.values()]
+            handles = loras.load(lambda file: _required(lib.llama_adapter_lora_init(model, os.fsencode(file)), file))
+            self._adapters = list(handles.values())
             params = _context_params(header, options, chunk, on_gpu=bool(layers))
             self._context, length = _largest_context(model, params, header, options, path, on_gpu=bool(layers))
             stack.callback(lib.llama_free, self._context)
@@ -70,9 +68,10 @@ class LlamaCppRuntime(SerialRuntime):
             self._resources = stack.pop_all()
         self._vocabulary = len(tokenizer.pieces)
         self.description = f"GGUF, {header.architecture}, " + (f"gpu_layers={layers}" if layers else "on the CPU")
-        super().__init__(tokenizer, self._vocabulary, length, chunk, loras)
-        own = {name: tokenizer.with_template(gguf.read_header(file).chat_template) for name, file in loras.items()}
-        self.served = {**self.served, **{name: replace(self.served[name], tokenizer=own[name]) for name in own}}
+        own = {
+            name: tokenizer.with_template(gguf.read_header(file).chat_template) for name, file in loras.paths.items()
+        }
+        super().__init__(tokenizer, self._vocabulary, length, chunk, own)
 
     def evaluate(self, tokens: list[int], start: int, *, every_row: bool) -> Tensor:
         batch, count = self._batch, len(tokens)

@@ -1,7 +1,8 @@
 """The default runtime: our own engine, in PyTorch and Triton."""
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from itertools import zip_longest
 from pathlib import Path
 
 import torch
@@ -9,65 +10,56 @@ import torch
 from cogmill import hardware
 from cogmill.engine.job import Job
 from cogmill.engine.readout import Readout
-from cogmill.engine.scheduler import Step
-from cogmill.errors import ModelError
+from cogmill.engine.scheduler import Drafter, Step
+from cogmill.errors import ModelError, brief
 from cogmill.formats.checkpoint import Checkpoint
 from cogmill.formats.peft import Adapter
-from cogmill.formats.sources.locate import ModelFiles
-from cogmill.kernels.backend import backend_for
-from cogmill.model import memory
-from cogmill.model.loading import load_model
+from cogmill.formats.sources.locate import ModelFiles, locate_model
+from cogmill.kernels.backend import Backend, backend_for
+from cogmill.model import memory, speculation
+from cogmill.model.forward import Forward
+from cogmill.model.loading import load_model, weight_bytes
+from cogmill.model.model import Model
 from cogmill.model.rope import Rope, natural_length, warn_if_unscaled
 from cogmill.model.runner import ModelRunner
+from cogmill.model.vocabulary import check_new_tokens
 from cogmill.options import LoadOptions
 from cogmill.progress import progress
 from cogmill.runtimes.base import ServedModel
-from cogmill.text.folder import has_tokenizer, load_tokenizer
+from cogmill.runtimes.loras import Loras
+from cogmill.text.folder import for_adapter, has_tokenizer, load_tokenizer
 from cogmill.text.tokenizer import Tokenizer
 
 
 class NativeRuntime:
     served: Mapping[str | None, ServedModel]
-    kernel_faults: Mapping[str, str] = {}
 
-    def __init__(
-        self, files: ModelFiles, loras: Mapping[str, Path], options: LoadOptions, device: torch.device
-    ) -> None:
+    def __init__(self, files: ModelFiles, loras: Loras, options: LoadOptions, device: torch.device) -> None:
         checkpoint = Checkpoint(files.folder, files.weights)
         config, tokenizer = checkpoint.config, load_tokenizer(files.folder)
-        adapters = [Adapter(path, checkpoint.shapes, config.norms()) for path in loras.values()]
-        tokenizers = [adapter_tokenizer(adapter, tokenizer, config.vocabulary, files.folder) for adapter in adapters]
-        backend = backend_for(device, checkpoint.stored_dtype)
+        adapters = loras.load(lambda path: read_adapter(path, checkpoint, tokenizer, files.folder))
+        draft = _draft_checkpoint(options, tokenizer)
         self._device, self._threads = device, options.threads or hardware.cpu_threads()
+        self.kernel_faults: Mapping[str, str] = {}
         torch.set_num_threads(self._threads)
 
         natural = natural_length(config.rope, options.rope_scale)
         on_device = torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
-        with on_device, torch.inference_mode(), progress(f"Loading {files.name}", config.layers) as advance:
-            try:
-                model = load_model(checkpoint, adapters, backend, advance)
-                if backend.needs_check:
-                    from cogmill.model.kernel_check import checked  # which needs Triton
+        with on_device, torch.inference_mode(), _memory_errors(files.folder, options, device):
+            model, backend = self._load(files.name, checkpoint, [adapter for adapter, _ in adapters.values()], options)
+            loaded = [(model, backend), *([self._load("the draft model", draft, [], options)] if draft else [])]
+            shapes = [(each.config, own.dtype) for each, own in loaded]
+            self.capacity = memory.plan_capacity(shapes, natural, options, hardware.free_memory(device), device)
+            forward, *drafting = (self._forward(each, own, model.head.width, options) for each, own in loaded)
+            self._runner = ModelRunner(forward, options.max_batch, options.verified_rows, *drafting)
+            self.drafter: Drafter | None = speculation.drafter(self._runner, options, weight_bytes(checkpoint, backend))
+        warn_if_unscaled(self.capacity.context, natural, scaled=bool(options.rope_scale or options.rope_alpha))
 
-                    backend, verdict = checked(model, backend, options.max_batch, hardware.cpu_threads())
-                    self.kernel_faults = verdict.faults
-                free = hardware.free_memory(device)
-                self.capacity = memory.plan_capacity(config, natural, options, free, device, backend.dtype)
-                context = self.capacity.context
-                self._rope = Rope(config.rope, config.head_dim, context, options.rope_scale, options.rope_alpha, device)
-                self._runner = ModelRunner(model, backend, self._rope, self.capacity)
-            except torch.OutOfMemoryError:
-                raise ModelError(
-                    f"{files.folder} does not fit in the free memory of {device}. `cogmill inspect` tells what it "
-                    "needs; runtime='exllamav2' can split a model over several GPUs"
-                ) from None
-        warn_if_unscaled(context, natural, scaled=bool(options.rope_scale or options.rope_alpha))
-
-        self.runs_ahead = device.type == "cuda"
+        self._rope, self.runs_ahead = forward.rope, device.type == "cuda"
         self.description = f"{checkpoint.layout}, {checkpoint.bits:.3g} bits, on {device} with {backend.description}"
         self.served = {None: ServedModel(0, tokenizer, config.vocabulary)} | {
             name: ServedModel(n, own, adapter.vocabulary, adapter.digest(), scalable=n not in model.unscalable)
-            for n, (name, adapter, own) in enumerate(zip(loras, adapters, tokenizers, strict=True), 1)
+            for n, (name, (adapter, own)) in enumerate(adapters.items(), 1)
         }
 
     def prefix_kind(self, prompt_length: int) -> int | None:
@@ -84,16 +76,77 @@ class NativeRuntime:
     def close(self) -> None:
         del self._runner
 
+    def _load(
+        self, name: str, checkpoint: Checkpoint, adapters: list[Adapter], options: LoadOptions
+    ) -> tuple[Model, Backend]:
+        backend = backend_for(self._device, checkpoint.stored_dtype)
+        with progress(f"Loading {name}", checkpoint.config.layers) as advance:
+            model = load_model(checkpoint, adapters, backend, advance)
+        if backend.needs_check:
+            from cogmill.model.kernel_check import checked  # which needs Triton
 
-def adapter_tokenizer(adapter: Adapter, base: Tokenizer, vocabulary: int, model_folder: Path) -> Tokenizer:
-    """An adapter that trained new tokens comes with the tokenizer that knows them."""
-    if adapter.saves_tokens and has_tokenizer(adapter.folder):
-        own = load_tokenizer(adapter.folder, model_folder)
-        own.chat_template = own.chat_template or base.chat_template
-        return own
-    if adapter.vocabulary > max(vocabulary, len(base.pieces)):
+            backend, verdict = checked(model, backend, options, hardware.cpu_threads())
+            self.kernel_faults = {**self.kernel_faults, **verdict.faults}
+        return model, backend
+
+    def _forward(self, model: Model, backend: Backend, tokens: int, options: LoadOptions) -> Forward:
+        config, context = model.config, self.capacity.context
+        rope = Rope(config.rope, config.head_dim, context, options.rope_scale, options.rope_alpha, self._device)
+        return Forward(model, backend, rope, self.capacity, max(options.max_batch, options.verified_rows), tokens)
+
+
+def read_adapter(
+    path: Path, checkpoint: Checkpoint, base: Tokenizer, model_folder: Path, *, values: bool = True
+) -> tuple[Adapter, Tokenizer]:
+    """An adapter and its tokenizer, with every fault found that needs no weights. `values` checks its own too."""
+    adapter, vocabulary = Adapter(path, checkpoint.shapes, checkpoint.config.norms()), checkpoint.config.vocabulary
+    for module, roles in adapter.keys.items() if values else ():
+        for role in roles:
+            adapter.read(module, role)  # which checks its values
+    if adapter.saves_tokens and has_tokenizer(adapter.folder):  # it trained new tokens, which this tokenizer knows
+        tokenizer = load_tokenizer(adapter.folder, model_folder)
+        tokenizer.chat_template = tokenizer.chat_template or base.chat_template
+    elif adapter.vocabulary > max(vocabulary, len(base.pieces)):
         raise ModelError(
             f"{adapter.folder} enlarges the vocabulary from {vocabulary} to {adapter.vocabulary} tokens, "
             "but holds no tokenizer that names them"
         )
-    return base
+    elif adapter.vocabulary < min(vocabulary, len(base.pieces)):
+        raise ModelError(
+            f"{adapter.folder} has rows for {adapter.vocabulary} tokens, and the tokenizer has {len(base.pieces)}. "
+            "Was the adapter trained on another base?"
+        )
+    else:
+        tokenizer = for_adapter(base, adapter.folder)
+    check_new_tokens(adapter, checkpoint)
+    return adapter, tokenizer
+
+
+def _draft_checkpoint(options: LoadOptions, tokenizer: Tokenizer) -> Checkpoint | None:
+    if options.draft_model is None:
+        return None
+    files = locate_model(options.draft_model, options.model_copy(update={"revision": None, "model_file": None}))
+    if files.kind not in ("safetensors", "pickle"):
+        raise ModelError(f"draft_model={files.name!r} is a {files.kind} file, which the native runtime cannot read")
+    pairs = zip_longest(tokenizer.pieces, load_tokenizer(files.folder).pieces, fillvalue=b"")
+    if unlike := next(((n, ours, theirs) for n, (ours, theirs) in enumerate(pairs) if ours != theirs), None):
+        token, ours, theirs = unlike
+        raise ModelError(
+            f"draft_model={files.name!r} has another tokenizer: its token {token} is {brief(theirs)}, "
+            f"and the model's is {brief(ours)}"
+        )
+    return Checkpoint(files.folder, files.weights)
+
+
+@contextlib.contextmanager
+def _memory_errors(folder: Path, options: LoadOptions, device: torch.device) -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "allocate memory" not in str(error):
+            raise
+        cache = f" with cache_tokens={options.cache_tokens}" if options.cache_tokens else ""
+        raise ModelError(
+            f"{folder} does not fit in the free memory of {device}{cache}. `cogmill inspect` tells what it needs; "
+            "runtime='exllamav2' can split a model over several GPUs"
+        ) from None

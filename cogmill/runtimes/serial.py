@@ -2,7 +2,7 @@
 
 import ctypes
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from torch import Tensor
 from cogmill.engine.job import Job
 from cogmill.engine.pages import pages_for
 from cogmill.engine.readout import Readout
-from cogmill.engine.scheduler import Capacity, Step
+from cogmill.engine.scheduler import Capacity, Drafter, Step
 from cogmill.kernels.backend import cpu_backend
 from cogmill.runtimes.base import ServedModel
 from cogmill.sampling import Sampler
@@ -27,15 +27,20 @@ class SerialRuntime(ABC):
     """
 
     runs_ahead = False
+    drafter: Drafter | None = None
     description: str
     served: Mapping[str | None, ServedModel]
     kernel_faults: Mapping[str, str] = {}
 
     def __init__(
-        self, tokenizer: Tokenizer, vocabulary: int, context: int, chunk: int, adapters: Iterable[str]
+        self, tokenizer: Tokenizer, vocabulary: int, context: int, chunk: int, adapters: Mapping[str, Tokenizer]
     ) -> None:
+        """`adapters` gives each one's tokenizer, which may have a chat template of its own."""
         self.capacity = Capacity(context, 1, pages_for(context), chunk, chunk)
-        self.served = {name: ServedModel(n, tokenizer, vocabulary) for n, name in enumerate([None, *adapters])}
+        self.served = {
+            name: ServedModel(n, own, vocabulary)
+            for n, (name, own) in enumerate([(None, tokenizer), *adapters.items()])
+        }
         self._sampler = Sampler(cpu_backend(), 1, vocabulary)
         self._seq_ids, self._position = torch.zeros(2, 1, dtype=torch.int32)
         self._adapter = (0, 1.0)

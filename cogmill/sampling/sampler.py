@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from cogmill.kernels.backend import Backend
-from cogmill.kernels.sampler_state import FLOATS, INTS, NEVER, SamplerState
+from cogmill.kernels.sampler_state import FLOATS, INTS, MAX_DRAFTS, NEVER, SamplerState
 from cogmill.kernels.transfer import to_device
 from cogmill.sampling.settings import Sampling
 
@@ -31,16 +31,33 @@ class Sampler:
             bias=zeros(torch.float32, vocabulary),
             min_position=zeros(torch.int32, vocabulary),
             last_token=zeros(torch.int32),
+            drafts=zeros(torch.int32, 1 + MAX_DRAFTS),
         )
 
-    def draw(self, logits: Tensor, seq_ids: Tensor, positions: Tensor) -> Tensor:
-        return self._backend.sampler.draw(logits, self.state, seq_ids, positions)
+    def draw(self, logits: Tensor, seq_ids: Tensor, positions: Tensor, depths: Tensor) -> Tensor:
+        return self._backend.sampler.draw(logits, self.state, seq_ids, positions, depths)
 
-    def commit(self, tokens: Tensor, seq_ids: Tensor, positions: Tensor) -> None:
-        self._backend.sampler.commit(tokens, self.state, seq_ids, positions)
+    def commit(self, tokens: Tensor, seq_ids: Tensor, positions: Tensor, depths: Tensor) -> None:
+        self._backend.sampler.commit(tokens, self.state, seq_ids, positions, depths)
 
     def draw_and_commit(self, logits: Tensor, seq_ids: Tensor, positions: Tensor) -> Tensor:
         return self._backend.sampler.draw_and_commit(logits, self.state, seq_ids, positions)
+
+    def set_drafts(self, seq_ids: Tensor, depths: Tensor, tokens: Tensor) -> None:
+        """A depth of 0 is no draft, and lands in a column that nothing reads."""
+        self.state.drafts.view(-1).scatter_(0, self._cells(seq_ids, depths), tokens)
+
+    def inputs(self, known: Tensor, seq_ids: Tensor, depths: Tensor | None = None) -> Tensor:
+        """Each row's input token. Where `known` is -1, it is the last one drawn, or else the draft at that depth."""
+        held = self.state.last_token.index_select(0, seq_ids)
+        if depths is not None:
+            held = torch.where(
+                depths > 0, self.state.drafts.view(-1).index_select(0, self._cells(seq_ids, depths)), held
+            )
+        return torch.where(known < 0, held, known)
+
+    def _cells(self, seq_ids: Tensor, depths: Tensor) -> Tensor:
+        return depths.add(seq_ids, alpha=1 + MAX_DRAFTS).long()
 
     def assign(self, seq_id: int, sampling: Sampling, tokens: Sequence[int], prompt_length: int) -> None:
         """Give a seq_id to a sequence. It has tokens beyond its prompt if it was set aside and is now resuming."""

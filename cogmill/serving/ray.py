@@ -40,7 +40,7 @@ class Replica:
         log_to_stderr()
         _stay_on_loopback()
         if isinstance(options.get("loras"), str):  # listed here, since the folder need only be on the replica's node
-            options = options | {"loras": options_from_environment(options)["loras"]}
+            options = {"skip_bad_loras": True} | options | {"loras": options_from_environment(options)["loras"]}
         self._llm, self._max_waiting = LLM(**options), max_waiting
 
     def __serve_build_asgi_app__(self) -> FastAPI:

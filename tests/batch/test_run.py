@@ -10,8 +10,10 @@ import pytest
 from support import pocket
 from support.pocket import FIXTURES, GREEDY, HELLO, POCKET, STORY, ask
 
-from cogmill import LLM, CacheMissError, InputError
+from cogmill import LLM, CacheMissError, Completion, EngineError, InputError, Params
+from cogmill.batch.run import Row, run_batch
 from cogmill.errors import ContextLengthError
+from cogmill.text.sandbox import Sandbox
 
 PROMPTS = [STORY, ask("Count to ten."), [{"role": "user", "content": "Count to two."}], [1, 300, 301]]
 PARAMS = {"seed": 5, "temperature": 1.0, "max_new_tokens": 30}
@@ -142,3 +144,12 @@ def test_two_processes_share_a_cache(llm, tmp_path):
     prompts, settings = [str(n) for n in range(300)], {"seed": 1, "max_new_tokens": 2}
     stored = llm.batch(prompts, **settings, cache=tmp_path / "c", cache_only=True)
     assert stored == llm.batch(prompts, **settings)
+
+
+def test_a_killed_template_process_fails_its_row_alone(llm, monkeypatch):
+    def killed(*_):
+        raise EngineError("the chat template's process was killed")
+
+    monkeypatch.setattr(Sandbox, "render", killed)
+    rows = [Row("row", prompt, Params(max_new_tokens=1)) for prompt in ([{"role": "user", "content": "Hi"}], "Hi")]
+    assert [type(answer.outcome) for answer in run_batch(llm, rows, 2)] == [EngineError, Completion]

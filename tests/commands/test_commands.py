@@ -1,8 +1,14 @@
 import re
+from dataclasses import replace
 
 import pytest
 from support import pocket
 from support.pocket import ANSWERS, HELLO, POCKET
+
+from cogmill.kernels.backend import cpu_backend
+from cogmill.kernels.comparison import Verdict
+from cogmill.model import kernel_check
+from cogmill.runtimes import native
 
 GREEDY = ["-i", "temperature=0", "-i", "repetition_penalty=1"]
 
@@ -94,5 +100,6 @@ def test_inspect_gguf_and_faults(cogmill, tmp_path):
 
 def test_warm_exits_with_1_if_a_kernel_fails(cogmill, monkeypatch):
     assert cogmill("warm", "--model", POCKET / "gptq-4bit")[:2] == (0, "")
-    monkeypatch.setattr("cogmill.runtimes.native.NativeRuntime.kernel_faults", {"decode.gate": "a row is off by 9%"})
+    monkeypatch.setattr(native, "backend_for", lambda *_: replace(cpu_backend(), needs_check=True))
+    monkeypatch.setattr(kernel_check, "checked", lambda model, backend, *_: (backend, Verdict({"decode.gate": "off"})))
     assert cogmill("warm", "--model", POCKET / "gptq-4bit", "--device", "cpu")[0] == 1

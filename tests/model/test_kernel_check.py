@@ -32,7 +32,7 @@ def few_rows(monkeypatch):
 def load_with(monkeypatch, **operations):
     subject = replace(comparison._with_operations(REFERENCE, operations), needs_check=True)
     monkeypatch.setattr(native, "backend_for", lambda *_: subject)
-    return pocket.load("gptq-4bit", max_batch=4)
+    return pocket.load("fp16", max_batch=2, speculation=1)
 
 
 def spoilt(name):
@@ -55,19 +55,19 @@ def spoilt(name):
 USED = [name for name in OPERATIONS if name.split(".")[0] not in ("head", "sampler")]
 
 
-@pytest.mark.parametrize("name", [*USED, "head.multiply", "sampler.draw_and_commit"])
+@pytest.mark.parametrize("name", [*USED, "head.multiply", "sampler.draw", "sampler.draw_and_commit"])
 def test_a_wrong_operation_is_found_and_replaced(monkeypatch, caplog, few_rows, name):
-    ids, want = pocket.expected("gptq-4bit", "lora-pirate")
+    ids, want = pocket.expected("fp16", "lora-pirate")
     with load_with(monkeypatch, **{name: spoilt(name)}) as llm:
-        assert list(llm._runtime.kernel_faults) == [name] and f"kernel for {name} fails" in caplog.text
-        assert comparison._operations(llm._runtime._runner._backend) == OPERATIONS
+        assert list(llm.kernel_faults) == [name] and f"kernel for {name} fails" in caplog.text
+        assert comparison._operations(llm._runtime._runner.forward.backend) == OPERATIONS
         assert pocket.error(llm.logits(ids, "lora-pirate"), want) < 0.01
 
 
 def test_a_verdict_is_remembered_for_its_card_and_kernels(monkeypatch, few_rows):
     def faults(**operations):
         with load_with(monkeypatch, **operations) as llm:
-            return list(llm._runtime.kernel_faults)
+            return list(llm.kernel_faults)
 
     assert faults(**{"decode.gate": spoilt("decode.gate")}) == faults() == ["decode.gate"]
     monkeypatch.setattr(kernel_check.triton, "__version__", "99")
@@ -82,7 +82,7 @@ def test_a_compile_error_is_logged_and_tried_again_at_the_next_start(monkeypatch
         assert llm.generate(pocket.HELLO, **pocket.GREEDY, max_new_tokens=3).text == " I am a"
         assert "RuntimeError: no such instruction" in caplog.text
     with load_with(monkeypatch) as llm:
-        assert not llm._runtime.kernel_faults
+        assert not llm.kernel_faults
 
 
 def test_a_product_that_rounds_by_the_batch_is_kept_with_a_warning(monkeypatch, caplog, few_rows):
@@ -90,7 +90,7 @@ def test_a_product_that_rounds_by_the_batch_is_kept_with_a_warning(monkeypatch, 
         return OPERATIONS["decode.multiply"](x, *rest) * (1 + 1e-6 * len(x))
 
     with load_with(monkeypatch, **{"decode.multiply": unsteady}) as llm:
-        assert not llm._runtime.kernel_faults and "a seed may not replay" in caplog.text
+        assert not llm.kernel_faults and "a seed may not replay" in caplog.text
 
 
 def test_only_a_prompts_attention_can_be_replaced_inside_graphs():
@@ -112,6 +112,15 @@ def test_the_real_kernels_pass(device, monkeypatch, request, tmp_path, caplog, l
         monkeypatch.setattr(torch.backends.cuda, "is_flash_attention_available", lambda: False)
         monkeypatch.setattr(native, "backend_for", lambda *of: replace(backend.triton_backend(*of), capturable=False))
         card = second_device.installed(monkeypatch)
-    with card, LLM(model, loras=loras, device="cuda", max_batch=2 if device == "cpu" else 32, max_seq_len=64) as llm:
-        assert not llm._runtime.kernel_faults and "replay" not in caplog.text
+    with (
+        card,
+        LLM(
+            model,
+            loras=loras,
+            device="cuda",
+            **{"max_batch": 1, "speculation": 1} if device == "cpu" else {},
+            max_seq_len=64,
+        ) as llm,
+    ):
+        assert not llm.kernel_faults and "replay" not in caplog.text
     assert len(list(tmp_path.glob("cache/checks/*.json"))) == 1

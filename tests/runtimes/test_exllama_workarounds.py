@@ -43,7 +43,12 @@ def test_exllamav2_is_given_the_settings_that_it_would_miss(tmp_path):
     config, _ = exllamav2_config.rewritten(folder, QuantizationConfig("gptq_v2"))
     assert (config["rope_theta"], config["rope_scaling"]) == (5e5, {"type": "linear", "factor": 2})
     assert config["quantization_config"]["checkpoint_format"] == "gptq_v2"
-    pocket.edit_json(folder / "config.json", architectures=["MambaForCausalLM"])
+    pocket.edit_json(folder / "config.json", ["max_position_embeddings"], architectures=["Qwen2ForCausalLM"])
+    assert exllamav2_config.rewritten(folder, QuantizationConfig())[0]["max_position_embeddings"] == 32768
+    pocket.edit_json(folder / "config.json", is_causal=False)
+    with pytest.raises(ModelError, match="is_causal=False"):
+        exllamav2_config.rewritten(folder, QuantizationConfig())
+    pocket.edit_json(folder / "config.json", is_causal=True, architectures=["MambaForCausalLM"])
     with pytest.raises(ModelError, match="'MambaForCausalLM' is not supported"):
         exllamav2_config.rewritten(folder, QuantizationConfig())
 

@@ -24,6 +24,7 @@ from cogmill.formats.peft import Adapter
 from cogmill.formats.tensors import Tensors
 from cogmill.kernels import card
 from cogmill.kernels.backend import triton_backend
+from cogmill.model.forward import Forward
 from cogmill.model.loading import load_model
 from cogmill.model.rope import Rope
 from cogmill.model.runner import ModelRunner
@@ -54,9 +55,10 @@ def run_steps(folder, adapter, prompts):
     adapters = [Adapter(adapter, checkpoint.shapes, config.norms())] if adapter else []
     backend = triton_backend(cpu, checkpoint.stored_dtype)
     model = load_model(checkpoint, adapters, backend, lambda _: None)
-    runner = ModelRunner(model, backend, Rope(config.rope, config.head_dim, 1024, None, None, cpu), capacity)
+    forward = Forward(model, backend, Rope(config.rope, config.head_dim, 1024, None, None, cpu), capacity, 32, 0)
+    runner = ModelRunner(forward, 32, 32)
     for lengths in prompts:
-        scheduler = Scheduler(capacity)
+        scheduler = Scheduler(capacity, lambda jobs, rows, full: [[5] * (job.length == 21) for job in jobs])
         for length in lengths:
             sampling = Sampling(Params(), 0, (), SHAPE.vocabulary)
             scheduler.add(
@@ -64,8 +66,6 @@ def run_steps(folder, adapter, prompts):
             )
         for _ in range(2):
             runner.launch(scheduler.next())
-    seq_ids = torch.zeros(1, dtype=torch.int32)
-    runner._sampler.commit(runner._sampler.draw(torch.zeros(1, 4096), seq_ids, seq_ids), seq_ids, seq_ids)
 
 
 def rare_options(tensors):
@@ -113,6 +113,7 @@ def compile_all(capability, scratch):
         kernels[kernel.hash] = kernel
 
     JITFunction.run = compile_only
+    torch.Tensor.new_empty = torch.Tensor.new_zeros  # no kernel runs, and what it would have drawn is an index
     Tensors.read = lambda self, name: self[name].read().clone()  # aligned, as a copy to the card would be
     gptq = write_model(scratch / "gptq", SHAPE, "gptq")
     run_steps(gptq, write_adapter(scratch / "lora", gptq, 64), [[64], [13] * 32, [192]])

@@ -5,6 +5,7 @@ probabilities, and neither the batch nor a restart can change it.
 """
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -17,25 +18,34 @@ from cogmill.kernels.sampler_state import FAILED, SamplerState
 # A row takes a few dozen small operations, for which NumPy's overhead is a fraction of PyTorch's.
 
 
-def draw(logits: Tensor, state: SamplerState, seq_ids: Tensor, positions: Tensor) -> Tensor:
-    rows = enumerate(zip(seq_ids.tolist(), positions.tolist(), strict=True))
-    tokens = [FAILED if seq_id < 0 else _draw(_row(logits, row), state, seq_id, at) for row, (seq_id, at) in rows]
+def draw(logits: Tensor, state: SamplerState, seq_ids: Tensor, positions: Tensor, depths: Tensor) -> Tensor:
+    tokens = [
+        FAILED if seq_id < 0 else _draw(_row(logits, row), state, seq_id, position, depth)
+        for row, (seq_id, position, depth) in enumerate(_lists(seq_ids, positions, depths))
+    ]
     return torch.from_numpy(np.array(tokens, np.int32)).to(logits.device)
 
 
-def commit(tokens: Tensor, state: SamplerState, seq_ids: Tensor, positions: Tensor) -> None:
-    for token, seq_id, position in zip(tokens.tolist(), seq_ids.tolist(), positions.tolist(), strict=True):
-        if seq_id >= 0:
+def commit(tokens: Tensor, state: SamplerState, seq_ids: Tensor, positions: Tensor, depths: Tensor) -> None:
+    kept = None  # the token of the row before, if it counts
+    for token, seq_id, position, depth in _lists(tokens, seq_ids, positions, depths):
+        counts = seq_id >= 0 and (depth == 0 or kept == int(_cells(state.drafts)[seq_id, depth]))
+        kept = token if counts else None
+        if counts:
             _cells(state.last_token)[seq_id] = max(token, 0)
-        if seq_id >= 0 and token != FAILED:
+        if counts and token != FAILED:
             _cells(state.last_seen)[seq_id, token] = position
             _cells(state.counts)[seq_id, token] += 1
 
 
 def draw_and_commit(logits: Tensor, state: SamplerState, seq_ids: Tensor, positions: Tensor) -> Tensor:
-    tokens = draw(logits, state, seq_ids, positions)
-    commit(tokens, state, seq_ids, positions)
+    tokens = draw(logits, state, seq_ids, positions, depths := torch.zeros_like(seq_ids))
+    commit(tokens, state, seq_ids, positions, depths)
     return tokens
+
+
+def _lists(*columns: Tensor) -> Iterator[tuple[int, ...]]:
+    return zip(*(column.tolist() for column in columns), strict=True)
 
 
 def _row(tensor: Tensor, index: int) -> NDArray[Any]:
@@ -47,17 +57,21 @@ def _cells(tensor: Tensor) -> Any:
     return tensor.numpy() if tensor.is_cpu else tensor
 
 
-def _draw(logits: NDArray[np.float32], state: SamplerState, seq_id: int, position: int) -> int:
+def _draw(logits: NDArray[np.float32], state: SamplerState, seq_id: int, position: int, depth: int) -> int:
     temperature, top_p, log_min_p, repetition, presence, frequency = _row(state.float_params, seq_id).tolist()
     top_k, repetition_range, *key = _row(state.int_params, seq_id).tolist()
-    bias = _row(state.bias, seq_id)
+    bias, last_seen, counts = (_row(table, seq_id) for table in (state.bias, state.last_seen, state.counts))
+    if depth:
+        last_seen, counts = last_seen.copy(), counts.copy()
+        for at, draft in enumerate(_row(state.drafts, seq_id)[1 : depth + 1], position - depth):
+            last_seen[draft], counts[draft] = at, counts[draft] + 1
     scores = logits[: len(bias)] + bias
     if repetition != 1:
-        seen = np.flatnonzero(_row(state.last_seen, seq_id) >= max(position - repetition_range, 0))
+        seen = np.flatnonzero(last_seen >= max(position - repetition_range, 0))
         raw = logits[seen]
         scores[seen] = np.where(raw > 0, raw / repetition, raw * repetition) + bias[seen]
     if presence or frequency:
-        drawn = np.flatnonzero((counts := _row(state.counts, seq_id)) > 0)
+        drawn = np.flatnonzero(counts > 0)
         scores[drawn] -= presence + frequency * counts[drawn]
     scores[_row(state.min_position, seq_id) > position] = -np.inf
     if not math.isfinite(top := scores.max()):

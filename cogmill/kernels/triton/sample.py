@@ -62,6 +62,8 @@ def _score(
     COUNTS: tl.tensor,
     BIAS: tl.tensor,
     MIN_POSITION: tl.tensor,
+    DRAFTS: tl.tensor,
+    DEPTHS: tl.tensor,
     SEQ_IDS: tl.tensor,
     POSITIONS: tl.tensor,
     SCORES: tl.tensor,
@@ -81,10 +83,16 @@ def _score(
     if seq_id >= 0:
         at, float_params = seq_id * VOCABULARY + token, FLOAT_PARAMS + seq_id * column.FLOATS
         score = tl.load(LOGITS + row * stride + token, live, 0.0)
-        seen = tl.load(LAST_SEEN + at, live, -1) >= tl.maximum(
-            position - tl.load(INT_PARAMS + seq_id * column.INTS + column.REPETITION_RANGE), 0
-        )
+        last_seen = tl.load(LAST_SEEN + at, live, -1)
+        oldest = tl.maximum(position - tl.load(INT_PARAMS + seq_id * column.INTS + column.REPETITION_RANGE), 0)
+        seen = last_seen >= oldest
         repetition, counts = tl.load(float_params + column.REPETITION_PENALTY), tl.load(COUNTS + at, live, 0.0)
+        if DEPTHS is not None:
+            depth = tl.load(DEPTHS + row)
+            for n in range(depth):
+                drafted = token == tl.load(DRAFTS + seq_id * (1 + column.MAX_DRAFTS) + 1 + n)
+                seen |= drafted & (position - depth + n >= oldest)
+                counts += drafted.to(tl.float32)
         score = tl.where(seen, tl.where(score > 0, score / repetition, score * repetition), score)
         score -= tl.where(
             counts > 0,
@@ -263,49 +271,58 @@ def _draw(
     tl.store(TOKENS + row, winner)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["rows"])
 def _commit(
     TOKENS: tl.tensor,
     LAST_SEEN: tl.tensor,
     COUNTS: tl.tensor,
     LAST_TOKEN: tl.tensor,
+    DRAFTS: tl.tensor,
+    DEPTHS: tl.tensor,
     SEQ_IDS: tl.tensor,
     POSITIONS: tl.tensor,
+    rows: tl.tensor,
     VOCABULARY: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
+    """The program of a sequence's first row goes on through the rows whose drafts were drawn."""
     row = tl.program_id(0)
     relay(PDL)
-    seq_id, token = tl.load(SEQ_IDS + row), tl.load(TOKENS + row)
-    if seq_id >= 0:
+    seq_id = tl.load(SEQ_IDS + row)
+    counts = (seq_id >= 0) & (tl.load(DEPTHS + row) == 0)
+    while counts:
+        token = tl.load(TOKENS + row)
         if token >= 0:
             _remember(LAST_SEEN, COUNTS, seq_id, token, tl.load(POSITIONS + row), VOCABULARY)
         tl.store(LAST_TOKEN + seq_id, tl.maximum(token, 0))
+        row += 1
+        depth = tl.load(DEPTHS + row, mask=row < rows, other=0)
+        counts = (depth > 0) & (tl.load(DRAFTS + seq_id * (1 + column.MAX_DRAFTS) + depth) == token)
 
 
-def draw(logits: Tensor, state: SamplerState, seq_ids: Tensor, positions: Tensor) -> Tensor:
-    return _sample(logits, state, seq_ids, positions, dict.fromkeys(_history(state)))
+def draw(logits: Tensor, state: SamplerState, seq_ids: Tensor, positions: Tensor, depths: Tensor) -> Tensor:
+    return _sample(logits, state, seq_ids, positions, depths)
 
 
-def commit(tokens: Tensor, state: SamplerState, seq_ids: Tensor, positions: Tensor) -> None:
+def commit(tokens: Tensor, state: SamplerState, seq_ids: Tensor, positions: Tensor, depths: Tensor) -> None:
     launch(
         _commit, card_of(tokens.device), (len(tokens),),
-        TOKENS=tokens, **_history(state), SEQ_IDS=seq_ids, POSITIONS=positions, VOCABULARY=state.bias.shape[1],
-        num_warps=1,
+        TOKENS=tokens, **_history(state), DRAFTS=state.drafts, DEPTHS=depths, SEQ_IDS=seq_ids, POSITIONS=positions,
+        rows=len(tokens), VOCABULARY=state.bias.shape[1], num_warps=1,
     )  # fmt: skip
 
 
 def draw_and_commit(logits: Tensor, state: SamplerState, seq_ids: Tensor, positions: Tensor) -> Tensor:
-    return _sample(logits, state, seq_ids, positions, _history(state))
+    return _sample(logits, state, seq_ids, positions, None)
 
 
 def _history(state: SamplerState) -> dict[str, Tensor | None]:
     return {"LAST_SEEN": state.last_seen, "COUNTS": state.counts, "LAST_TOKEN": state.last_token}
 
 
-def _sample(
-    logits: Tensor, state: SamplerState, seq_ids: Tensor, positions: Tensor, commit_to: dict[str, Tensor | None]
-) -> Tensor:
+def _sample(logits: Tensor, state: SamplerState, seq_ids: Tensor, positions: Tensor, depths: Tensor | None) -> Tensor:
+    """Without `depths`, the last kernel commits too."""
+    commit_to, drafts = (_history(state), None) if depths is None else (dict.fromkeys(_history(state)), state.drafts)
     rows, vocabulary, card = len(logits), state.bias.shape[1], card_of(logits.device)
     blocks = triton.cdiv(vocabulary, _BLOCK)
     groups = blocks * _BLOCK // 128
@@ -323,7 +340,8 @@ def _sample(
     launch(
         _score, card, (blocks, rows),
         **shared, LOGITS=logits, LAST_SEEN=state.last_seen, COUNTS=state.counts, BIAS=state.bias,
-        MIN_POSITION=state.min_position, SCORES=scores, stride=logits.stride(0), BLOCK=_BLOCK,
+        MIN_POSITION=state.min_position, DRAFTS=drafts, DEPTHS=depths, SCORES=scores, stride=logits.stride(0),
+        BLOCK=_BLOCK,
     )  # fmt: skip
     launch(
         _shortlist, card, (blocks, rows), **shared, SCORES=scores, LISTED=listed, IDS=ids, GROUPS=groups, BLOCK=_BLOCK

@@ -43,8 +43,13 @@ def start(weights: str | None) -> "LLM":
     """Load the model and its adapters, and run a short prediction with each."""
     log_to_stderr()
     asyncio.run_coroutine_threadsafe = _run_and_watch  # type: ignore[assignment]
+    return warmed(options_from_environment(weights=weights and str(weights)))
+
+
+def warmed(options: Mapping[str, Any]) -> "LLM":
+    """The model, once it has left in the caches all that a later start needs."""
     try:
-        llm = cogmill.LLM(**options_from_environment(weights=weights and str(weights)))
+        llm = cogmill.LLM(**options)
         for lora in (None, *llm.loras):
             llm.generate([0], max_new_tokens=2, lora=lora)
     finally:
@@ -91,6 +96,7 @@ def chunks(
         finally:
             record_metric("output_token_count", stream.completion_tokens)
         record_metric("tokens_per_second", stream.completion_tokens / (time.perf_counter() - started))
+        record_metric("tokens_per_step", stream.completion_tokens / stream.steps)
         record_metric("finish_reason", stream.result().finish_reason)
         record_metric("cache_pages_in_use", llm.stats.pages_in_use)
 

@@ -28,7 +28,7 @@ class Translation:
 
 def translate(llm: "LLM", inputs: Mapping[str, Any]) -> Translation:
     """`inputs` are those of `Predictor.predict`, or fields of `Params`. Forms send "" for one that is not set."""
-    params = params_of(inputs, list(llm.loras))
+    params = params_of(inputs, [*llm.loras, *llm.lora_errors])
     prompt, note = _prompt(llm, inputs, params.lora)
     return Translation(prompt, params, note)
 

@@ -20,7 +20,7 @@ def run(flags: Mapping[str, Any], host: str, port: int) -> NoReturn:
     values = options_from_environment(flags)
     # The server reads its schema from its working directory, so it gets a directory of its own, and absolute paths.
     settings = {name: value for name, value in flags.items() if value is not None}
-    paths = {"model": values.get("model"), "cache_dir": values.get("cache_dir")}
+    paths = {name: values.get(name) for name in ("model", "draft_model", "cache_dir")}
     paths["loras"] = flags.get("loras") or os.environ.get(variable("loras")) or ("loras" if values["loras"] else None)
     for name, value in paths.items():
         if value is not None:

@@ -44,7 +44,7 @@ def create_app(llm: LLM, *, api_key: str | None = None, max_waiting: int = limit
     app = FastAPI(title="cogmill", openapi_url=None)
     models, started = [llm.name, *llm.loras], int(time.time())
     metrics, admission = Metrics(llm), Admission(llm.max_batch + max_waiting)
-    parser = Parser(models, llm.context_length, llm.max_batch + max_waiting)
+    parser = Parser([*models, *llm.lora_errors], llm.context_length, llm.max_batch + max_waiting)
 
     async def authorized(request: Request) -> None:
         scheme, _, key = request.headers.get("Authorization", "").partition(" ")

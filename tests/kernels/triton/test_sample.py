@@ -78,11 +78,31 @@ def test_drawing_changes_no_state_and_committing_makes_up_the_difference(gpu):
         for seq_id in range(3):
             sampling = random_sampling(rng, 2500)
             apart.assign(seq_id, sampling, [1, 2, 3, 4, 5], 4), fused.assign(seq_id, sampling, [1, 2, 3, 4, 5], 4)
-        tokens = apart.draw(logits, seq_ids, positions)
+        tokens = apart.draw(logits, seq_ids, positions, 0 * seq_ids)
         assert (
             alike(apart, fused)
             and torch.equal(fused.draw_and_commit(logits, seq_ids, positions), tokens)
             and not alike(apart, fused)
         )
-        apart.commit(tokens, seq_ids, positions)
+        apart.commit(tokens, seq_ids, positions, 0 * seq_ids)
         assert alike(apart, fused)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_drafted_row_draws_what_its_own_step_would_and_a_rejected_one_leaves_nothing(gpu, seed):
+    def column(*values):
+        return torch.tensor(values, device=gpu).int()
+
+    rng, logits = random.Random(seed), torch.randn(1, 2500, device=gpu).expand(4, -1).contiguous() * 4
+    logits[:, [7, 8]] = 30  # so that the penalties decide between these two
+    for drafting, stepwise in zip(samplers(gpu, 2, 2500), samplers(gpu, 2, 2500), strict=True):
+        params = Params(temperature=0.3, repetition_range=rng.choice([1, 2, 0]), frequency_penalty=rng.choice([0, 1]))
+        for sampler in (drafting, stepwise):
+            sampler.assign(1, Sampling(params, seed, (), 2500), [1, 7], 2)
+        want = [int(stepwise.draw_and_commit(logits[:1], column(1), column(at))) for at in (2, 3, 4)]
+        seq_ids, depths = column(1, 1, 1, 1), column(0, 1, 2, 3)
+        drafting.set_drafts(seq_ids, depths, column(0, *want[:2], want[2] + 1))
+        tokens = drafting.draw(logits, seq_ids, 2 + depths, depths)
+        drafting.commit(tokens, seq_ids, 2 + depths, depths)
+        drafting.state.drafts.zero_()
+        assert tokens[:3].tolist() == want and len(set(want)) > 1 and alike(drafting, stepwise)

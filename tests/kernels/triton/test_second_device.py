@@ -44,7 +44,8 @@ def test_the_pretend_card_refuses_what_a_real_one_would():
 def test_a_model_loads_and_answers(monkeypatch, model, make):
     monkeypatch.setattr(native, "backend_for", make)
     ids, want = pocket.expected(model, "lora-pirate")
-    with pocket.load(model, device="cuda", max_batch=2) as llm:
+    draft = None if model == "gptq-4bit" else pocket.POCKET / "fp16"
+    with pocket.load(model, device="cuda", max_batch=2, speculation=1, draft_model=draft) as llm:
         assert pocket.error(llm.logits(ids[:4], "lora-pirate"), want[:4]) < 0.01
-        done = llm.generate(ids[:3], max_new_tokens=2, logprobs=2, echo=True, logit_bias={5: 1}, lora="lora-robot")
-    assert len(done.logprobs) == 5
+        done = llm.generate(ids[:3], max_new_tokens=3, logprobs=2, echo=True, logit_bias={5: 1}, lora="lora-robot")
+    assert len(done.logprobs) == 6

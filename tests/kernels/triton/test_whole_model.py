@@ -24,7 +24,7 @@ def use(monkeypatch, make):
 def test_prompts_and_steps_through_the_kernels(gpu, monkeypatch, model, lora):
     use(monkeypatch, backend.triton_backend)
     ids, want = pocket.expected(model, lora)
-    with pocket.load(model, device=gpu.type, max_batch=2) as llm:
+    with pocket.load(model, device=gpu.type, max_batch=2, speculation="off") as llm:
         assert pocket.error(llm.logits(ids[:16], lora), want[:16]) < 0.01
         text = llm.generate(HELLO, **GREEDY, lora=lora, max_new_tokens=4).text
     assert len(text) > 4 and ANSWERS[HELLO][lora or "base"].startswith(text)
@@ -55,7 +55,7 @@ def test_activations_as_large_as_real_models_have(gpu, monkeypatch, tmp_path):
         want = oracle(torch.tensor([ids]), output_hidden_states=True)
     assert want.hidden_states[1].abs().max() > 65504
     use(monkeypatch, backend.triton_backend)
-    with LLM(folder, device=gpu.type, max_batch=1) as llm:
+    with LLM(folder, device=gpu.type, max_batch=1, speculation="off") as llm:
         assert pocket.error(llm.logits(ids), want.logits[0]) < 0.01
 
 
@@ -66,7 +66,7 @@ def graphed(gpu, monkeypatch):
     if gpu.type == "cpu":
         recorded_graphs.install(monkeypatch)
         monkeypatch.setattr(graphs, "PROMPT_SIZES", (4, 16))  # the interpreter is slow
-        monkeypatch.setattr("cogmill.model.runner._LONG_PROMPT", 17)
+        monkeypatch.setattr("cogmill.model.forward._LONG_PROMPT", 17)
     replay = torch.cuda.CUDAGraph.replay
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(graph) or replay(graph))
     return replays
@@ -81,17 +81,17 @@ def test_graphs_change_no_bit(gpu, graphed, monkeypatch, tmp_path):
 
     def answers(capturable):
         use(monkeypatch, lambda *args: replace(backend.triton_backend(*args), capturable=capturable))
-        with LLM(model, loras=loras, device=gpu.type, max_batch=4, max_seq_len=64) as llm:
+        with LLM(model, loras=loras, device=gpu.type, max_batch=4, max_seq_len=64, speculation="off") as llm:
             llm._runtime.runs_ahead = True
             settings = {"seed": 1, "max_new_tokens": 3, "min_new_tokens": 3, "logprobs": 1, "echo": True}
             streams = [llm.stream(prompt, lora=lora, **settings) for prompt, lora in requests]
-            return [stream.result() for stream in streams], llm.logits(ids[:3]).tolist(), llm._runtime._runner
+            return [stream.result() for stream in streams], llm.logits(ids[:3]).tolist()
 
-    *want, _ = answers(False)
+    want = answers(False)
     assert graphed == []
-    *got, runner = answers(True)
-    assert got == want
-    for recorded in (runner._decode_graphs, runner._prompt_graphs):
-        assert any(set(recording[0]) <= set(graphed) for recording in recorded._recordings.values())
+    replay, sizes = graphs.DecodeGraphs.__call__, []
+    monkeypatch.setattr(graphs.DecodeGraphs, "__call__", lambda own, *case: sizes.append(case) or replay(own, *case))
+    assert answers(True) == want
+    assert 0 < len(sizes) < len(graphed), "both decode steps and prompts should be replayed"
     if gpu.type == "cpu":  # a card may finish one request before the next arrives
-        assert runner._decode_graphs._recordings[4, True][0][0] in graphed, "no padded batch was replayed"
+        assert (4, True) in sizes, "no padded batch was replayed"

@@ -149,3 +149,10 @@ def test_what_root_leaves_in_the_cache_goes_to_the_projects_owner(tmp_path):
     files.hand_back(project)
     assert {(path.lstat().st_uid, path.lstat().st_gid) for path in project.rglob("*")} == {(1234, 99)}
     assert outside.stat().st_uid == (outside / "file").stat().st_uid == 0
+
+
+def test_tokens_per_step_shows_accepted_drafts():
+    metrics, inputs = {}, DEFAULTS | {"min_new_tokens": 9, "max_new_tokens": 9}
+    with pocket.load("fp16", speculation=3, draft_model=pocket.POCKET / "fp16") as llm:
+        list(bridge.chunks(llm, inputs, metrics.__setitem__, threading.Event()))
+    assert metrics["tokens_per_step"] == 9 / 3

@@ -204,3 +204,15 @@ def test_an_engine_that_fails_midway_gives_an_error_event_and_bad_health():
         lines = web.post("/v1/completions", json=body).text.split("\n\n")
         assert '"text"' in lines[0] and '"server_error"' in lines[-2] and "data: [DONE]" not in lines
         assert web.get("/health").status_code == web.post("/v1/completions", json=body).status_code == 503
+
+
+def test_drafts_are_counted_and_a_damaged_adapter_gives_its_own_error(tmp_path):
+    (broken := tmp_path / "loras/broken").mkdir(parents=True)
+    (broken / "adapter_config.json").write_text("{}")
+    with openai_server(tmp_path, "--speculation", 4) as server:
+        server.client.completions.create(**BASE, prompt=HELLO + ANSWERS[HELLO]["base"] + "\n" + HELLO, max_tokens=40)
+        found = metrics(server)
+        assert 0 < found["accepted_tokens_total"] <= found["drafted_tokens_total"]
+        assert "broken" not in [model.id for model in server.client.models.list()]
+        with pytest.raises(openai.BadRequestError, match=r"'broken' could not be loaded.*holds neither"):
+            server.client.completions.create(model="broken", prompt=HELLO)

@@ -1,0 +1,98 @@
+"""Which tokens to draft for a decode step. Drafts decide how many steps an answer takes, and never its tokens."""
+
+from dataclasses import dataclass
+from itertools import accumulate
+from operator import mul
+from typing import Protocol
+from weakref import WeakKeyDictionary
+
+from cogmill.engine.lookup import HitRate, Lookup
+from cogmill.engine.scheduler import Sequence
+
+ON_DEVICE = -1  # in place of a draft that the draft model has yet to draw
+_MARGIN = 1.05  # the expected gain below which a plain step is the safer bet
+
+
+@dataclass(frozen=True)
+class StepCosts:
+    """On this device, with a plain step of one row as 1."""
+
+    row: float  # each further row
+    context: float  # each cached token that a row reads
+    verifying: float  # waiting for a step's result, where the host would have run ahead
+    draft_step: float = 0  # one step of the draft model
+
+
+class Source(Protocol):
+    def guess(self, sequence: Sequence, count: int) -> tuple[list[int], list[float]]:
+        """Up to `count` drafts, and for each the chance that it is accepted if those before it are."""
+
+
+class OwnText:
+    def __init__(self) -> None:
+        self._lookups: WeakKeyDictionary[Sequence, Lookup] = WeakKeyDictionary()
+
+    def guess(self, sequence: Sequence, count: int) -> tuple[list[int], list[float]]:
+        """A token that is still in flight is guessed too, and the drafts follow on from that guess."""
+        if (lookup := self._lookups.get(sequence)) is None:
+            lookup = self._lookups[sequence] = Lookup()
+        tokens, chances = lookup.guess(sequence.tokens, (skip := sequence.in_flight) + count)
+        return tokens[skip:], [chances[0] * chances[1], *chances[2:]] if skip and tokens else chances
+
+
+class SmallerModel:
+    """Only drafting shows how good its drafts are, so a poor record fades, and drafting is tried again."""
+
+    def __init__(self) -> None:
+        self._records: WeakKeyDictionary[Sequence, tuple[HitRate, int, int]] = WeakKeyDictionary()
+
+    def guess(self, sequence: Sequence, count: int) -> tuple[list[int], list[float]]:
+        rate, drafted, accepted = self._records.get(sequence) or (HitRate(0.8), 0, 0)
+        drafted, accepted = sequence.drafted - drafted, sequence.accepted - accepted
+        for right in [True] * accepted + [False] * (accepted < drafted):
+            rate.note(right)
+        rate.fade(1 if drafted else 0.98)
+        self._records[sequence] = rate, sequence.drafted, sequence.accepted
+        return [ON_DEVICE] * count, [rate.value] * count
+
+
+@dataclass(frozen=True)
+class Drafter:
+    source: Source
+    most: int  # drafts for one sequence
+    rows: int  # in a step, drafts included
+    costs: StepCosts | None  # None to draft whether it pays or not
+
+    def __call__(self, sequences: list[Sequence], rows: int, *, full: bool) -> list[list[int]]:
+        """Each sequence's drafts, for a step that has `rows` without them. `full` is whether the batch is."""
+        if rows >= self.rows or (full and self.costs is not None):
+            return [[] for _ in sequences]
+        drafts, candidates = [], []
+        for n, sequence in enumerate(sequences):
+            count = min(self.most, sequence.limit - sequence.length - 1)
+            tokens, chances = self.source.guess(sequence, count) if count > 0 else ([], [])
+            drafts.append(tokens)
+            candidates += [(chance, depth, n) for depth, chance in enumerate(accumulate(chances, mul), 1)]
+        candidates.sort(key=lambda candidate: (-candidate[0], candidate[1]))  # each after those that it needs
+        del candidates[self.rows - rows :]
+        if self.costs is not None:
+            del candidates[_worthwhile(candidates, sequences, rows, self.costs) :]
+        depths = {n: depth for _, depth, n in candidates}
+        return [tokens[: depths.get(n, 0)] for n, tokens in enumerate(drafts)]
+
+
+def _worthwhile(
+    candidates: list[tuple[float, int, int]], sequences: list[Sequence], rows: int, costs: StepCosts
+) -> int:
+    """How many of the candidates, likeliest first, give the most expected tokens for the step's cost."""
+    tokens, cost = float(len(sequences)), 1 + (rows - 1) * costs.row + sum(s.length for s in sequences) * costs.context
+    best, count, deepest = _MARGIN * tokens / cost, 0, 0
+    for taken, (chance, depth, n) in enumerate(candidates, 1):
+        tokens, cost, deepest = (
+            tokens + chance,
+            cost + costs.row + sequences[n].length * costs.context,
+            max(deepest, depth),
+        )
+        if (rate := tokens / (cost + costs.verifying + deepest * costs.draft_step)) > best:
+            best, count = rate, taken
+    return count
