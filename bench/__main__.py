@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from bench import cases, report, synthetic
+from bench import cases, report, speculation, synthetic
 from bench.engines import PEERS, Subject, peers_for
 from cogmill import ModelError, hardware
 from cogmill.formats.sources.locate import locate_model
@@ -34,10 +34,19 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--repeats", type=int, default=5, help="timed runs after a warm-up; the median counts")
     parser.add_argument("--skip", action="append", default=[], choices=[*PEERS, "host", "cog"])
+    parser.add_argument(
+        "--speculation", action="store_true", help=f"measure drafts instead, on --model or {speculation.MODEL}"
+    )
+    parser.add_argument("--draft-model", help="for --speculation with --model; it needs the same tokenizer")
     parser.add_argument("--work", type=Path, default=cache_home() / "bench", help="where random models are kept")
     parser.add_argument("--output", type=Path, default=Path("bench.json"))
     parser.add_argument("--chart", type=Path, help="a PNG to draw")
-    return parser.parse_args()
+    args = parser.parse_args()
+    if args.draft_model and not args.speculation:
+        parser.error("--draft-model needs --speculation")
+    if args.speculation and (args.shape or args.chart):
+        parser.error("--speculation takes neither --shape nor --chart")
+    return args
 
 
 def process() -> ProcessPoolExecutor:
@@ -102,6 +111,17 @@ def measure(subject: Subject, args: argparse.Namespace, *, first: bool) -> dict[
     return {"cogmill": ours, **engines}
 
 
+def measured(args: argparse.Namespace) -> Iterator[tuple[str, dict[str, cases.Figures]]]:
+    if not args.speculation:
+        yield from ((subject.label, measure(subject, args, first=n == 0)) for n, subject in enumerate(subjects(args)))
+        return
+    draft_model = args.draft_model or (None if args.model else speculation.DRAFT_MODEL)
+    for model in args.model or [speculation.MODEL]:
+        figures = apart(speculation.tokens_a_step, model, None, args.device)
+        figures |= apart(speculation.tokens_a_step, model, draft_model, args.device) if draft_model else {}
+        yield model.rpartition("/")[2], {"cogmill": figures | apart(speculation.auto_against_off, model, args.device)}
+
+
 def describe(device: str) -> str:
     if device == "cuda":
         return str(apart(torch.cuda.get_device_name))
@@ -119,8 +139,8 @@ def main() -> None:
         if name.replace("_", "-") in (*PEERS, "cogmill", "torch", "triton", "flash-attn")
     }
     machine, results = describe(args.device), report.Results()
-    for n, subject in enumerate(subjects(args)):
-        results[subject.label] = measure(subject, args, first=n == 0)
+    for label, engines in measured(args):
+        results[label] = engines
         record = {"hardware": machine, "versions": versions, "repeats": args.repeats, "results": results}
         args.output.write_text(json.dumps(record, indent=1, ensure_ascii=False))
     report.show(results)
