@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 from support.pocket import ROOT
@@ -20,18 +21,18 @@ LAUNCHED = {
 CAPABILITIES = [80, 86, 89, 90, 100]
 
 
+def run(script, *arguments):
+    paths = os.pathsep.join([str(ROOT), str(ROOT / "tests")])
+    environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": paths, "OMP_NUM_THREADS": "1"}
+    command = [sys.executable, "-m", f"support.{script}", *map(str, arguments)]
+    return subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+
+
 @pytest.fixture(scope="module")
 def compiled():
     """Each card's compiler process, as many at once as there are cores."""
-    paths = os.pathsep.join([str(ROOT), str(ROOT / "tests")])
-    environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": paths, "OMP_NUM_THREADS": "1"}
-
-    def run(capability):
-        command = [sys.executable, "-m", "support.compile_kernels", str(capability)]
-        return subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
-
     with ThreadPoolExecutor(hardware.cpu_threads()) as pool:
-        return dict(zip(CAPABILITIES, pool.map(run, CAPABILITIES), strict=True))
+        return dict(zip(CAPABILITIES, pool.map(partial(run, "compile_kernels"), CAPABILITIES), strict=True))
 
 
 @pytest.mark.parametrize("capability", CAPABILITIES)
@@ -58,3 +59,12 @@ def test_the_size_of_a_batch_does_not_pick_the_matrix_instruction(compiled, capa
     products = [kernel for kernel in kernels if kernel["name"] in ("_packed", "_plain", "_shrink", "_expand")]
     assert len({kernel["constants"]["BM"] for kernel in products}) >= 4
     assert len({tuple(kernel["instructions"]) for kernel in products}) == 1
+
+
+def test_a_load_compiles_on_threads_all_that_its_steps_launch():
+    done = run("compile_at_start")
+    assert done.returncode == 0, done.stderr[-4000:]
+    report = json.loads(done.stdout)
+    assert set(report["compiled"]) == LAUNCHED and sorted(report["launchers"]) == sorted(report["compiled"])
+    assert {name.rpartition("_")[0] for name in report["threads"]} == {"cogmill-compile"}
+    assert not report["late"] and not report["broken"]
