@@ -21,7 +21,7 @@ from uv import find_uv_bin
 log = logging.getLogger(__name__)
 
 _ABSENT = re.compile(r"python|pip|ninja|cmake|uv|nvcc")  # programs that the image may not take from this machine
-_PASSED_ON = re.compile(r"PIP_|UV_|SSL_|HF_|REQUESTS_CA|(HTTPS?|NO)_PROXY$|MAX_JOBS$|CMAKE_BUILD_PARALLEL", re.I)
+_PASSED_ON = re.compile(r"PIP_|UV_|SSL_|HF_|NVCC_|REQUESTS_CA|(HTTPS?|NO)_PROXY$|MAX_JOBS$|CMAKE_BUILD_PARALLEL", re.I)
 _DESCRIBE = "import json, sys, sysconfig as s; print(json.dumps([sys._base_executable, s.get_paths()]))"
 
 

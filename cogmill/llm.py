@@ -3,7 +3,6 @@
 import gc
 import logging
 import os
-import secrets
 import time
 import weakref
 from array import array
@@ -21,15 +20,14 @@ from cogmill.engine.loop import Engine, Stats
 from cogmill.errors import EngineError, InputError, brief
 from cogmill.formats.sources.locate import locate_model
 from cogmill.options import LoadKeywords, LoadOptions, default_model
+from cogmill.prepare import Preparer
 from cogmill.request import BatchKeywords, Params, ParamsKeywords, Prompt
 from cogmill.result import Completion
 from cogmill.runtimes import choose
 from cogmill.runtimes.base import ServedModel
 from cogmill.runtimes.loras import Loras
-from cogmill.sampling import Sampling
 from cogmill.stream import Source, Stream
-from cogmill.text.length import too_long
-from cogmill.text.prompts import PromptEncoder, checked_ids, is_chat
+from cogmill.text.prompts import checked_ids
 from cogmill.text.sandbox import Sandbox
 
 log = logging.getLogger(__name__)
@@ -59,7 +57,7 @@ class LLM:
         self._engine, sandbox = Engine(self._runtime), Sandbox()
         self._close = weakref.finalize(self, _release, self._engine, sandbox)
         tokenizers = {served.tokenizer for served in self._runtime.served.values()}
-        self._encoders = {tokenizer: PromptEncoder(tokenizer, sandbox) for tokenizer in tokenizers}
+        self._preparers = {tokenizer: Preparer(tokenizer, sandbox, self._runtime) for tokenizer in tokenizers}
         log.info(
             "Loaded %s in %.1f s with the %s runtime (%s). Context: %d tokens. Adapters: %s.",
             *(self.name, time.monotonic() - started, self.runtime, self._runtime.description),
@@ -95,7 +93,7 @@ class LLM:
         params, rows = Params.parse({key: value for key, value in keywords.items() if key not in settings}), []
         for row in _rows(prompts, params):
             try:
-                ids = self._checked(row.prompt, params, None)
+                ids = self._checked(row.prompt, params)
             except InputError as error:
                 raise type(error)(f"{row.place}: {error}", error.param) from None
             rows.append(replace(row, ids=array("i", ids)))  # a list would take nine times the memory
@@ -140,12 +138,12 @@ class LLM:
     def tokenize(self, prompt: Prompt, lora: str | None = None) -> list[int]:
         """The ids that the model would be given, BOS included."""
         served = self._served(lora)
-        return self._encoders[served.tokenizer].encode(prompt, served.vocabulary)
+        return self._preparers[served.tokenizer].encoder.encode(prompt, served.vocabulary)
 
     def prompt_ids(self, prompt: Prompt, lora: str | None = None) -> list[int]:
         """`tokenize` for a prompt that is about to be run. One past the context raises `ContextLengthError` early."""
         served = self._served(lora)
-        return self._encoders[served.tokenizer].encode(prompt, served.vocabulary, self.context_length)
+        return self._preparers[served.tokenizer].encoder.encode(prompt, served.vocabulary, self.context_length)
 
     def detokenize(self, tokens: Sequence[int], lora: str | None = None, *, special: bool = False) -> str:
         """Special tokens are left out, unless `special` asks for their spellings."""
@@ -156,7 +154,7 @@ class LLM:
         return self._served(lora).tokenizer.chat_template is not None
 
     def spells_special_token(self, text: str, lora: str | None = None) -> bool:
-        return self._encoders[self._served(lora).tokenizer].formatted.search(text) is not None
+        return self._preparers[self._served(lora).tokenizer].encoder.formatted.search(text) is not None
 
     @property
     def healthy(self) -> bool:
@@ -186,49 +184,13 @@ class LLM:
             )
         return self._runtime.served[lora]
 
-    def _checked(self, prompt: Prompt, params: Params, known: Sequence[int] | None) -> list[int]:
-        """The ids of a request that this model can take."""
+    def _checked(self, prompt: Prompt, params: Params) -> list[int]:
         served = self._served(params.lora)
-        if params.lora_scale != 1 and not served.scalable:
-            message = f"lora_scale={params.lora_scale} cannot apply to {params.lora!r}, which replaces whole tensors"
-            raise InputError(message, "lora_scale")
-        checked_ids(list(params.logit_bias), served.vocabulary, "logit_bias")
-        ids = self.prompt_ids(prompt if known is None else list(known), params.lora)
-        if not ids:
-            raise InputError("the prompt has no tokens, so there is nothing to continue", "prompt")
-        if len(ids) + min(params.max_new_tokens, 1) > self.context_length:
-            raise too_long(len(ids), self.context_length)
-        return ids
+        return self._preparers[served.tokenizer].checked(served, prompt, params, None)
 
     def _prepare(self, prompt: Prompt, params: Params, known: Sequence[int] | None = None) -> tuple[Job, Source]:
-        ids, served = self._checked(prompt, params, known), self._served(params.lora)
-        tokenizer, encoder = served.tokenizer, self._encoders[served.tokenizer]
-        text = ""
-        if params.echo:
-            text = (
-                prompt if isinstance(prompt, str) else tokenizer.decode(ids[ids[0] == tokenizer.bos_id :], special=True)
-            )
-        heals = params.token_healing and params.max_new_tokens and len(ids) > 1
-        healed = tokenizer.printed(ids[-1]) if heals else b""
-        first_tokens = tokenizer.extensions(ids.pop()) if healed else None
-
-        seed = secrets.randbits(31) if params.seed is None else params.seed  # Cog's command line reads int32
-        scored = params.echo and params.logprobs is not None
-        kind = None if scored else self._runtime.prefix_kind(len(ids))
-        job = Job(
-            tokens=ids,
-            limit=max(len(ids) + 1, min(len(ids) + params.max_new_tokens, self.context_length)),
-            end_ids=encoder.end_ids,
-            salt=None if kind is None else repr((served.digest, params.lora_scale, kind)).encode(),
-            sampling=Sampling(
-                params, seed, encoder.end_ids, min(served.vocabulary, len(tokenizer.pieces)), first_tokens
-            ),
-            adapter=served.index,
-            vocabulary=served.vocabulary,
-            prompt_output="scores" if scored else None,
-        )
-        drops_space = tokenizer.adds_space and is_chat(prompt) and not params.echo
-        return job, Source(params.lora or self.name, tokenizer, text, len(healed), self, drops_space)
+        served = self._served(params.lora)
+        return self._preparers[served.tokenizer].prepare(served, prompt, params, known, params.lora or self.name, self)
 
 
 _BATCH_KEYWORDS = BatchKeywords.__optional_keys__ - ParamsKeywords.__optional_keys__

@@ -53,6 +53,14 @@ class LoadOptions(Settings):
         default=None, description="A smaller model with the same tokenizer [default: draft from the request's text]."
     )
     skip_bad_loras: bool = Field(default=False, description="Serve on without an adapter that cannot be loaded.")
+    lora_memory: int | None = Field(
+        default=None, ge=0, description="MiB for adapters [default: those given at start, and one more of rank 64]."
+    )
+    lora_hosts: tuple[str, ...] = Field(
+        default=("replicate.delivery", "huggingface.co", "hf.co"),
+        description="The hosts from which a request may name an adapter, with commas between.",
+    )
+    cache_bits: Literal[8, 16] = Field(default=16, description="8 halves the KV cache.")
 
     @property
     def verified_rows(self) -> int:
@@ -87,6 +95,11 @@ class LoadOptions(Settings):
             raise ValueError("should be auto, cpu, cuda or cuda:N")
         return device
 
+    @field_validator("cache_bits", mode="before")
+    @classmethod
+    def _bits_text(cls, bits: Any) -> Any:
+        return int(bits) if isinstance(bits, str) and bits.strip().isdecimal() else bits
+
     @field_validator("gpu_split", mode="before")
     @classmethod
     def _split_text(cls, split: Any) -> Any:
@@ -115,6 +128,9 @@ class LoadKeywords(TypedDict, total=False):
     speculation: Literal["auto", "off"] | int
     draft_model: str | Path | None
     skip_bad_loras: bool
+    lora_memory: int | None
+    lora_hosts: str | Sequence[str]
+    cache_bits: Literal[8, 16]
 
 
 def default_model(device_type: str) -> str:

@@ -80,6 +80,7 @@ class Completion:
     model: str = ""
     # The steps that drew its tokens: fewer than those if drafts were accepted, and 0 for an answer from a cache.
     steps: int = field(default=0, compare=False)
+    cached_tokens: int = field(default=0, compare=False)  # of the prompt, those that came from the prefix cache
 
     def to_openai(self) -> OpenAICompletion:
         """This answer as an OpenAI `text_completion` object."""

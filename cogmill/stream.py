@@ -46,11 +46,15 @@ class Stream:
         self._sent_texts = self._sent_ids = self._characters = 0
         self._healed_characters = 0  # the end of the echoed prompt, with which the first new token begins
         self.seed, self.prompt_tokens, self.completion_tokens = job.sampling.seed, job.prompt_length, 0
-        self.steps = 0
+        self.steps, self.times = 0, job.times
         self.done = False  # no more chunks will come
         self.completion: Completion | None = None  # set when the answer has ended; never, if it was cancelled
         engine.submit(job)
         self._cancel: Callable[[], object] = weakref.finalize(self, engine.cancel, job)
+
+    @property
+    def cached_tokens(self) -> int:
+        return self._job.cached_tokens or 0
 
     def __iter__(self) -> Self:
         return self
@@ -179,6 +183,7 @@ class Stream:
             logprobs=None if self._params.logprobs is None else self._logprobs,
             model=self._source.model,
             steps=self.steps,
+            cached_tokens=self.cached_tokens,
         )
         self.close()
 

@@ -31,7 +31,7 @@ LAYERS = [
     "engine",
     "model",
     "runtimes stream",
-    "batch",
+    "prepare batch",
     "llm __init__",
     "serving",
     "commands",

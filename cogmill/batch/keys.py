@@ -40,7 +40,7 @@ _FORMAT_1_PARAMS = {  # always in the key, defaults included
     *("logprobs", "echo", "token_healing"),
 }
 # The load options that can change an answer, besides those that show in the files, runtime, device and context.
-KEYED_OPTIONS = {"rope_scale", "rope_alpha", "gpu_layers", "model_type"}
+KEYED_OPTIONS = {"rope_scale", "rope_alpha", "gpu_layers", "model_type", "cache_bits"}
 
 
 class Loaded(Protocol):

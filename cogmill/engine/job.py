@@ -1,6 +1,7 @@
 """A request as the engine sees it, and what the engine sends back."""
 
 import threading
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from queue import SimpleQueue
@@ -41,6 +42,16 @@ class PromptLogits(NamedTuple):
 Event: TypeAlias = Drawn | PromptScores | PromptLogits | EngineError
 
 
+@dataclass
+class Times:
+    """By `time.monotonic`. Each is None until it has happened."""
+
+    submitted: float = field(default_factory=time.monotonic)
+    started: float | None = None  # its first step was launched
+    first_token: float | None = None
+    last_token: float | None = None
+
+
 @dataclass(eq=False, kw_only=True)
 class Job(Sequence):
     sampling: Sampling
@@ -51,8 +62,12 @@ class Job(Sequence):
     events: SimpleQueue[Event | None] = field(default_factory=SimpleQueue)
     notify: Callable[[bool], object] | None = None  # called after each event, with whether it was the last
     over: threading.Event = field(default_factory=threading.Event)  # no more events will come
+    times: Times = field(default_factory=Times)
 
     def send(self, event: Event) -> None:
+        if isinstance(event, Drawn):
+            self.times.last_token = now = time.monotonic()
+            self.times.first_token = self.times.first_token or now
         self.events.put(event)
         if last := self.ended or isinstance(event, EngineError):
             self.over.set()

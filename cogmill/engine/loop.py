@@ -120,6 +120,8 @@ class Engine:
         while self._read_mail(wait=idle):
             self._step_started = time.monotonic()
             step = self._scheduler.next()
+            for job in step.admitted if step else ():
+                job.times.started = job.times.started or self._step_started
             launched = None if step is None else runner.launch(step)
             # A sequence that ends in the earlier step has a row in the later one too. That row's token is dropped.
             if in_flight is not None:

@@ -36,6 +36,7 @@ class Sequence:
     seq_id: int = -1  # its row in the sampler's state, while it runs
     pages: list[int] = field(default_factory=list)
     keys: list[bytes] = field(init=False, repr=False)
+    cached_tokens: int | None = None  # of its prompt, those that the prefix cache had when it first ran
     drafted: int = 0
     accepted: int = 0  # of those
     ended: bool = False
@@ -142,6 +143,8 @@ class Scheduler(Generic[S]):
             return None
         sequence.pages, sequence.computed, sequence.seq_id = claim[0], claim[1] * PAGE, self._seq_ids.pop()
         self.reused_tokens += sequence.computed
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = sequence.computed
         del self.waiting[sequence]
         self.running.append(sequence)
         step.admitted.append(sequence)
