@@ -27,7 +27,13 @@ log = logging.getLogger(__name__)
 
 _FLAG = TypeAdapter(bool)
 _TEXTS = ("prompt", "system_prompt", "prompt_template", "lora")
-NAMES = (*Params.model_fields, *ALIASES, "prompt", "messages", "system_prompt", "prompt_template", "use_lora")
+# The parameters that a column may name by itself. No name may join them: users' files have columns of every name.
+NAMES = (
+    *("prompt", "messages", "system_prompt", "prompt_template", "use_lora", "lora", "lora_scale"),
+    *("max_new_tokens", "max_tokens", "min_new_tokens", "min_tokens", "stop", "stop_sequences", "seed"),
+    *("temperature", "top_k", "top_p", "min_p", "logit_bias", "logprobs", "echo", "token_healing"),
+    *("repetition_penalty", "repetition_range", "presence_penalty", "frequency_penalty"),
+)
 _RESULTS = ("text", "finish_reason", "seed", "prompt_tokens", "completion_tokens")
 _COLUMNS = ("line", "answer", *_RESULTS, "logprobs", "error")
 _SHOWN = 20  # columns that the log names
