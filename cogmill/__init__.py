@@ -12,7 +12,7 @@ from cogmill.errors import (
     ModelError,
 )
 from cogmill.request import Params
-from cogmill.result import Chunk, Completion, TokenLogprob
+from cogmill.result import Chunk, Completion, TokenLogprob, ToolCall, ToolCallDelta
 from cogmill.version import __version__
 
 if TYPE_CHECKING:
@@ -31,6 +31,8 @@ __all__ = [
     "ModelError",
     "Params",
     "TokenLogprob",
+    "ToolCall",
+    "ToolCallDelta",
     "__version__",
 ]
 

@@ -28,7 +28,7 @@ class Preparer:
             message = f"lora_scale={params.lora_scale} cannot apply to {params.lora!r}, which replaces whole tensors"
             raise InputError(message, "lora_scale")
         checked_ids(list(params.logit_bias), served.vocabulary, "logit_bias")
-        ids = self.encoder.encode(prompt if known is None else list(known), served.vocabulary, self._context)
+        ids = self.encoder.encode(prompt if known is None else list(known), served.vocabulary, self._context, params)
         if not ids:
             raise InputError("the prompt has no tokens, so there is nothing to continue", "prompt")
         if len(ids) + min(params.max_new_tokens, 1) > self._context:
@@ -36,7 +36,13 @@ class Preparer:
         return ids
 
     def prepare(
-        self, served: ServedModel, prompt: Prompt, params: Params, known: Sequence[int] | None, model: str, owner: object
+        self,
+        served: ServedModel,
+        prompt: Prompt,
+        params: Params,
+        known: Sequence[int] | None,
+        model: str,
+        owner: object,
     ) -> tuple[Job, Source]:
         ids, tokenizer, end_ids = self.checked(served, prompt, params, known), self.tokenizer, self.encoder.end_ids
         text = ""

@@ -6,7 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias, TypedDict
 
-FinishReason: TypeAlias = Literal["stop", "length"]
+FinishReason: TypeAlias = Literal["stop", "length", "tool_calls"]
+
+_ALL_OF_IT = "\ud800"  # the default of `content`. No text holds it.
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,12 +31,39 @@ class TokenLogprob:
 
 
 @dataclass(frozen=True, slots=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: str  # JSON text. It is whole, unless the answer was cut inside it
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCallDelta:
+    """More of a call's arguments. The first delta of each call has its id and name, and the later ones do not."""
+
+    index: int  # of the call, in `Completion.tool_calls`
+    arguments: str
+    id: str | None = None
+    name: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
 class Chunk:
-    """New text, never empty, with the tokens drawn since the last chunk."""
+    """New text, with the tokens drawn since the last chunk. The text is empty only if there are `tool_calls`.
+
+    `reasoning`, `content` and `tool_calls` are that text sorted by kind, less its markers. Any of them may be empty.
+    """
 
     text: str
     token_ids: list[int]
     logprobs: list[TokenLogprob] | None = None
+    reasoning: str = ""
+    content: str = _ALL_OF_IT
+    tool_calls: list[ToolCallDelta] = field(default_factory=list)  # one for each call at most
+
+    def __post_init__(self) -> None:
+        if self.content == _ALL_OF_IT:
+            object.__setattr__(self, "content", self.text)
 
 
 class OpenAILogprobs(TypedDict):
@@ -81,6 +110,13 @@ class Completion:
     # The steps that drew its tokens: fewer than those if drafts were accepted, and 0 for an answer from a cache.
     steps: int = field(default=0, compare=False)
     cached_tokens: int = field(default=0, compare=False)  # of the prompt, those that came from the prefix cache
+    reasoning: str | None = None  # the thoughts with which `text` begins, if it has any
+    content: str = _ALL_OF_IT  # `text` without the thoughts and the calls
+    tool_calls: list[ToolCall] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        if self.content == _ALL_OF_IT:
+            object.__setattr__(self, "content", self.text)
 
     def to_openai(self) -> OpenAICompletion:
         """This answer as an OpenAI `text_completion` object."""

@@ -1,11 +1,13 @@
 """Settings that come by name: the base of the validated ones, and `-i name=value` flags."""
 
 import difflib
+import json
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, field_validator
 
+from cogmill import limits
 from cogmill.errors import InputError, brief, first_fault
 
 
@@ -13,11 +15,12 @@ class Settings(BaseModel):
     """A frozen record whose faults become `InputError`s. Numbers may arrive as text, as flags and CSV cells do."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+    other_names: ClassVar[tuple[str, ...]] = ()
 
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:
         for name in values:
-            if name not in cls.model_fields:
+            if name not in cls.model_fields and name not in cls.other_names:
                 raise unknown_name(name, list(cls.model_fields))
         try:
             return cls.model_validate(values)
@@ -31,6 +34,30 @@ class Settings(BaseModel):
         if isinstance(value, bool) and cls.model_fields[str(info.field_name)].annotation is not bool:
             raise ValueError("should not be true or false")
         return value
+
+
+def from_json(value: Any) -> Any:
+    """A value that may arrive as its JSON text, as flags and CSV cells do."""
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"should be JSON ({error})") from None
+
+
+def to_json(value: Any, param: str) -> str:
+    """The form in which a record holds a nested value: it cannot be changed, and its keys keep their order."""
+
+    def plain(other: Any) -> dict[Any, Any]:
+        if not isinstance(other, Mapping):
+            raise TypeError(f"it holds {brief(other)}")
+        return dict(other)
+
+    try:
+        text = json.dumps(value, ensure_ascii=False, allow_nan=False, separators=(",", ":"), default=plain)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise ValueError(f"cannot be written as JSON ({error})") from None
+    limits.check_text(text, param)
+    return text
 
 
 def assignments(pairs: Sequence[str], known: Collection[str]) -> dict[str, str]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from cogmill import limits
 from cogmill.errors import InputError, brief
-from cogmill.request import Prompt
+from cogmill.request import Params, Prompt
 from cogmill.text.chat import Chat
 from cogmill.text.length import refuse_if_far_past, too_long
 from cogmill.text.sandbox import Sandbox
@@ -23,11 +23,16 @@ class PromptEncoder:
         # This decides whether Cog and batch files wrap a prompt, and so what its cache key is. It must not grow.
         self.formatted = any_of(tokenizer.special.keys() - tokenizer.listed_only)
 
-    def encode(self, prompt: Prompt, vocabulary: int, context: int | None = None) -> list[int]:
+    def encode(
+        self, prompt: Prompt, vocabulary: int, context: int | None = None, params: Params | None = None
+    ) -> list[int]:
         """Token ids are taken as they are. Text and messages get exactly one BOS, if the model uses one.
 
         A prompt that is longer than `context` is refused, at little cost however long it is.
         """
+        for name in list(Params.model_fields)[18:]:
+            if params is not None and getattr(params, name) != Params.model_fields[name].default:
+                raise InputError(f"{name} is not supported", name)
         ids: Sequence[Any]
         if isinstance(prompt, str):
             limits.check_text(prompt, "prompt")
