@@ -1,4 +1,4 @@
-"""The one form that GPTQ and EXL2 matrices both take."""
+"""The one form that every quantized matrix takes."""
 
 import math
 from dataclasses import dataclass, replace
@@ -6,6 +6,8 @@ from typing import Self, TypeAlias
 
 import torch
 from torch import Tensor
+
+FP8_UNIT = 256  # FP8 scales are held times this, which also keeps them clear of float16's subnormals
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,7 @@ class Quantized:
     # EXL2 only. Its zero points are mid-range, and its scales are `(multiples + 1) * steps`, rounded to float16.
     multiples: Tensor | None = None  # uint8 [G, N]
     steps: Tensor | None = None  # float16 [G]
+    fp8: bool = False  # a code stands for `fp8_values` of itself, and the zero points are 0
 
     def columns(self, index: Tensor) -> Self:
         """The matrix made of the given output columns."""
@@ -40,7 +43,8 @@ class Quantized:
     def dequantize(self) -> Tensor:
         """float16 [N, K], in natural order, like `nn.Linear.weight`."""
         group = torch.repeat_interleave(self.sizes).to(self.codes.device)
-        stored = (self.codes.half() - self.zeros[group]) * self.scales[group]
+        values = fp8_values(self.codes) if self.fp8 else self.codes.half() - self.zeros[group]
+        stored = values.mul_(self.scales[group])
         return stored[torch.argsort(self.order).to(stored.device)].T.contiguous()
 
 
@@ -54,6 +58,7 @@ class Outline:
     widest: int
     groups: int = 0  # none in a plain matrix
     stepped: bool = False  # whether it has `multiples` and `steps`
+    fp8: bool = False
 
 
 Matrix: TypeAlias = Quantized | Tensor  # a plain matrix is [N, K]
@@ -61,6 +66,14 @@ Matrix: TypeAlias = Quantized | Tensor  # a plain matrix is [N, K]
 
 def dense(matrix: Matrix) -> Tensor:
     return matrix.dequantize() if isinstance(matrix, Quantized) else matrix
+
+
+def fp8_values(codes: Tensor) -> Tensor:
+    """float16 from uint8: each code's value as a float8_e4m3fn, over FP8_UNIT.
+
+    That is the code's own bits, moved apart to make room for a fifth bit of exponent. Subnormals come out right too.
+    """
+    return codes.view(torch.int8).short().bitwise_left_shift_(7).bitwise_and_(~0x4000).view(torch.float16)
 
 
 def unpack(words: Tensor, bits: int) -> Tensor:

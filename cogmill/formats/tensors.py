@@ -20,6 +20,10 @@ _DTYPE_NAMES = {
     "BF16": "bfloat16",
     "F32": "float32",
     "F64": "float64",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E5M2": "float8_e5m2",
+    "U8": "uint8",
+    "I8": "int8",
     "I16": "int16",
     "I32": "int32",
     "I64": "int64",
@@ -37,11 +41,14 @@ class Entry:
 
 
 class Tensors:
-    def __init__(self, files: Sequence[Path]) -> None:
+    def __init__(self, files: Sequence[Path], rename: Callable[[str], str | None] = str) -> None:
+        """`rename` gives the name that a tensor goes by, or None to leave it out."""
         self.files = list(files)
         self._entries: dict[str, Entry] = {}
         for file in files:
-            for name, entry in _entries(file):
+            for stored, entry in _entries(file):
+                if (name := rename(stored)) is None:
+                    continue
                 if name in self._entries:
                     raise ModelError(f"{name} is in both {self._entries[name].file} and {file}")
                 self._entries[name] = entry

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -47,6 +47,7 @@ class Aligned:
     permutation: Permutation | None  # None for natural order with no padding
     multiples: Tensor | None  # EXL2: uint8 [K' / unit, N]
     steps: Tensor | None  # EXL2: float16 [K' / unit]
+    fp8: bool
 
 
 class WeightLayout(Protocol):
@@ -60,6 +61,9 @@ class WeightLayout(Protocol):
 
     def pack(self, parts: Sequence[Aligned | Tensor]) -> object:
         """The weight that `multiply` takes, from parts that `can_join`."""
+
+    def stack(self, weights: Sequence[Any]) -> object:
+        """One weight with the outputs of several of one kind. Sliced by outputs, it gives each of them back."""
 
     def size(self, matrix: Outline) -> int:
         """The bytes that `pack` will take for it."""
@@ -115,6 +119,7 @@ def align(matrix: Quantized, multiple: int) -> Aligned:
         permutation=permutation,
         multiples=None if matrix.multiples is None else matrix.multiples[units],
         steps=None if matrix.steps is None else matrix.steps[units],
+        fp8=matrix.fp8,
     )
 
 
@@ -133,4 +138,4 @@ def _alike(a: Aligned | Tensor, b: Aligned | Tensor) -> bool:
             a.permutation.scatter, b.permutation.scatter
         )
     same_widths = a.steps is not None or torch.equal(a.bits, b.bits)  # EXL2 tiles each have widths of their own
-    return same_inputs and a.unit == b.unit and (a.steps is None) == (b.steps is None) and same_widths
+    return same_inputs and (a.unit, a.fp8, a.steps is None) == (b.unit, b.fp8, b.steps is None) and same_widths

@@ -8,9 +8,13 @@ A plane of p bits is int16 [128 outputs, 8 p words]. Input 32 j + c of the block
 c % (8 p), from bit 4 p * (c // (8 p)) + j p. With p = 4 that is nibble j of word c. Neighbouring lanes are
 neighbouring words, so one 32-bit instruction unpacks two weights, already paired as the tensor cores want them.
 
+An FP8 block is two planes of 32 words, with slices 0 and 1 in the first and 2 and 3 in the second. An even slice's bits
+lie where a float16 has them (15, and 13 to 7), so a mask unpacks it. The odd slice has its sign in bit 14 and the rest
+in bits 6 to 0.
+
 Scales come in int32 words, because Triton does not prefetch narrower loads:
 
-    GPTQ   [tiles, units, 128]    float16 scale | float16 zero point << 16; a block has 1, 2 or 4 units
+    most   [tiles, units, 128]    float16 scale | float16 zero point << 16; a block has 1, 2 or 4 units
     EXL2   [tiles, blocks, 128]   byte j is slice j's multiple; `steps` holds what it multiplies
 """
 
@@ -22,7 +26,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from cogmill.formats.quantized import Matrix, Outline, Quantized
+from cogmill.formats.quantized import Matrix, Outline, Quantized, fp8_values
 from cogmill.formats.quantizers.exl2 import WIDTHS
 from cogmill.kernels.layout import Aligned, align, aligned_shape, padded
 
@@ -40,6 +44,7 @@ class Tiles:
     # EXL2 only
     steps: Tensor | None = None  # float32 [tiles, blocks, 4]
     runs: Tensor | None = None  # int32 [tiles, 8]: where the blocks of each of WIDTHS end; the tile's start; unused
+    fp8: bool = False
 
     @property
     def columns(self) -> int:
@@ -50,14 +55,16 @@ class Tiles:
         """Scale words for each block and output."""
         return self.scales.shape[1] // self.blocks
 
+    def __getitem__(self, outputs: slice) -> Self:
+        """The matrix of some whole tiles, which shares this one's memory."""
+        own = slice(outputs.start // TILE, outputs.stop // TILE)
+        if self.runs is None or self.steps is None:
+            return replace(self, words=self.words.view(len(self.scales), -1)[own].flatten(), scales=self.scales[own])
+        return replace(self, scales=self.scales[own], steps=self.steps[own], runs=self.runs[own])
+
     def split(self, count: int) -> Iterator[Self]:
-        """Matrices of `count` tiles, which share this one's memory."""
-        for first in range(0, len(self.scales), count):
-            own = slice(first, first + count)
-            if self.runs is None or self.steps is None:
-                yield replace(self, words=self.words.view(len(self.scales), -1)[own].flatten(), scales=self.scales[own])
-            else:
-                yield replace(self, scales=self.scales[own], steps=self.steps[own], runs=self.runs[own])
+        """Matrices of `count` tiles."""
+        return (self[first : first + count * TILE] for first in range(0, self.columns, count * TILE))
 
 
 @dataclass(frozen=True)
@@ -74,6 +81,10 @@ class TiledLayout:
             return pack([part for part in parts if isinstance(part, Aligned)])
         return plain[0].contiguous() if len(plain) == 1 else torch.cat(plain)  # a tied head stays the embedding's
 
+    def stack(self, weights: Sequence[Tiles | Tensor]) -> Tiles | Tensor:
+        plain = [weight for weight in weights if isinstance(weight, Tensor)]
+        return torch.cat(plain) if plain else _joined([weight for weight in weights if isinstance(weight, Tiles)])
+
     def size(self, matrix: Outline) -> int:
         columns = padded(matrix.outputs, TILE)
         if not matrix.groups:
@@ -84,32 +95,54 @@ class TiledLayout:
 
 def pack(parts: Sequence[Aligned]) -> Tiles:
     """One matrix from parts that `can_join`, each with whole tiles and whole blocks."""
-    blocks = len(parts[0].codes) // TILE
-    words, scales, steps, runs, start = [], [], [], [], 0
+    return _joined([_pack_part(part) for part in parts])
+
+
+def _joined(parts: Sequence[Tiles]) -> Tiles:
+    words, scales = torch.cat([part.words for part in parts]), torch.cat([part.scales for part in parts])
+    joined = replace(parts[0], words=words, scales=scales.contiguous())
+    steps, runs, start = [], [], 0
     for part in parts:
-        tiles, codes = part.codes.shape[1] // TILE, part.codes
-        widths = part.bits[:: TILE // part.unit]  # widths fall, so a block's first is its largest
-        if part.multiples is None or part.steps is None:
-            fields = torch.stack([part.scales, part.zeros.half()], -1)
-        else:
-            # A block where the width changes takes the larger one. Its narrower codes move up to the new zero point.
-            lift = 2 ** (widths.repeat_interleave(4) - 1) - 2 ** (part.bits - 1)
-            codes = codes + lift.repeat_interleave(32).to(codes)[:, None]
-            fields = part.multiples.view(blocks, 4, -1).transpose(1, 2).contiguous()
-            steps.append(part.steps.float().view(1, blocks, 4).expand(tiles, -1, -1))
-            ends, size = [int((widths >= width).sum()) for width in WIDTHS], int(widths.sum())
-            runs += [[*ends, start + tile * size, 0] for tile in range(tiles)]
-            start += tiles * size
-        scales.append(fields.view(torch.int32).view(-1, tiles, TILE).transpose(0, 1))
+        if part.steps is not None and part.runs is not None:
+            steps.append(part.steps)
+            runs.append(part.runs.clone())
+            runs[-1][:, 6] += start
+            start += len(part.words) // WORDS_PER_BIT
+    return replace(joined, steps=torch.cat(steps).contiguous(), runs=torch.cat(runs)) if runs else joined
+
+
+def _pack_part(part: Aligned) -> Tiles:
+    """Its scales and steps are views, which `_joined` lays out."""
+    codes, (blocks, tiles) = part.codes, (size // TILE for size in part.codes.shape)
+    widths = part.bits[:: TILE // part.unit]  # widths fall, so a block's first is its largest
+    bits, steps, runs = int(widths[0]), None, None
+    if part.multiples is None or part.steps is None:
+        fields = torch.stack([part.scales, part.zeros.half()], -1)
+    else:
+        # A block where the width changes takes the larger one. Its narrower codes move up to the new zero point.
+        lift = 2 ** (widths.repeat_interleave(4) - 1) - 2 ** (part.bits - 1)
+        codes = codes + lift.repeat_interleave(32).to(codes)[:, None]
+        fields = part.multiples.view(blocks, 4, -1).transpose(1, 2).contiguous()
+        bits, steps = 0, part.steps.float().view(1, blocks, 4).expand(tiles, -1, -1)
+        ends, size = [int((widths >= width).sum()) for width in WIDTHS], int(widths.sum())
+        runs = torch.tensor([[*ends, tile * size, 0] for tile in range(tiles)], dtype=torch.int32, device=codes.device)
+    if part.fp8:
+        words = _pack_fp8(codes)
+    else:
         by_width = [(width, len(list(run)) * TILE) for width, run in groupby(widths.tolist())]
         pieces = zip(codes.split([rows for _, rows in by_width]), by_width, strict=True)
-        words.append(torch.cat([_pack_run(piece, width) for piece, (width, _) in pieces], 1).flatten())
+        words = torch.cat([_pack_run(piece, width) for piece, (width, _) in pieces], 1)
+    scales = fields.view(torch.int32).view(-1, tiles, TILE).transpose(0, 1)
+    return Tiles(words.flatten(), scales, blocks, bits, steps, runs, part.fp8)
 
-    flat, scale_words = torch.cat(words), torch.cat(scales).contiguous()
-    if not runs:
-        return Tiles(flat, scale_words, blocks, int(parts[0].bits[0]))
-    table = torch.tensor(runs, dtype=torch.int32, device=flat.device)
-    return Tiles(flat, scale_words, blocks, 0, torch.cat(steps).contiguous(), table)
+
+def _pack_fp8(codes: Tensor) -> Tensor:
+    """int16 [tiles, blocks, planes, outputs, lanes] from uint8 [blocks * 128, tiles * 128]."""
+    even, odd = codes.reshape(len(codes) // TILE, 2, 2, 32, -1, TILE).unbind(2)
+    words = fp8_values(even).view(torch.int16)
+    words |= odd & 0x7F
+    words |= (odd >> 7).short().bitwise_left_shift_(14)
+    return words.permute(3, 0, 1, 4, 2)
 
 
 def _pack_run(codes: Tensor, bits: int) -> Tensor:

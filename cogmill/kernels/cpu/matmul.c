@@ -1,10 +1,10 @@
-// y = x w on a CPU, in float32, for weights of 4 or 16 bits. matmul.py describes their layout.
+// y = x w on a CPU, in float32, for weights of 4, 8 or 16 bits. matmul.py describes their layout.
 //
 // Each output is one chain of multiply-adds along the inputs, whichever path takes it.
 
 #include "vectors.h"
 
-enum { INT4, FLOAT16, BFLOAT16, UNPACKED };  // kinds of weight
+enum { INT4, FLOAT16, BFLOAT16, FP8, UNPACKED };  // kinds of weight
 enum {
     TILE = 64,                // outputs
     VECTORS = TILE / LANES,   // across a tile
@@ -24,7 +24,8 @@ typedef struct {
 
 // A reader moves by lines: a tile's width of words.
 INLINE int inputs_in_line(int kind) { return kind == INT4 ? 8 : 1; }
-INLINE int bytes_in_line(int kind) { return TILE * (kind == FLOAT16 || kind == BFLOAT16 ? 2 : 4); }
+INLINE int bytes_in_line(int kind) { return TILE * (kind == FP8 ? 1 : kind == FLOAT16 || kind == BFLOAT16 ? 2 : 4); }
+INLINE int scales_in_unit(int kind) { return TILE * (kind == INT4 ? 2 : kind == FP8 ? 1 : 0); }
 
 INLINE floats weights(int kind, Reader from, int input, int vector) {
     const uint16_t *bits = (const uint16_t *)from.codes + vector * LANES;
@@ -32,6 +33,10 @@ INLINE floats weights(int kind, Reader from, int input, int vector) {
     if (kind == FLOAT16) return WIDEN(bits);
     if (kind == BFLOAT16) return (floats)((ints)EXTEND(bits) << 16);
     const floats *scale = (const floats *)from.scales + vector;
+    if (kind == FP8) {  // as `fp8_values` in formats/quantized.py
+        shorts moved = EXTEND_SIGNS((const int8_t *)from.codes + vector * LANES) << 7 & 0xBFFF;
+        return WIDEN((const uint16_t *)&moved) * scale[0];
+    }
     floats code = __builtin_convertvector(((const ints *)from.codes)[vector] >> 4 * input & 15, floats);
     return MULTIPLY_ADD(code, scale[0], scale[VECTORS]);
 }
@@ -40,7 +45,8 @@ INLINE void next_line(int kind, Reader *from) {
     if (kind != UNPACKED) UNROLLED for (int at = 0; at < bytes_in_line(kind); at += 64)
         __builtin_prefetch(from->codes + AHEAD + at);
     from->codes += bytes_in_line(kind);
-    if (kind == INT4 && !(from->left -= 8)) from->scales += 2 * TILE, from->left = from->unit;
+    if (scales_in_unit(kind) && !(from->left -= inputs_in_line(kind)))
+        from->scales += scales_in_unit(kind), from->left = from->unit;
 }
 
 // A tile of y, for `rows` rows and the next `depth` inputs, `width` vectors at a time.
@@ -104,12 +110,13 @@ void multiply(const float *x, const char *codes, const float *scales, float *y, 
     for (int64_t chunk = 0; chunk < chunks; chunk++) {
         for (int64_t n = 0; n < outputs / TILE; n++) {
             const int64_t row = rows * chunk / chunks, count = rows * (chunk + 1) / chunks - row;
-            const float *in = x + row * inputs, *own = kind == INT4 ? scales + n * (inputs / unit) * 2 * TILE : 0;
+            const float *in = x + row * inputs, *own = scales ? scales + n * (inputs / unit) * scales_in_unit(kind) : 0;
             Reader from = {codes + n * tile_bytes, own, unit, unit};
             float *out = y + row * outputs + n * TILE;
             if (kind == INT4) tile(INT4, from, in, out, count, inputs, outputs);
             if (kind == FLOAT16) tile(FLOAT16, from, in, out, count, inputs, outputs);
             if (kind == BFLOAT16) tile(BFLOAT16, from, in, out, count, inputs, outputs);
+            if (kind == FP8) tile(FP8, from, in, out, count, inputs, outputs);
         }
     }
 }

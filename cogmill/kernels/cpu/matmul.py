@@ -18,44 +18,68 @@ from cogmill.kernels.reference.common import narrow, rowwise_product
 
 TILE = 64
 _INPUT_MULTIPLE = 32
-_KINDS = {torch.int32: 0, torch.float16: 1, torch.bfloat16: 2}
+_KINDS = {torch.int32: 0, torch.float16: 1, torch.bfloat16: 2, torch.uint8: 3}
 
 
 @dataclass(frozen=True)
 class Packed:
-    """Tiles of 64 outputs. Widths up to 4 bits are nibbles, and all other weights take 16 bits."""
+    """Tiles of 64 outputs. Widths up to 4 bits are nibbles, FP8 stays bytes, and all other weights take 16 bits.
 
-    codes: Tensor  # float16 or bfloat16 [tiles, K, 64]; or int32 [tiles, K' / 8, 64], where nibble j is input 8 k + j
-    scales: Tensor | None = None  # for nibbles, float32 [tiles, units, 2, 64]: a weight is code * first + second
+               codes                                                      scales, in float32
+    nibbles    int32 [tiles, K' / 8, 64]; nibble j is input 8 k + j       [tiles, units, 2, 64]: code * first + second
+    FP8        uint8 [tiles, K', 64]                                      [tiles, units, 1, 64]
+    16 bits    float16 or bfloat16 [tiles, K, 64]
+    """
+
+    codes: Tensor
+    scales: Tensor | None = None
+
+    def __getitem__(self, outputs: slice) -> "Packed":
+        """The matrix of some whole tiles, which shares this one's memory."""
+        own = slice(outputs.start // TILE, outputs.stop // TILE)
+        return Packed(self.codes[own], None if self.scales is None else self.scales[own])
 
 
 class PackedLayout:
     column_multiple = TILE
 
     def prepare(self, matrix: Matrix) -> Aligned | Tensor:
-        if isinstance(matrix, Quantized) and _as_nibbles(int(matrix.bits.max())):
+        if isinstance(matrix, Quantized) and _stays_packed(int(matrix.bits.max()), fp8=matrix.fp8):
             return align(matrix, _INPUT_MULTIPLE)
         return dense(matrix)
 
     def pack(self, parts: Sequence[Aligned | Tensor]) -> Packed | Tensor:
         if aligned := [part for part in parts if isinstance(part, Aligned)]:
-            return _pack_nibbles(aligned)
+            return _pack_fp8(aligned) if aligned[0].fp8 else _pack_nibbles(aligned)
         weight = torch.cat([part for part in parts if isinstance(part, Tensor)])
         if library.library() is None:
             return weight.float()
         weight = weight if weight.dtype == torch.bfloat16 else narrow(weight, torch.float16)
         return Packed(weight.unflatten(0, (-1, TILE)).transpose(1, 2).contiguous())
 
+    def stack(self, weights: Sequence[Packed | Tensor]) -> Packed | Tensor:
+        if not (packed := [weight for weight in weights if isinstance(weight, Packed)]):
+            return torch.cat([weight for weight in weights if isinstance(weight, Tensor)])
+        scales = [weight.scales for weight in packed if weight.scales is not None]
+        return Packed(torch.cat([weight.codes for weight in packed]), torch.cat(scales) if scales else None)
+
     def size(self, matrix: Outline) -> int:
         columns = padded(matrix.outputs, TILE)
-        if matrix.groups and _as_nibbles(matrix.widest):
+        if matrix.groups and _stays_packed(matrix.widest, fp8=matrix.fp8):
             inputs, unit = aligned_shape(matrix, _INPUT_MULTIPLE)
-            return (inputs // 2 + inputs // unit * 8) * columns
+            return (inputs + inputs // unit * 4 if matrix.fp8 else inputs // 2 + inputs // unit * 8) * columns
         return matrix.inputs * columns * (4 if library.library() is None else 2)
 
 
-def _as_nibbles(widest: int) -> bool:
-    return widest <= 4 and library.library() is not None
+def _stays_packed(widest: int, *, fp8: bool) -> bool:
+    return (widest <= 4 or fp8) and library.library() is not None
+
+
+def _pack_fp8(parts: Sequence[Aligned]) -> Packed:
+    def by_tile(rows: list[Tensor]) -> Tensor:
+        return torch.unflatten(torch.cat(rows, 1), 1, (-1, TILE)).transpose(0, 1).contiguous()
+
+    return Packed(by_tile([part.codes for part in parts]), by_tile([part.scales for part in parts]).float()[:, :, None])
 
 
 def _pack_nibbles(parts: Sequence[Aligned]) -> Packed:
@@ -76,7 +100,7 @@ def multiply(x: Tensor, weight: Packed | Tensor, bias: Tensor | None) -> Tensor:
 
 def _multiply_packed(x: Tensor, weight: Packed) -> Tensor:
     (rows, inputs), (tiles, lines, _), scales = x.shape, weight.codes.shape, weight.scales
-    assert x.dtype == torch.float32 and inputs == (lines if scales is None else 8 * lines)
+    assert x.dtype == torch.float32 and inputs == (8 * lines if weight.codes.dtype == torch.int32 else lines)
     y, unit = x.new_empty(rows, tiles * TILE), inputs if scales is None else inputs // scales.shape[1]
     library.call(
         "multiply", x=x, codes=weight.codes, scales=scales, y=y, kind=_KINDS[weight.codes.dtype], rows=rows,

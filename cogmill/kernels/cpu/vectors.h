@@ -14,12 +14,14 @@ enum { LANES = 16, REGISTERS = 32 };
 #define MULTIPLY_ADD _mm512_fmadd_ps
 #define WIDEN(at) _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i *)(at)))
 #define EXTEND(at) _mm512_cvtepu16_epi32(_mm256_loadu_si256((const __m256i *)(at)))
+#define EXTEND_SIGNS(at) (shorts)_mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i *)(at)))
 #elif defined(__AVX2__) && defined(__FMA__) && defined(__F16C__)
 #include <immintrin.h>
 enum { LANES = 8, REGISTERS = 16 };
 #define MULTIPLY_ADD _mm256_fmadd_ps
 #define WIDEN(at) _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)(at)))
 #define EXTEND(at) _mm256_cvtepu16_epi32(_mm_loadu_si128((const __m128i *)(at)))
+#define EXTEND_SIGNS(at) (shorts)_mm_cvtepi8_epi16(_mm_loadl_epi64((const __m128i *)(at)))
 #elif defined(__aarch64__)
 #include <arm_neon.h>
 enum { LANES = 4, REGISTERS = 32 };
@@ -33,9 +35,13 @@ typedef _Float16 halves __attribute__((vector_size(8), aligned(2), may_alias));
 #define WIDEN(at) __builtin_convertvector(*(const halves *)(at), floats)
 #define EXTEND(at) ((ints){(at)[0], (at)[1], (at)[2], (at)[3]})
 #endif
+#ifndef EXTEND_SIGNS
+#define EXTEND_SIGNS(at) ((shorts){(at)[0], (at)[1], (at)[2], (at)[3]})
+#endif
 
 typedef float floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef int32_t ints __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef uint16_t shorts __attribute__((vector_size(2 * LANES)));
 
 // Inlined with constant counts, loops unroll and their sums stay in registers.
 #define INLINE static inline __attribute__((always_inline))

@@ -15,8 +15,9 @@ def dequantize(tiles: Tiles) -> Tensor:
     if tiles.runs is None or tiles.steps is None:
         fields = tiles.scales[..., None].view(torch.float16).transpose(1, 2).flatten(0, 1)  # [N, units, 2]
         scales, zeros = fields[..., :1], fields[..., 1:]
-        codes = _unpack_run(tiles.words.view(count, -1), tiles.bits).view(count * TILE, scales.shape[1], -1)
-        return ((codes - zeros) * scales).flatten(1)
+        words = tiles.words.view(count, -1)
+        codes = _unpack_fp8(words) if tiles.fp8 else _unpack_run(words, tiles.bits)
+        return ((codes.view(count * TILE, scales.shape[1], -1) - zeros) * scales).flatten(1)
 
     centred = []
     for (*ends, _, _), run in groupby(tiles.runs.tolist(), key=lambda row: [*row[:6], 0, 0]):
@@ -31,6 +32,13 @@ def dequantize(tiles: Tiles) -> Tensor:
     multiples = tiles.scales[..., None].view(torch.uint8).half() + 1  # [tiles, blocks, 128, 4]
     scales = (multiples * tiles.steps.half()[:, :, None]).transpose(1, 2).reshape(count * TILE, blocks * 4, 1)
     return (torch.cat(centred).view(count * TILE, blocks * 4, 32) * scales).flatten(1)
+
+
+def _unpack_fp8(words: Tensor) -> Tensor:
+    """float16 [tiles * 128, blocks * 128] from int16 [tiles, words]."""
+    planes = words.unflatten(1, (-1, TILE, 32)).transpose(1, 2)
+    even, odd = planes & ~0x407F, (planes & 0x7F) << 7 | (planes & 0x4000) << 1
+    return torch.stack([even, odd], 3).reshape(len(words) * TILE, -1).view(torch.float16)
 
 
 def _unpack_run(words: Tensor, bits: int) -> Tensor:

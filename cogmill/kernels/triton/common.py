@@ -6,6 +6,8 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from cogmill.kernels.card import Card
 
+_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+
 
 @triton.jit
 def wait(PDL: tl.constexpr) -> None:
@@ -37,7 +39,26 @@ def total(at: tl.tensor, plane: tl.tensor, mask: tl.tensor, SPLITS: tl.constexpr
 def narrow(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     if tl.float16 == DTYPE:
         x = tl.where(x > 65504.0, 65504.0, tl.where(x < -65504.0, -65504.0, x))  # NaN stays NaN
+    return rounded(x, DTYPE)
+
+
+@triton.jit
+def rounded(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """`x.to(DTYPE)`. The interpreter would cut a bfloat16 short, where a card rounds it to the nearest."""
+    if _INTERPRETED and tl.bfloat16 == DTYPE and x.dtype != tl.bfloat16:
+        x = x.to(tl.float32)
+        bits = x.to(tl.uint32, bitcast=True)
+        bits = tl.where(x == x, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16, 0x7FC0)
+        x = bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
     return x.to(DTYPE)
+
+
+@triton.jit
+def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor) -> tl.tensor:
+    """`tl.dot`. The interpreter would multiply the bits of bfloat16 operands as integers."""
+    if _INTERPRETED and a.dtype == tl.bfloat16:
+        a, b = a.to(tl.float32), b.to(tl.float32)
+    return tl.dot(a, b, acc)
 
 
 def row_tile(card: Card, rows: int) -> int:

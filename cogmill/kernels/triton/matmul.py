@@ -6,6 +6,7 @@ so for a prompt, dequantizing first gives the same sums as the packed kernel.
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import triton
@@ -14,9 +15,9 @@ from torch import Tensor
 
 from cogmill.kernels.card import Card, card_of
 from cogmill.kernels.tiles import TILE, Tiles
-from cogmill.kernels.triton.common import row_tile, wait
+from cogmill.kernels.triton.common import dot, rounded, row_tile, wait
 from cogmill.kernels.triton.launch import launch
-from cogmill.kernels.triton.unpack import centred, dequantize, lane_masks, load_block, load_scale, width_of_run
+from cogmill.kernels.triton.unpack import dequantize, lane_masks, load_block, load_scale, unscaled, width_of_run
 
 DENSE_ROWS = 384  # from here on, unpacking once costs less than unpacking again for every 64 rows
 
@@ -36,6 +37,7 @@ def _add_blocks(
     last: tl.tensor,
     BITS: tl.constexpr,
     UNITS: tl.constexpr,
+    FP8: tl.constexpr,
     SCALE_SUMS: tl.constexpr,
     PTX: tl.constexpr,
 ) -> tl.tensor:
@@ -47,13 +49,79 @@ def _add_blocks(
             sums = tl.zeros(acc.shape, tl.float32)
             for j in tl.static_range(4):
                 inputs = tl.load(x + k * 128 + j * 32, mask=live, other=0.0)
-                sums = tl.dot(centred(low, high, zero, BITS, j, PTX), inputs, sums)
+                sums = dot(rounded(unscaled(low, high, zero, BITS, FP8, j, PTX), inputs.dtype), inputs, sums)
             acc = tl.fma(sums, scale.to(tl.float32), acc)
         else:
             for j in tl.static_range(4):
                 scale, zero = load_scale(SCALES, STEPS, tile_block + k, n, BITS, UNITS, j)
                 inputs = tl.load(x + k * 128 + j * 32, mask=live, other=0.0)
-                acc = tl.dot(centred(low, high, zero, BITS, j, PTX) * scale, inputs, acc)
+                acc = dot(rounded(unscaled(low, high, zero, BITS, FP8, j, PTX) * scale, inputs.dtype), inputs, acc)
+    return acc
+
+
+@triton.jit
+def packed_sums(
+    acc: tl.tensor,
+    x: tl.tensor,
+    live: tl.tensor,
+    WORDS: tl.tensor,
+    LANES: tl.tensor,
+    SCALES: tl.tensor,
+    STEPS: tl.tensor,
+    RUNS: tl.tensor,
+    tile: tl.tensor,
+    blocks: tl.tensor,
+    n: tl.tensor,
+    first: tl.tensor,
+    last: tl.tensor,
+    BITS: tl.constexpr,
+    UNITS: tl.constexpr,
+    FP8: tl.constexpr,
+    SCALE_SUMS: tl.constexpr,
+    PTX: tl.constexpr,
+    PDL: tl.constexpr,
+) -> tl.tensor:
+    """Wait, and add the blocks `first` to `last` for a tile's outputs `n`. `x` points at each row's first 32 inputs."""
+    if RUNS is None:
+        words = WORDS + (tile * blocks).to(tl.int64) * (BITS * 1024)
+        wait(PDL)
+        acc = _add_blocks(
+            acc, x, live, words, LANES, SCALES, STEPS, tile * blocks, n, first, last, BITS, UNITS, FP8, SCALE_SUMS, PTX
+        )
+    else:
+        start, offset = 0, tl.load(RUNS + tile * 8 + 6)
+        wait(PDL)
+        for run in tl.static_range(6):
+            end = tl.load(RUNS + tile * 8 + run)
+            begin, stop = tl.maximum(first, start), tl.minimum(last, end)
+            if begin < stop:
+                words = WORDS + (offset - start * width_of_run(run)).to(tl.int64) * 1024
+                acc = _add_blocks(
+                    acc, x, live, words, LANES, SCALES, STEPS, tile * blocks, n, begin, stop, width_of_run(run), 1,
+                    False, False, PTX,
+                )  # fmt: skip
+            start, offset = end, offset + (end - start) * width_of_run(run)
+    return acc
+
+
+@triton.jit
+def plain_sums(
+    acc: tl.tensor,
+    w: tl.tensor,
+    x: tl.tensor,
+    first: tl.tensor,
+    last: tl.tensor,
+    inputs: tl.tensor,
+    BK: tl.constexpr,
+    RAGGED: tl.constexpr,
+) -> tl.tensor:
+    """Add the inputs `first` to `last`. `w` and `x` point at the first BK of each output and each row."""
+    for at in range(first, tl.minimum(last, inputs), BK):
+        if RAGGED:
+            live = at + tl.arange(0, BK) < inputs
+            acc = dot(tl.load(w + at, live[None, :], 0.0), tl.load(x + at, live[:, None], 0.0), acc)
+        else:
+            acc = dot(tl.load(w + at), tl.load(x + at), acc)
     return acc
 
 
@@ -83,6 +151,7 @@ def _packed(
     share: tl.tensor,
     BITS: tl.constexpr,
     UNITS: tl.constexpr,
+    FP8: tl.constexpr,
     SCALE_SUMS: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
@@ -95,39 +164,10 @@ def _packed(
     first = tl.program_id(2) * share
     last = tl.minimum(first + share, blocks)
     x, live = X + m[None, :] * (blocks * 128) + tl.arange(0, 32)[:, None], m[None, :] < rows
-    acc = tl.zeros((BN, BM), tl.float32)
-    if RUNS is None:
-        words = WORDS + (tile * blocks).to(tl.int64) * (BITS * 1024)
-        wait(PDL)
-        acc = _add_blocks(
-            acc, x, live, words, LANES, SCALES, STEPS, tile * blocks, n, first, last, BITS, UNITS, SCALE_SUMS, PTX
-        )
-    else:
-        start, offset = 0, tl.load(RUNS + tile * 8 + 6)
-        wait(PDL)
-        for run in tl.static_range(6):
-            end = tl.load(RUNS + tile * 8 + run)
-            begin, stop = tl.maximum(first, start), tl.minimum(last, end)
-            if begin < stop:
-                words = WORDS + (offset - start * width_of_run(run)).to(tl.int64) * 1024
-                acc = _add_blocks(
-                    acc,
-                    x,
-                    live,
-                    words,
-                    LANES,
-                    SCALES,
-                    STEPS,
-                    tile * blocks,
-                    n,
-                    begin,
-                    stop,
-                    width_of_run(run),
-                    1,
-                    False,
-                    PTX,
-                )
-            start, offset = end, offset + (end - start) * width_of_run(run)
+    acc = packed_sums(
+        tl.zeros((BN, BM), tl.float32), x, live, WORDS, LANES, SCALES, STEPS, RUNS, tile, blocks, n, first, last,
+        BITS, UNITS, FP8, SCALE_SUMS, PTX, PDL,
+    )  # fmt: skip
     _store_plane(acc, BIAS, Y, m, tl.program_id(1) * BN + tl.arange(0, BN), rows, columns)
 
 
@@ -152,14 +192,8 @@ def _plain(
     k, first = tl.arange(0, BK), tl.program_id(2) * share
     w = W + n[:, None].to(tl.int64) * inputs + k[None, :]
     x = X + tl.minimum(m, rows - 1)[None, :] * inputs + k[:, None]  # spare rows repeat the last, and are not stored
-    acc = tl.zeros((BN, BM), tl.float32)
     wait(PDL)
-    for at in range(first, tl.minimum(first + share, inputs), BK):
-        if RAGGED:
-            live = at + k < inputs
-            acc = tl.dot(tl.load(w + at, live[None, :], 0.0), tl.load(x + at, live[:, None], 0.0), acc)
-        else:
-            acc = tl.dot(tl.load(w + at), tl.load(x + at), acc)
+    acc = plain_sums(tl.zeros((BN, BM), tl.float32), w, x, first, first + share, inputs, BK, RAGGED)
     _store_plane(acc, BIAS, Y, m, n, rows, columns)
 
 
@@ -190,7 +224,7 @@ def prefill(x: Tensor, weight: Tiles | Tensor, bias: Tensor | None) -> Tensor:
     card, rows = card_of(x.device), len(x)
     if rows >= DENSE_ROWS:
         height, warps = (256, 8) if card.shared_memory >= 160 * 1024 else (128, 4)
-        dense = dequantize(weight) if isinstance(weight, Tiles) else weight
+        dense = dequantize(weight, x.dtype) if isinstance(weight, Tiles) else weight
         return _plain_product(x, dense, bias, _Tiling(height, 128, _blocks(x)), depth=64, warps=warps)
     height, width = prompt_tile(card, rows, _columns(weight))
     if isinstance(weight, Tiles):
@@ -231,19 +265,26 @@ def _columns(weight: Tiles | Tensor) -> int:
 def _few_rows(x: Tensor, weight: Tiles | Tensor, bias: Tensor | None, share: int) -> Tensor:
     height = row_tile(card_of(x.device), len(x))
     if isinstance(weight, Tiles):
-        scale_sums = weight.runs is None and weight.units == 1
-        return _packed_product(x, weight, bias, _Tiling(height, TILE, share), scale_sums=scale_sums)
+        return _packed_product(x, weight, bias, _Tiling(height, TILE, share), scale_sums=True)
     return _plain_product(x, weight, bias, _Tiling(height, 64, share))
+
+
+def packed_arguments(card: Card, weight: Tiles, *, scale_sums: bool) -> dict[str, Any]:
+    """What `packed_sums` needs of a matrix. Sums are scaled only where a block has one scale."""
+    return {
+        "WORDS": weight.words, "LANES": lane_masks(weight.words.device), "SCALES": weight.scales,
+        "STEPS": weight.steps, "RUNS": weight.runs, "blocks": weight.blocks, "BITS": weight.bits,
+        "UNITS": weight.units, "FP8": weight.fp8, "PTX": card.ptx,
+        "SCALE_SUMS": scale_sums and weight.runs is None and weight.units == 1,
+    }  # fmt: skip
 
 
 def _packed_product(x: Tensor, weight: Tiles, bias: Tensor | None, tiling: _Tiling, *, scale_sums: bool) -> Tensor:
     card, (y, grid) = card_of(x.device), tiling.planes_and_grid(x, weight.columns)
     launch(
         _packed, card, grid,
-        X=x, WORDS=weight.words, LANES=lane_masks(x.device), SCALES=weight.scales, STEPS=weight.steps,
-        RUNS=weight.runs, BIAS=bias, Y=y, rows=len(x), columns=weight.columns, blocks=weight.blocks,
-        share=tiling.share, BITS=weight.bits, UNITS=weight.units, SCALE_SUMS=scale_sums,
-        BM=tiling.height, BN=tiling.width, PTX=card.ptx, num_warps=4, num_stages=3,
+        X=x, BIAS=bias, Y=y, rows=len(x), columns=weight.columns, share=tiling.share, BM=tiling.height,
+        BN=tiling.width, **packed_arguments(card, weight, scale_sums=scale_sums), num_warps=4, num_stages=3,
     )  # fmt: skip
     return y
 

@@ -1,7 +1,8 @@
 """Turning the words of `tiles.py` into float16 weights, in registers.
 
 No conversion instruction is used. A code is spliced into the mantissa of a float16 constant whose last bit, at that
-place, is worth 1, and the constant is subtracted together with the zero point.
+place, is worth 1, and the constant is subtracted together with the zero point. An FP8 code's bits are moved to their
+places in a float16, so it needs no FP8 instruction either, which Ampere lacks.
 
 Every operand here must be a constant or a loaded tensor. Given a scalar or an `arange`, Triton unpacks in the layout
 of the load and then sends all the weights through shared memory, which costs half as much again.
@@ -17,7 +18,7 @@ from torch import Tensor
 from cogmill.formats.quantizers.exl2 import WIDTHS
 from cogmill.kernels.card import card_of
 from cogmill.kernels.tiles import PLANES, TILE, Tiles
-from cogmill.kernels.triton.common import wait
+from cogmill.kernels.triton.common import rounded, wait
 from cogmill.kernels.triton.launch import launch
 
 
@@ -43,7 +44,7 @@ def _splice_ptx(shift: int, mask: int, constant: int | None) -> str:
     """`(word >> shift) & mask | other` on two int16 at once. Bits that cross between the halves miss the mask."""
     move = f"shr.u32 t, $1, {shift};" if shift >= 0 else f"shl.b32 t, $1, {-shift};"
     other = "$2" if constant is None else f"{constant * 0x10001:#x}"
-    return f"{{.reg .b32 t; {move} lop3.b32 $0, t, {mask * 0x10001:#x}, {other}, 0xea;}}"
+    return f"{{.reg .b32 t; {move} lop3.b32 $0, t, {(mask & 0xFFFF) * 0x10001:#x}, {other}, 0xea;}}"
 
 
 @triton.jit
@@ -92,10 +93,40 @@ def load_block(
 
 
 @triton.jit
-def centred(
+def unscaled(
+    low: tl.tensor,
+    high: tl.tensor,
+    zero: tl.tensor,
+    BITS: tl.constexpr,
+    FP8: tl.constexpr,
+    J: tl.constexpr,
+    PTX: tl.constexpr,
+) -> tl.tensor:
+    """Slice J's weights before their scale, exactly: float16 [outputs, 32]."""
+    return _fp8(low if J < 2 else high, J % 2, PTX) if FP8 else _centred(low, high, zero, BITS, J, PTX)
+
+
+@triton.jit
+def _fp8(words: tl.tensor, ODD: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
+    SHIFT: tl.constexpr = -7 if ODD else 0
+    MASK: tl.constexpr = 0x3F80 if ODD else 0x3F80 - 0x8000
+    if PTX:
+        value = tl.inline_asm_elementwise(_splice_ptx(SHIFT, MASK, 0), "=r,r", [words], tl.float16, True, 2)
+        if ODD:
+            value = tl.inline_asm_elementwise(
+                _splice_ptx(-1, 0x8000, None), "=r,r,r", [words, value], tl.float16, True, 2
+            )
+    else:
+        word = _field(words, SHIFT, MASK) | _field(words, -1, -0x8000 if ODD else 0)
+        value = word.to(tl.int16).to(tl.float16, bitcast=True)
+    return value
+
+
+@triton.jit
+def _centred(
     low: tl.tensor, high: tl.tensor, zero: tl.tensor, BITS: tl.constexpr, J: tl.constexpr, PTX: tl.constexpr
 ) -> tl.tensor:
-    """Slice J's codes less the zero point, exactly: float16 [outputs, 32]."""
+    """Slice J's codes less the zero point."""
     LOW: tl.constexpr = plane_width(BITS, 0)
     HIGH: tl.constexpr = plane_width(BITS, 1)
     LIFT: tl.constexpr = _lift(BITS, J)
@@ -148,13 +179,14 @@ def _write_block(
     block: tl.tensor,
     BITS: tl.constexpr,
     UNITS: tl.constexpr,
+    FP8: tl.constexpr,
     PTX: tl.constexpr,
 ) -> None:
     n = tl.arange(0, 128)
     low, high = load_block(words, LANES, n, BITS, PTX)
     for j in tl.static_range(4):
         scale, zero = load_scale(SCALES, STEPS, block, n, BITS, UNITS, j)
-        tl.store(out + j * 32, centred(low, high, zero, BITS, j, PTX) * scale)
+        tl.store(out + j * 32, rounded(unscaled(low, high, zero, BITS, FP8, j, PTX) * scale, out.dtype.element_ty))
 
 
 @triton.jit(do_not_specialize=["blocks"])
@@ -168,6 +200,7 @@ def _dequantize(
     blocks: tl.tensor,
     BITS: tl.constexpr,
     UNITS: tl.constexpr,
+    FP8: tl.constexpr,
     PTX: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
@@ -177,14 +210,15 @@ def _dequantize(
     out = OUT + (n[:, None] * blocks + k) * 128 + tl.arange(0, 32)[None, :]
     wait(PDL)
     if RUNS is None:
-        _write_block(WORDS + block.to(tl.int64) * (BITS * 1024), LANES, SCALES, STEPS, out, block, BITS, UNITS, PTX)
+        words = WORDS + block.to(tl.int64) * (BITS * 1024)
+        _write_block(words, LANES, SCALES, STEPS, out, block, BITS, UNITS, FP8, PTX)
     else:
         start, offset = 0, tl.load(RUNS + tile * 8 + 6)
         for run in tl.static_range(6):
             end = tl.load(RUNS + tile * 8 + run)
             if (start <= k) & (k < end):
                 words = WORDS + (offset + (k - start) * width_of_run(run)).to(tl.int64) * 1024
-                _write_block(words, LANES, SCALES, STEPS, out, block, width_of_run(run), UNITS, PTX)
+                _write_block(words, LANES, SCALES, STEPS, out, block, width_of_run(run), UNITS, False, PTX)
             start, offset = end, offset + (end - start) * width_of_run(run)
 
 
@@ -194,12 +228,12 @@ def lane_masks(device: torch.device) -> Tensor:
     return -(torch.arange(32) >> torch.tensor([[4], [3]]) & 1).to(device, torch.int16)
 
 
-def dequantize(tiles: Tiles) -> Tensor:
+def dequantize(tiles: Tiles, dtype: torch.dtype = torch.float16) -> Tensor:
     card = card_of(tiles.words.device)
-    out = torch.empty(tiles.columns, tiles.blocks * TILE, dtype=torch.float16, device=tiles.words.device)
+    out = torch.empty(tiles.columns, tiles.blocks * TILE, dtype=dtype, device=tiles.words.device)
     launch(
         _dequantize, card, (tiles.blocks, tiles.columns // TILE),
         WORDS=tiles.words, LANES=lane_masks(out.device), SCALES=tiles.scales, STEPS=tiles.steps, RUNS=tiles.runs,
-        OUT=out, blocks=tiles.blocks, BITS=tiles.bits, UNITS=tiles.units, PTX=card.ptx,
+        OUT=out, blocks=tiles.blocks, BITS=tiles.bits, UNITS=tiles.units, FP8=tiles.fp8, PTX=card.ptx,
     )  # fmt: skip
     return out

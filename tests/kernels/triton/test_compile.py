@@ -17,7 +17,7 @@ LAUNCHED = {
     name
     for path in (ROOT / "cogmill/kernels/triton").glob("*.py")
     for name in re.findall(r"\blaunch\(\s*(_\w+),", path.read_text())
-}
+} - {"_capped"}  # compiled with the other architectures' kernels
 CAPABILITIES = [80, 86, 89, 90, 100]
 
 

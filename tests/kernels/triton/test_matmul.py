@@ -3,14 +3,10 @@ from dataclasses import replace
 import pytest
 import torch
 import triton.language as tl
-from safetensors.torch import save_file
 from support import ptx
+from support.matrices import ALL_WIDTHS, quantized
 from support.pocket import error
 
-from bench.synthetic import exl2_matrix, gptq_matrix
-from cogmill.formats.quantizers import exl2, gptq
-from cogmill.formats.quantizers.settings import QuantizationConfig
-from cogmill.formats.tensors import Tensors
 from cogmill.kernels import card, tiles
 from cogmill.kernels.layout import align, can_join, permuted
 from cogmill.kernels.reference import matmul, unpack
@@ -19,8 +15,7 @@ from cogmill.kernels.triton import matmul as matmul_triton
 from cogmill.kernels.triton import unpack as unpack_triton
 from cogmill.model import graphs
 
-ALL_WIDTHS = [(8, 32, 0.03), (6, 64, 0.2), (5, 32, 0.13), (4, 128, 0.2), (3, 32, 0.2), (2, 128, 0.2)]
-MATRICES = {  # inputs, and GPTQ's (bits, group size, act-order) or an EXL2 mix
+MATRICES = {  # inputs, and the kind that `quantized` takes
     "4-bit g128": (896, (4, 128, True)),
     "4-bit g32": (256, (4, 32, False)),
     "4-bit g64, short last block": (576, (4, 64, True)),
@@ -32,21 +27,9 @@ MATRICES = {  # inputs, and GPTQ's (bits, group size, act-order) or an EXL2 mix
     "8-bit g32": (256, (8, 32, True)),
     "exl2, every width": (1056, ALL_WIDTHS),
     "exl2, one width": (256, [(5, 64, 1.0)]),
+    "fp8": (384, 128),
+    "fp8 in blocks of 48": (200, 48),
 }
-
-
-def quantized(folder, device, inputs, kind, order=None, outputs=256):
-    order = torch.randperm(inputs) if order is None else order
-    is_gptq = isinstance(kind, tuple)
-    if is_gptq:
-        parts = gptq_matrix(inputs, outputs, *kind[:2], order if kind[2] else None)
-    else:
-        parts = exl2_matrix(inputs, outputs, kind, order)
-    path = folder / f"{len(list(folder.iterdir()))}.safetensors"
-    save_file({f"m.{suffix}": tensor for suffix, tensor in parts.items()}, path)
-    if is_gptq:
-        return gptq.read(Tensors([path]), "m", inputs, outputs, QuantizationConfig("gptq", kind[1]), device)
-    return exl2.read(Tensors([path]), "m", inputs, outputs, QuantizationConfig(), device)
 
 
 @pytest.fixture(params=MATRICES)
@@ -89,6 +72,18 @@ def test_packed_product_matches_its_reference(matrix, gpu, rows, step):
     want = matmul.multiply(x, packed, bias)
     assert error(want[0], x.double() @ weight.double().T + bias) < 1e-6
     assert error(total(getattr(matmul_triton, step)(x, packed, bias)), want[0]) < 5e-4
+
+
+@pytest.mark.parametrize("kind", [(4, 128, False), (8, 32, True), ALL_WIDTHS, 128, None], ids=str)
+def test_products_take_bfloat16_inputs_that_float16_cannot_hold(tmp_path, gpu, kind):
+    weight = torch.randn(128, 256, device=gpu).bfloat16()
+    if kind is not None:
+        weight = tiles.pack([align(quantized(tmp_path, gpu, 256, kind, outputs=128), tiles.TILE)])
+    x = (1e6 * torch.randn(matmul_triton.DENSE_ROWS, 256, device=gpu)).bfloat16()
+    want, long = matmul.multiply(x, weight, None)[0], matmul_triton.prefill(x, weight, None)[0]
+    assert error(long, want) < 3e-3  # the weights are rounded to bfloat16
+    assert error(total(matmul_triton.decode(x[:3], weight, None)), want[:3]) < 3e-3
+    assert error(matmul_triton.prefill(x[:3], weight, None)[0], long[:3]) < 1e-6
 
 
 @pytest.mark.parametrize(("rows", "step"), [(1, "decode"), (70, "decode"), (33, "prefill"), (400, "prefill")])
@@ -135,7 +130,7 @@ def test_a_long_prompt_takes_the_dense_route_to_the_same_product(tmp_path, gpu):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("kind", [(4, 128, True), (3, 32, True), ALL_WIDTHS], ids=["4-bit", "3-bit", "exl2"])
+@pytest.mark.parametrize("kind", [(4, 128, True), (3, 32, True), ALL_WIDTHS, 128], ids=str)
 @pytest.mark.parametrize(("step", "counts"), [("decode", (1, 8, 16, 32, 96)), ("prefill", (1, 100, 200, 383, 2048))])
 def test_a_row_has_the_same_bits_at_any_height(tmp_path, kind, step, counts):
     packed = tiles.pack([align(quantized(tmp_path, torch.device("cuda"), 4096, kind, outputs=1024), tiles.TILE)])
