@@ -4,7 +4,7 @@ import time
 import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal, TypeAlias, TypedDict
+from typing import Any, Literal, TypeAlias, TypedDict
 
 FinishReason: TypeAlias = Literal["stop", "length", "tool_calls"]
 
@@ -113,10 +113,20 @@ class Completion:
     reasoning: str | None = None  # the thoughts with which `text` begins, if it has any
     content: str = _ALL_OF_IT  # `text` without the thoughts and the calls
     tool_calls: list[ToolCall] = field(default_factory=list)
+    reasoning_tokens: int = field(default=0, compare=False)  # those drawn up to the end of the thoughts
 
     def __post_init__(self) -> None:
         if self.content == _ALL_OF_IT:
             object.__setattr__(self, "content", self.text)
+
+    def to_message(self) -> dict[str, Any]:
+        """This answer as the assistant's message, to go on with the conversation."""
+        calls = [
+            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+            for call in self.tool_calls
+        ]
+        optional = {"reasoning_content": self.reasoning, "tool_calls": calls}
+        return {"role": "assistant", "content": self.content} | {key: value for key, value in optional.items() if value}
 
     def to_openai(self) -> OpenAICompletion:
         """This answer as an OpenAI `text_completion` object."""
