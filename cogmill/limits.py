@@ -14,6 +14,7 @@ GRAMMAR_BYTES = 2**19  # of a schema, a regex, a list of choices, a grammar, or 
 GRAMMAR_SECONDS = 2  # of processor time, to compile one
 SCHEMA_DEPTH = 64  # of objects and arrays in a schema's JSON
 CHOICES = 4096
+PATTERN_LENGTH = 4096  # characters in a regex, or in one pattern of a schema
 TOP_LOGPROBS = 20
 ANSWERS = 128
 WAITING_REQUESTS = 4096
