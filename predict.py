@@ -30,7 +30,7 @@ ASSISTANT:""",
         ),
         temperature: float = Input(description="Randomness. 0 picks the likeliest token.", default=0.5, ge=0, le=5),
         top_p: float = Input(description="Keep the likeliest tokens up to this probability.", default=1.0, ge=0, le=1),
-        top_k: int = Input(description="Keep this many of the likeliest tokens. 0 keeps all.", default=20, ge=0),
+        top_k: int = Input(description="Keep this many likeliest tokens. 0 or -1 keeps all.", default=20, ge=-1),
         repetition_penalty: float = Input(description="1 is none; more repeats less.", default=1.15, ge=0.01, le=5),
         max_new_tokens: int = Input(description="The most tokens to generate.", default=1024, ge=1),
         min_new_tokens: int = Input(description="Nothing ends the text before this many tokens.", default=0, ge=0),
@@ -49,6 +49,11 @@ ASSISTANT:""",
         min_p: float = Input(description="Drop tokens below this share of the top one.", default=0.0, ge=0, le=1),
         presence_penalty: float = Input(description="Taken off each token already used.", default=0.0, ge=-2, le=2),
         frequency_penalty: float = Input(description="Taken off a token for each use.", default=0.0, ge=-2, le=2),
+        json_schema: Optional[str] = Input(description="A JSON schema, as text, for the answer.", default=None),
+        regex: Optional[str] = Input(description="A pattern that the whole answer must match.", default=None),
+        enable_thinking: Optional[bool] = Input(
+            description="Whether a model that can think first does so. Its chat template has the default.", default=None
+        ),
     ) -> ConcatenateIterator[str]:
         inputs = {name: value for name, value in locals().items() if name != "self"}
         return cog_bridge.prediction(self.llm, inputs, self.record_metric)

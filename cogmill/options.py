@@ -3,16 +3,21 @@
 import os
 import re
 from collections.abc import Mapping, Sequence
+from ipaddress import IPv6Address, ip_address
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypedDict
 
 from pydantic import BeforeValidator, Field, PositiveFloat, field_validator, model_validator
 
-from cogmill.errors import InputError
+from cogmill.errors import InputError, brief
 from cogmill.settings import Settings
 
 MAX_DRAFTS = 15  # of one sequence in one step
 _MOST_ROWS = 256  # in a decode step
+# `cogmill serve` runs Cog's server in a folder of its own, and says in this variable where `weights/` is.
+PROJECT_VARIABLE = "COGMILL_PROJECT_FOLDER"
+# A name that ends in a number is an address to the resolver, which reads `127.1` and `0x7f000001` as 127.0.0.1.
+_HOST = re.compile(r"([\w-]{1,63}\.)*(?!(\d+|0x[0-9a-f]*)$)[\w-]{1,63}", re.ASCII)
 
 RuntimeName = Literal["auto", "native", "exllamav2", "exllama", "llamacpp", "ctransformers"]
 Location = Annotated[str, Field(min_length=1), BeforeValidator(lambda v: os.fspath(v) if isinstance(v, Path) else v)]
@@ -20,7 +25,9 @@ Location = Annotated[str, Field(min_length=1), BeforeValidator(lambda v: os.fspa
 
 class LoadOptions(Settings):
     model: Location | None = Field(
-        default=None, description="A folder, a model file, a Hub id, or a tar or zip or its URL."
+        default=None,
+        description="A folder, a model file, a Hub id, or a tar or zip or its URL"
+        " [default: COG_WEIGHTS, the one in weights/, or Qwen2.5-7B on a GPU and SmolLM2-135M on a CPU].",
     )
     loras: dict[str, Location] = Field(default={}, description="The folder that holds the adapters [default: loras].")
     runtime: RuntimeName = Field(
@@ -30,22 +37,33 @@ class LoadOptions(Settings):
     max_seq_len: int | None = Field(
         default=None, ge=2, le=2**24, description="Context length [default: the model's, or what fits]."
     )
-    rope_scale: float | None = Field(default=None, ge=0.01, le=1e4, description="Linear RoPE scaling.")
-    rope_alpha: float | None = Field(default=None, ge=0.01, le=1e4, description="NTK RoPE scaling.")
+    rope_scale: float | None = Field(
+        default=None, ge=0.01, le=1e4, description="Linear RoPE scaling [default: the model's]."
+    )
+    rope_alpha: float | None = Field(default=None, ge=0.01, le=1e4, description="NTK RoPE scaling [default: 1].")
     max_batch: int = Field(default=32, ge=1, le=_MOST_ROWS, description="Requests decoded together.")
     cache_tokens: int | None = Field(
         default=None, ge=2, description="Size of the KV cache, shared by all requests [default: what fits]."
     )
-    revision: str | None = Field(default=None, description="Branch, tag or commit of a Hub id.")
-    model_file: str | None = Field(default=None, description="The weights to take, where there are several.")
-    cache_dir: Location | None = Field(default=None, description="Where downloads are kept.")
-    local_files_only: bool = Field(default=False, description="Use what is downloaded and never the network.")
-    threads: int | None = Field(default=None, ge=1, le=1024, description="CPU threads.")
-    gpu_layers: int | None = Field(default=None, ge=0, description="Layers on the GPU (llamacpp, ctransformers).")
-    gpu_split: tuple[PositiveFloat, ...] | None = Field(
-        default=None, description="GiB of weights on each GPU, such as 20,24 (exllama, exllamav2)."
+    revision: str | None = Field(default=None, description="Branch, tag or commit of a Hub id [default: main].")
+    model_file: str | None = Field(
+        default=None, description="The weights to take, where there are several [default: the only ones]."
     )
-    model_type: str | None = Field(default=None, description="The architecture of a GGML file (ctransformers).")
+    cache_dir: Location | None = Field(
+        default=None, description="Where downloads are kept [default: ~/.cache/cogmill, and Hugging Face's cache]."
+    )
+    local_files_only: bool = Field(default=False, description="Use what is downloaded and never the network.")
+    threads: int | None = Field(default=None, ge=1, le=1024, description="CPU threads [default: the usable cores].")
+    gpu_layers: int | None = Field(
+        default=None, ge=0, description="Layers on the GPU (llamacpp, ctransformers) [default: all, if there is one]."
+    )
+    gpu_split: tuple[PositiveFloat, ...] | None = Field(
+        default=None, description="GiB of weights on each GPU, such as 20,24 (exllama, exllamav2) [default: one GPU]."
+    )
+    model_type: str | None = Field(
+        default=None,
+        description="The architecture of a GGML file (ctransformers) [default: from its header, config or name].",
+    )
     speculation: Literal["auto", "off"] | int = Field(
         default="auto", description="auto drafts when that pays; off; a number always drafts up to so many tokens."
     )
@@ -58,7 +76,7 @@ class LoadOptions(Settings):
     )
     lora_hosts: tuple[str, ...] = Field(
         default=("replicate.delivery", "huggingface.co", "hf.co"),
-        description="The hosts from which a request may name an adapter, with commas between.",
+        description="The hosts from which a request may name an adapter, with commas between; empty allows none.",
     )
     cache_bits: Literal[8, 16] = Field(default=16, description="8 halves the KV cache.")
 
@@ -87,6 +105,21 @@ class LoadOptions(Settings):
     @classmethod
     def _no_adapters(cls, loras: Any) -> Any:
         return {} if loras is None else loras
+
+    @field_validator("lora_hosts", mode="before")
+    @classmethod
+    def _known_hosts(cls, hosts: Any) -> Any:
+        entries = [hosts] if isinstance(hosts, str) else hosts
+        if not isinstance(entries, list | tuple) or not all(isinstance(entry, str) for entry in entries):
+            raise ValueError("should be text with commas between the hosts, or a list of them")
+        names = {text: host_name(text) for entry in entries for text in entry.replace(",", " ").split()}
+        for text, name in names.items():
+            if name is None:
+                raise ValueError(
+                    f"{brief(text)} should be a bare host name or address, with no scheme, port, path or *; "
+                    "a name covers its subdomains"
+                )
+        return tuple(dict.fromkeys(names.values()))
 
     @field_validator("device")
     @classmethod
@@ -133,6 +166,18 @@ class LoadKeywords(TypedDict, total=False):
     cache_bits: Literal[8, 16]
 
 
+def host_name(text: str) -> str | None:
+    """The one spelling in which hosts are compared, or None if `text` is neither a name nor an address."""
+    if not text.isascii() or "%" in text or len(text) > 254:
+        return None
+    try:
+        address = IPv6Address(text[1:-1]) if text.startswith("[") and text.endswith("]") else ip_address(text)
+    except ValueError:
+        name = text.lower().removesuffix(".")
+        return name if _HOST.fullmatch(name) else None
+    return str(getattr(address, "ipv4_mapped", None) or address)
+
+
 def default_model(device_type: str) -> str:
     return "Qwen/Qwen2.5-7B-Instruct-GPTQ-Int4" if device_type == "cuda" else "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -146,10 +191,15 @@ def variable(option: str) -> str:
 
 
 def options_from_environment(flags: Mapping[str, Any] | None = None, weights: str | None = None) -> dict[str, Any]:
-    """`LLM`'s keywords for the commands and the container: flags, then variables, then what the folders hold."""
+    """`LLM`'s keywords for the commands and the container: flags, then variables, then what the folders hold.
+
+    `weights` stands in for `COG_WEIGHTS`, so "" leaves that out.
+    """
     values: dict[str, Any] = {name: os.environ.get(variable(name)) or None for name in LoadOptions.model_fields}
+    values["lora_hosts"] = os.environ.get(variable("lora_hosts"))  # an empty one allows none
     values |= {name: value for name, value in (flags or {}).items() if value is not None}
-    values["model"] = values["model"] or weights or os.environ.get("COG_WEIGHTS") or _only_model(Path("weights"))
+    weights = os.environ.get("COG_WEIGHTS") if weights is None else weights
+    values["model"] = values["model"] or weights or _only_model(Path(os.environ.get(PROJECT_VARIABLE, ""), "weights"))
     values["loras"] = _adapters(values["loras"])
     values["skip_bad_loras"] = True if values["skip_bad_loras"] is None else values["skip_bad_loras"]
     return {name: value for name, value in values.items() if value is not None}

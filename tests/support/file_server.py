@@ -1,10 +1,13 @@
 """A server on the loopback address for downloads, which can drop connections, and which speaks the Hub's protocol."""
 
 import hashlib
+import io
 import json
 import re
+import tarfile
 import threading
-from contextlib import contextmanager
+import zipfile
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
@@ -16,8 +19,48 @@ def contents(name):
     return {path.name: path.read_bytes() for path in (POCKET / name).iterdir()}
 
 
+def zipped(members):
+    with zipfile.ZipFile(data := io.BytesIO(), "w", zipfile.ZIP_DEFLATED, compresslevel=1) as out:
+        for name, content in members.items():
+            out.writestr(name, content)
+    return data.getvalue()
+
+
+def tar(members, mode="w"):
+    with tarfile.open(fileobj=(data := io.BytesIO()), mode=mode) as out:
+        for name, content in members.items():
+            member = tarfile.TarInfo(name)
+            if isinstance(content, str):
+                member.type, member.linkname, content = tarfile.SYMTYPE, content, b""
+            member.size = len(content)
+            out.addfile(member, io.BytesIO(content))
+    return data.getvalue()
+
+
 def commit_of(files):
     return hashlib.sha1(b"".join(name.encode() + data for name, data in sorted(files.items()))).hexdigest()
+
+
+def redirect(location, status=302):
+    return lambda handler: handler.reply(status, headers={"Location": location})
+
+
+class Held:
+    """A route that sends half of its file, and the rest when `go` is set."""
+
+    def __init__(self, data):
+        self.data, self.asked, self.go, self.dropped = data, threading.Event(), threading.Event(), threading.Event()
+
+    def __call__(self, handler):
+        handler.reply(200, self.data, cut=len(self.data) // 2)
+        self.asked.set()
+        handler.connection.settimeout(0.01)
+        while not self.go.is_set():
+            with suppress(TimeoutError):
+                if not handler.connection.recv(1):
+                    return self.dropped.set()
+        handler.connection.settimeout(None)
+        return handler.wfile.write(self.data[len(self.data) // 2 :])
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -29,6 +72,11 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         path = unquote(urlsplit(self.path).path)
+        self.server.seen.append((self.path, self.headers))
+        if path in self.server.routes:
+            with suppress(ConnectionError):
+                self.server.routes[path](self)
+            return None
         if self.server.busy and (path in self.server.files or path.startswith("/api/models")):
             return self.reply(429, headers={"Retry-After": self.server.busy.pop(0)})
         if path in self.server.files:
@@ -80,15 +128,19 @@ class Handler(BaseHTTPRequestHandler):
 
 
 @contextmanager
-def file_server():
+def file_server(tls=None):
     """`files` and `repositories` are what it serves. `cuts` are the byte counts after which large replies break.
 
     `busy` holds a 429's Retry-After for each of the next requests. The repositories in `private` need a token.
+    `routes` are functions of the handler, by path. `seen` has every request's target and headers.
     """
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.files, server.repositories, server.cuts, server.sent = {}, {}, [], []
         server.busy, server.private = [], set()
-        server.url = f"http://127.0.0.1:{server.server_port}"
+        server.routes, server.seen = {}, []
+        server.url = f"{'https' if tls else 'http'}://127.0.0.1:{server.server_port}"
+        if tls:
+            server.socket = tls.wrap_socket(server.socket, server_side=True)
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         try:
             yield server

@@ -12,7 +12,7 @@ from urllib.parse import parse_qsl, urlsplit
 import requests
 from filelock import FileLock
 
-from cogmill.errors import ModelError
+from cogmill.errors import ModelError, brief
 from cogmill.formats.sources.retry import LONGEST_WAIT, asked_wait
 from cogmill.formats.sources.unpack import unpack
 from cogmill.options import cache_home
@@ -67,6 +67,17 @@ def unpacked(file: Path, cache_dir: str | None) -> Path:
             if not folder.exists():
                 unpack(file, folder, str(file))
     return _innermost(folder)
+
+
+def adapter_in(folder: Path, source: str) -> Path | None:
+    """The folder of an archive's adapter. A trainer may leave a README beside that, and checkpoints inside it."""
+    configs = [path for path in folder.rglob("adapter_config.json") if path.is_file()]
+    depth = min((len(path.parts) for path in configs), default=0)
+    found = sorted(path.parent for path in configs if len(path.parts) == depth)
+    if len(found) > 1:
+        names = [str(path.relative_to(folder)) for path in found]
+        raise ModelError(f"{source} holds several adapters, in {brief(names)}; pack one of them")
+    return found[0] if found else None
 
 
 def _folder(identity: list[object], cache_dir: str | None) -> Path:

@@ -3,17 +3,18 @@
 import logging
 import re
 import secrets
+import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path, PurePosixPath
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import huggingface_hub as hf
 from huggingface_hub import constants, errors
-from huggingface_hub.utils import build_hf_headers
+from huggingface_hub.utils import build_hf_headers, tqdm
 
 from cogmill.errors import ModelError
 from cogmill.formats.peft import WEIGHT_FILES
@@ -70,6 +71,10 @@ class Repository:
 
     def adapter(self) -> Path:
         return self._persisting(self._adapter)
+
+    def is_adapter(self) -> bool:
+        folder, names = self._persisting(self._listing)
+        return "adapter_config.json" in names and not weight_sets(folder, names)
 
     def _model(self, model_file: str | None) -> tuple[Path, list[str]]:
         _, shards = self._choose(model_file)
@@ -129,7 +134,7 @@ class Repository:
 
         Given a branch, the library would move it before it had fetched anything.
         """
-        folder, revision = self._fetch(names), self.revision or "main"
+        folder, revision = self._fetch(names, bar=not all(map(self._has, names))), self.revision or "main"
         cached = not self.offline and self.local_dir is None
         if cached and revision != folder.name and all((folder / name).exists() for name in names):
             ref = folder.parents[1] / "refs" / revision
@@ -139,7 +144,12 @@ class Repository:
                 fresh.replace(ref)
         return folder
 
-    def _fetch(self, patterns: list[str], *, literal: bool = True) -> Path:
+    def _has(self, name: str) -> bool:
+        if self.local_dir is not None:
+            return (self.local_dir / name).exists()
+        return self.offline or isinstance(hf.try_to_load_from_cache(self.name, name, self.cache_dir, self._commit), str)
+
+    def _fetch(self, patterns: list[str], *, literal: bool = True, bar: bool = False) -> Path:
         folder = self._explained(
             lambda: hf.snapshot_download(
                 self.name,
@@ -149,6 +159,7 @@ class Repository:
                 local_files_only=self.offline,
                 allow_patterns=[re.sub(r"[*?[]", r"[\g<0>]", name) for name in patterns] if literal else patterns,
                 ignore_patterns=None if literal else ["*/*"],
+                tqdm_class=None if bar and sys.stderr.isatty() else _NoBar,
             )
         )
         return Path(folder)
@@ -212,6 +223,11 @@ class Repository:
             reason = getattr(error, "strerror", None) or (f"HTTP {status}" if status else type(error).__name__)
             reason += f", and the Hub asks for a wait of {wait:,.0f} s" if wait else ""
             raise _UnavailableError(f"{self.name} could not be downloaded ({reason})", wait) from None
+
+
+class _NoBar(tqdm):
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords | {"disable": True})  # type: ignore[no-untyped-call]
 
 
 class _UnavailableError(ModelError):

@@ -9,6 +9,7 @@ from pathlib import Path
 from cogmill.errors import InputError, ModelError
 from cogmill.formats import gguf
 from cogmill.formats.files import FileKind, kind_of
+from cogmill.formats.peft import WEIGHT_FILES
 from cogmill.formats.sources import archive, hub, unpack
 from cogmill.formats.sources.side_files import side_files
 from cogmill.formats.sources.weight_files import only_set, weight_sets
@@ -59,20 +60,46 @@ def locate_adapters(options: LoadOptions) -> dict[str, Path]:
 def locate_adapter(name: str, options: LoadOptions) -> Path:
     if on_hub(name):
         return hub.Repository(name, None, options.cache_dir, options.local_files_only).adapter()
-    if archive.is_url(name):
-        path = archive.fetch(name, options.cache_dir, offline=options.local_files_only)
+    if (folder := _unpacked(name, options)) is not None:
+        path = archive.adapter_in(folder, _shown(name)) or folder
     elif not (path := Path(name).expanduser()).exists():
         raise ModelError(f"{path} does not exist. An adapter is a folder, a file, a Hub id (owner/name) or a URL")
-    elif path.is_file() and unpack.is_archive(path):
-        path = archive.unpacked(path, options.cache_dir)
     if path.is_dir() and not (path / "adapter_config.json").exists():
         found = list(path.glob("[!.]*.gguf"))
         return found[0] if len(found) == 1 else path
     return path
 
 
+def is_adapter(name: str, options: LoadOptions) -> bool:
+    """For a name that may be either. It fetches only what loading would. Weights with an adapter beside are a model."""
+    if on_hub(name):
+        return hub.Repository(name, options.revision, options.cache_dir, options.local_files_only).is_adapter()
+    folder = _unpacked(name, options)
+    if not (path := folder or Path(name).expanduser()).exists():
+        raise ModelError(f"{path} does not exist. Weights are a folder, a file, a Hub id (owner/name) or a URL")
+    if not path.is_dir():
+        return path.name in WEIGHT_FILES or gguf.is_adapter(path)
+    if options.model_file and (path / options.model_file).exists():
+        return False
+    if sets := weight_sets(path, [file.name for file in path.iterdir() if not file.is_dir()]):
+        return all(gguf.is_adapter(path / shards[0]) for shards in sets)
+    return archive.adapter_in(folder, _shown(name)) is not None if folder else (path / "adapter_config.json").exists()
+
+
 def on_hub(name: str) -> bool:
     return hub.is_hub_id(name) and not name.startswith(_OUR_FOLDERS) and not Path(name).exists()
+
+
+def _unpacked(name: str, options: LoadOptions) -> Path | None:
+    """The folder of an archive, or None if `name` is not one."""
+    if archive.is_url(name):
+        return archive.fetch(name, options.cache_dir, offline=options.local_files_only)
+    path = Path(name).expanduser()
+    return archive.unpacked(path, options.cache_dir) if path.is_file() and unpack.is_archive(path) else None
+
+
+def _shown(name: str) -> str:
+    return archive.public(name) if archive.is_url(name) else name
 
 
 def _in_folder(name: str, folder: Path, model_file: str | None) -> ModelFiles:

@@ -1,5 +1,6 @@
 """From Cog's inputs to a prompt and `Params`."""
 
+import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
 
 DEFAULT_PROMPT = "USER: Hello, who are you?\nASSISTANT:"
 ALIASES = {"max_tokens": "max_new_tokens", "min_tokens": "min_new_tokens", "stop_sequences": "stop"}
+DEFAULT_ADAPTER = "COG_WEIGHTS"  # the name of that variable's adapter, which applies where no other is named
 
 _CUES = ("assistant:", "### response:", "[/inst]", "<|assistant|>")
 _PLACEHOLDER = re.compile(r"\{(prompt|system_prompt)\}")
@@ -35,6 +37,9 @@ def translate(llm: "LLM", inputs: Mapping[str, Any]) -> Translation:
 
 def params_of(inputs: Mapping[str, Any], adapters: list[str]) -> Params:
     values = {name: inputs[name] for name in Params.model_fields if name in inputs}
+    values |= {name: None for name in ("json_schema", "regex") if values.get(name) == ""}
+    if (thinking := inputs.get("enable_thinking")) is not None:
+        values["chat_template_kwargs"] = _with_thinking(values.get("chat_template_kwargs"), thinking)
     if isinstance(stops := inputs.get("stop_sequences"), str):
         stops = stops.split(",", limits.STOP_STRINGS) if stops else None
     aliased = {**inputs, "stop_sequences": stops}
@@ -43,14 +48,33 @@ def params_of(inputs: Mapping[str, Any], adapters: list[str]) -> Params:
             if ours in values and values[ours] not in (value, Params.model_fields[ours].default):
                 raise InputError(f"{ours}={brief(values[ours])} and {alias}={brief(value)} disagree; give one", alias)
             values[ours] = value
+    seed = None if inputs.get("seed") == -1 else inputs.get("seed")
+    return Params.parse(values | {"lora": _adapter(inputs, adapters), "seed": seed})
 
-    lora = inputs.get("lora") or None
-    if inputs.get("use_lora") and lora is None:
-        if len(adapters) != 1:
-            found = f"{', '.join(adapters)}: name one in lora" if adapters else "none: put one in loras/"
-            raise InputError(f"use_lora=true needs exactly one adapter, and there are {found}", "use_lora")
-        lora = adapters[0]
-    return Params.parse(values | {"lora": lora, "seed": None if inputs.get("seed") == -1 else inputs.get("seed")})
+
+def _with_thinking(given: Any, thinking: Any) -> dict[str, Any]:
+    if not isinstance(thinking, bool):
+        raise InputError(f"enable_thinking={brief(thinking)}: should be true or false", "enable_thinking")
+    variables: dict[str, Any] = json.loads(Params.parse({"chat_template_kwargs": given}).chat_template_kwargs or "{}")
+    if variables.setdefault("enable_thinking", thinking) != thinking:
+        raise InputError("enable_thinking and chat_template_kwargs disagree; give one", "enable_thinking")
+    return variables
+
+
+def _adapter(inputs: Mapping[str, Any], adapters: list[str]) -> Any:
+    if inputs.get("replicate_weights"):
+        if other := next((name for name in ("lora", "use_lora") if inputs.get(name)), None):
+            raise InputError(f"replicate_weights and {other} each choose an adapter; give one", "replicate_weights")
+        return "replicate_weights"  # it has no name until it is loaded, and the other inputs are checked before that
+    if inputs.get("lora"):
+        return inputs["lora"]
+    if not inputs.get("use_lora"):
+        return DEFAULT_ADAPTER if DEFAULT_ADAPTER in adapters else None
+    adapters = [name for name in adapters if name != DEFAULT_ADAPTER] or adapters
+    if len(adapters) != 1:
+        found = f"{', '.join(adapters)}: name one in lora" if adapters else "none: put one in loras/"
+        raise InputError(f"use_lora=true needs exactly one adapter, and there are {found}", "use_lora")
+    return adapters[0]
 
 
 def _prompt(llm: "LLM", inputs: Mapping[str, Any], lora: str | None) -> tuple[Prompt, str]:

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
-from cogmill.options import LoadOptions, cache_home, options_from_environment, variable
+from cogmill.options import PROJECT_VARIABLE, LoadOptions, cache_home, options_from_environment, variable
 from cogmill.serving import predict
 from cogmill.serving.cog.schema import openapi
 from cogmill.serving.cog.supervisor import supervise
@@ -20,17 +20,20 @@ def run(flags: Mapping[str, Any], host: str, port: int) -> NoReturn:
     values = options_from_environment(flags)
     # The server reads its schema from its working directory, so it gets a directory of its own, and absolute paths.
     settings = {name: value for name, value in flags.items() if value is not None}
-    paths = {name: values.get(name) for name in ("model", "draft_model", "cache_dir")}
+    paths = {name: values.get(name) for name in ("draft_model", "cache_dir")}
+    paths["model"] = flags.get("model") or os.environ.get(variable("model")) or None  # else the worker finds it
     paths["loras"] = flags.get("loras") or os.environ.get(variable("loras")) or ("loras" if values["loras"] else None)
     for name, value in paths.items():
         if value is not None:
-            path = Path(value).expanduser()
-            settings[name] = path.absolute() if path.exists() or name == "cache_dir" else value
+            settings[name] = Path(value).expanduser().absolute() if name == "cache_dir" else _from_anywhere(value)
 
     environment = {
         "COG_MAX_CONCURRENCY": str(LoadOptions.parse(values).max_batch),
         "LOG_FORMAT": "console",
+        **({} if sys.stderr.isatty() else {"NO_COLOR": "1"}),
         **os.environ,
+        **({"COG_WEIGHTS": _from_anywhere(weights)} if (weights := os.environ.get("COG_WEIGHTS")) else {}),
+        PROJECT_VARIABLE: str(Path.cwd()),
         **{variable(name): str(value) for name, value in settings.items()},
         "COG_PREDICT_TYPE_STUB": f"{predict.__file__}:Predictor",
         "PORT": str(port),
@@ -39,6 +42,12 @@ def run(flags: Mapping[str, Any], host: str, port: int) -> NoReturn:
     }
     supervise(environment, _schema_folder(), host, port)
     sys.exit(0)
+
+
+def _from_anywhere(location: str | Path) -> str:
+    """A path made absolute. A Hub id or a URL stays as it is."""
+    path = Path(location).expanduser()
+    return str(path.absolute() if os.path.exists(path) else location)  # noqa: PTH110 - a long URL must not raise
 
 
 def _schema_folder() -> Path:

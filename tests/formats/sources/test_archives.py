@@ -1,17 +1,16 @@
-import io
 import logging
 import random
-import tarfile
 import zipfile
 from contextlib import suppress
 
 import pytest
-from support.file_server import contents
+from support.file_server import contents, tar, zipped
 from support.pocket import ANSWERS, GREEDY, HELLO, POCKET
 
 from cogmill import LLM, ModelError
 from cogmill.formats.sources import archive
-from cogmill.options import options_from_environment
+from cogmill.formats.sources.locate import locate_adapter
+from cogmill.options import LoadOptions, options_from_environment
 
 
 def answer(model=None, lora=None, **options):
@@ -19,26 +18,8 @@ def answer(model=None, lora=None, **options):
         return llm.generate(HELLO, **GREEDY, lora=lora).text
 
 
-def zipped(members):
-    with zipfile.ZipFile(data := io.BytesIO(), "w", zipfile.ZIP_DEFLATED, compresslevel=1) as out:
-        for name, content in members.items():
-            out.writestr(name, content)
-    return data.getvalue()
-
-
 def flipped(data, at, bit=0):
     return data[:at] + bytes([data[at] ^ 1 << bit]) + data[at + 1 :]
-
-
-def tar(members, mode="w"):
-    with tarfile.open(fileobj=(data := io.BytesIO()), mode=mode) as out:
-        for name, content in members.items():
-            member = tarfile.TarInfo(name)
-            if isinstance(content, str):
-                member.type, member.linkname, content = tarfile.SYMTYPE, content, b""
-            member.size = len(content)
-            out.addfile(member, io.BytesIO(content))
-    return data.getvalue()
 
 
 @pytest.mark.parametrize("mode", ["w", "w:gz"])
@@ -132,6 +113,16 @@ def test_models_and_adapters_in_archives(server, tmp_path, where, suffix):
     with LLM(packed("gptq-4bit"), loras={"robot": packed("lora-robot")}, device="cpu") as llm:
         assert llm.name == "gptq-4bit"
         assert llm.generate(HELLO, **GREEDY, lora="robot").text == ANSWERS[HELLO]["lora-robot"]
+
+
+def test_an_adapter_is_found_among_what_a_trainer_leaves(server):
+    files = {f"out/{name}": data for name, data in contents("lora-robot").items()}
+    files |= {f"out/checkpoint-9/{name}": data for name, data in contents("lora-pirate").items()}
+    server.files["/one.zip"] = zipped(files | {"README.md": b"x"})
+    server.files["/two.zip"] = zipped(files | {"other/adapter_config.json": b"{}"})
+    assert locate_adapter(f"{server.url}/one.zip", LoadOptions()).name == "out"
+    with pytest.raises(ModelError, match=r"two.zip holds several adapters, in \['other', 'out'\]"):
+        locate_adapter(f"{server.url}/two.zip?sig=x", LoadOptions())
 
 
 def test_a_local_archive_is_unpacked_again_only_when_it_changes(tmp_path):

@@ -1,4 +1,6 @@
+import io
 import logging
+import sys
 from email.utils import formatdate
 from pathlib import Path
 from time import time
@@ -10,6 +12,7 @@ from support.pocket import ANSWERS, GREEDY, HELLO
 
 from cogmill import LLM, ModelError
 from cogmill.commands import download, inspect
+from cogmill.formats.sources.hub import Repository
 from cogmill.options import LoadOptions, options_from_environment
 
 
@@ -27,6 +30,19 @@ def test_a_hub_id_downloads_once_and_only_what_is_used(server, caplog):
     for offline in (False, True):
         assert answer("test/pocket", "pirate", loras=loras, local_files_only=offline) == ANSWERS[HELLO]["lora-pirate"]
     assert server.sent == []
+
+
+@pytest.mark.parametrize("terminal", [False, True])
+def test_only_weights_that_are_fetched_have_a_bar_and_only_on_a_terminal(server, monkeypatch, terminal):
+    def shown():
+        monkeypatch.setattr("sys.stderr", stderr := io.StringIO())
+        stderr.isatty = lambda: terminal
+        Repository("test/pocket").model(None)
+        return stderr.getvalue()
+
+    monkeypatch.setattr(sys.modules["huggingface_hub.utils.tqdm"], "progress_bar_states", {})
+    assert ("%|" in shown()) == terminal
+    assert shown() == ""
 
 
 def test_a_variant_on_a_branch(server):

@@ -2,6 +2,7 @@
 
 import ast
 import base64
+import json
 import os
 import re
 import threading
@@ -87,6 +88,21 @@ def test_how_the_prompt_is_formatted(llm, inputs, prompt):
 def test_inputs_that_would_be_lost_are_refused(llm, inputs, message):
     with pytest.raises(InputError, match=message):
         translated(llm, **inputs)
+
+
+def test_the_newer_inputs_come_last_and_a_form_may_leave_them_empty(llm):
+    assert list(PROPERTIES)[-4:] == "frequency_penalty json_schema regex enable_thinking".split()  # noqa: SIM905
+    assert translated(llm, replicate_weights="", json_schema="", regex="").params == Params()
+
+
+def test_enable_thinking_is_a_variable_of_the_template():
+    def variables(**inputs):
+        return json.loads(params_of(DEFAULTS | inputs, []).chat_template_kwargs)
+
+    assert variables(enable_thinking=False) == {"enable_thinking": False}
+    assert variables(enable_thinking=True, chat_template_kwargs='{"a": 1}') == {"a": 1, "enable_thinking": True}
+    with pytest.raises(InputError, match="disagree"):
+        variables(enable_thinking=True, chat_template_kwargs={"enable_thinking": False})
 
 
 def test_use_lora_with_no_adapter():

@@ -93,6 +93,22 @@ def test_limits_stops_and_replicates_names(server):
     assert text(server, **GREEDY, messages=[{"role": "user", "content": "Count to three."}]) == "one, two, three."
 
 
+def test_top_k_is_off_at_minus_one(server):
+    story = {"prompt": STORY, "temperature": 5.0, "seed": 1, "max_tokens": 12}
+    assert text(server, **story, top_k=-1) == text(server, **story, top_k=0) != text(server, **story)
+
+
+def test_cached_tokens_are_a_metric_and_part_of_the_one_line_in_the_log(server):
+    inputs = {"prompt": "Remember this. " * 30, "max_tokens": 2, "use_lora": True}
+    first, second = predict(server, **inputs), predict(server, **inputs)
+    cached, tokens = second["metrics"]["cached_token_count"], second["metrics"]["input_token_count"]
+    assert first["metrics"]["cached_token_count"] == 0 < cached == (tokens - 1) // 64 * 64
+    (line,) = re.findall("^request .*", second["logs"], re.MULTILINE)
+    assert f" lora=lora-pirate prompt_tokens={tokens} cached_tokens={cached} completion_tokens=2 " in line
+    assert line.endswith(" outcome=length")
+    assert "\x1b" not in server.log.read_text()
+
+
 def test_a_prompt_from_a_file_as_cogs_command_line_sends_it(server):
     url = f"data:text/plain;base64,{base64.b64encode(HELLO.encode()).decode()}"
     assert text(server, **GREEDY, prompt=url) == ANSWERS[HELLO]["base"]
@@ -193,7 +209,8 @@ def test_streams_at_once_keep_their_own_text_logs_and_metrics(server):
     for n, final in enumerate(finals):
         assert "".join(final["output"]) == alone[n]
         assert (final["metrics"]["seed"], final["metrics"]["output_token_count"]) == (n, 30 + n)
-        assert ("as it is" if n % 2 else "chat template") in final["logs"] and final["logs"].count("\n") == 1
+        assert ("as it is" if n % 2 else "chat template") in final["logs"] and final["logs"].count("\n") == 2
+        assert f" completion_tokens={30 + n} " in final["logs"]
 
 
 def test_prompts_stay_out_of_the_logs(server):

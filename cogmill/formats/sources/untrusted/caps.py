@@ -1,0 +1,23 @@
+"""Bounds on an adapter that a caller names. docs/replicate-weights.md states them for users."""
+
+from cogmill.errors import ModelError
+
+URL_CHARACTERS = 8192
+REDIRECTS = 5
+SECONDS = 300  # for the download and the unpacking together
+SILENT_SECONDS = 30
+DOWNLOAD_BYTES = 4 * 2**30
+UNPACKED_BYTES = 4 * 2**30
+MEMBERS = 256
+DEPTH = 16  # of a member's path
+VOCABULARY_BYTES = 64 * 2**20  # the largest tokenizer.json files have about 35 MB
+TEXT_BYTES = 4 * 2**20  # any other text: a config, a template, a list of tensors or of a repository's files
+PICKLE_SECONDS = 5
+PICKLE_MEMORY_BYTES = 256 * 2**20
+RANK = 256
+CACHE_BYTES = 16 * 2**30
+
+
+def check(count: int, limit: int, unit: str, what: str) -> None:
+    if count > limit:
+        raise ModelError(f"{what} has {count:,} {unit} or more; the limit is {limit:,}")

@@ -1,0 +1,141 @@
+"""Callers' adapters as folders: each is fetched once, however many ask for it at once."""
+
+import hashlib
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TypeVar
+
+from huggingface_hub import constants
+
+from cogmill.errors import BusyError, CogmillError, ModelError
+from cogmill.formats.sources.untrusted import contents
+from cogmill.formats.sources.untrusted.sources import Archive, HubCommit, HubId
+from cogmill.formats.sources.untrusted.store import Entry, Store
+from cogmill.formats.sources.untrusted.transfer import Transfer
+from cogmill.options import LoadOptions, cache_home
+
+T = TypeVar("T")
+
+COMMIT_SECONDS = 60  # for which a Hub id is taken to name the same commit
+_POLL_SECONDS = 0.03
+_FOLDER = "adapter"  # in an entry
+
+
+@dataclass
+class _Download:
+    transfer: Transfer
+    outcome: Future[Entry] = field(default_factory=Future)
+    waiters: int = 0
+
+
+class Downloads:
+    """Each download has a thread of its own, so it outlives a caller who leaves, and stops when the last one does."""
+
+    def __init__(self, options: LoadOptions) -> None:
+        self._hosts, self._offline = options.lora_hosts, options.local_files_only
+        self._store = Store(Path(options.cache_dir or cache_home()).expanduser().resolve() / "callers")
+        self._lock = threading.Lock()
+        self._running: dict[Archive | HubId, _Download] = {}
+        self._commits: dict[HubId, tuple[HubCommit, float]] = {}  # with the time at which each lapses
+
+    @contextmanager
+    def opened(
+        self, source: Archive | HubId, use: Callable[[Path], AbstractContextManager[T]], poll: Callable[[], None]
+    ) -> Iterator[T]:
+        """Enters `use(folder)`. The folder stays for the block, and is dropped from the cache if `use` refuses it.
+
+        `poll` is called now and then during a download, and raises to leave it.
+        """
+        try:
+            entry = self._cached(source) or self._awaited(source, poll)
+        except OSError as error:
+            raise ModelError(f"{source} could not be stored ({error.strerror})") from None
+        refused = False
+        try:
+            with ExitStack() as stack:
+                try:
+                    value = stack.enter_context(use(entry.path / _FOLDER))
+                except CogmillError as error:
+                    refused = not isinstance(error, BusyError)
+                    raise _without_paths(error, entry, source) from None
+                yield value
+        finally:
+            entry.release(discard=refused)
+
+    def _cached(self, source: Archive | HubId) -> Entry | None:
+        if isinstance(source, Archive):
+            return self._store.find(_key(source))
+        commit, lapses = self._commits.get(source, (None, 0))
+        return self._store.find(_key(commit)) if commit and time.monotonic() < lapses else None
+
+    def _awaited(self, source: Archive | HubId, poll: Callable[[], None]) -> Entry:
+        if self._offline or (isinstance(source, HubId) and constants.HF_HUB_OFFLINE):
+            raise ModelError(f"{source} cannot be fetched: local_files_only or HF_HUB_OFFLINE is on")
+        with self._lock:
+            if (download := self._running.get(source)) is None:
+                download = _Download(Transfer(str(source), self._hosts))
+                threading.Thread(target=self._run, args=(source, download), name="download", daemon=True).start()
+                self._running[source] = download
+            download.waiters += 1
+        try:
+            while not wait([download.outcome], _POLL_SECONDS).done:
+                poll()
+                download.transfer.check()  # its own thread may be stuck in a read
+            return download.outcome.result().share()
+        finally:
+            with self._lock:
+                download.waiters -= 1
+                if last := not download.waiters:
+                    del self._running[source]
+            if last:
+                download.transfer.abort()
+                download.outcome.add_done_callback(_release)
+
+    def _run(self, source: Archive | HubId, download: _Download) -> None:
+        try:
+            download.outcome.set_result(self._fetched(source, download.transfer))
+        except Exception as error:
+            download.outcome.set_exception(error)
+
+    def _fetched(self, source: Archive | HubId, transfer: Transfer) -> Entry:
+        files = source if isinstance(source, Archive) else self._look_up(source, transfer)
+        if entry := self._store.find(_key(files)):
+            return entry
+        entry = self._store.begin()
+        try:
+            (folder := entry.path / _FOLDER).mkdir()
+            files.fill(folder, entry, transfer)
+            contents.make_safetensors(folder, entry.grow)
+            entry.publish(_key(files))
+        except Exception as error:
+            entry.release()
+            raise _without_paths(error, entry, source) if isinstance(error, CogmillError) else error from None
+        return entry
+
+    def _look_up(self, source: HubId, transfer: Transfer) -> HubCommit:
+        commit, now = source.look_up(transfer), time.monotonic()
+        with self._lock:
+            fresh = {other: known for other, known in self._commits.items() if now < known[1]}
+            self._commits = fresh | {source: (commit, now + COMMIT_SECONDS)}
+        return commit
+
+
+def _release(outcome: Future[Entry]) -> None:
+    if outcome.exception() is None:
+        outcome.result().release()
+
+
+def _key(files: Archive | HubCommit) -> str:
+    return hashlib.sha256(files.identity.encode()).hexdigest()
+
+
+def _without_paths(error: CogmillError, entry: Entry, source: Archive | HubId) -> CogmillError:
+    """The readers of files name them by their paths, and the caller knows them by their source."""
+    folder, message = entry.path / _FOLDER, str(error)
+    error.args = (message.replace(f"{folder}/", f"{source}: ").replace(str(folder), str(source)),)
+    return error

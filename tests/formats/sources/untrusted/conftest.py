@@ -1,0 +1,35 @@
+from contextlib import nullcontext
+
+import pytest
+
+from cogmill.formats.sources.untrusted import transfer
+from cogmill.formats.sources.untrusted.downloads import Downloads
+from cogmill.formats.sources.untrusted.sources import parse_source
+from cogmill.options import LoadOptions
+
+
+class Caller:
+    def __init__(self, cache, **options):
+        self.cache, self.options = cache, LoadOptions.parse({"cache_dir": cache, "lora_hosts": "127.0.0.1", **options})
+        self.downloads = Downloads(self.options)
+
+    def another(self, **options):
+        """As another process would be, with the same cache."""
+        return Caller(self.cache, **options)
+
+    def opened(self, text, use=nullcontext, poll=lambda: None):
+        return self.downloads.opened(parse_source(text, self.options.lora_hosts, "replicate_weights"), use, poll)
+
+    def fetch(self, text, **keywords):
+        with self.opened(text, **keywords) as folder:
+            return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+    def entries(self):
+        return list(self.cache.glob("callers/*"))
+
+
+@pytest.fixture
+def caller(server, tmp_path, monkeypatch):
+    """It may reach 127.0.0.1 alone, and its Hub is `server`."""
+    monkeypatch.setattr(transfer, "_PAUSES", (0, 0))
+    return Caller(tmp_path / "downloads")
