@@ -11,9 +11,7 @@ import torch
 from cogmill import hardware
 from cogmill.errors import CogmillError, ModelError
 from cogmill.formats import ggml, gguf
-from cogmill.formats.architectures import ARCHITECTURES, architecture_of
 from cogmill.formats.checkpoint import Checkpoint
-from cogmill.formats.files import read_json
 from cogmill.formats.quantizers import layout_of
 from cogmill.formats.quantizers.settings import read_settings
 from cogmill.formats.sources.locate import ModelFiles, locate_adapter, locate_model, on_hub
@@ -61,10 +59,10 @@ def run(options: LoadOptions) -> Report:
         elif files.kind == "ggml":
             report.facts["Format"] = f"GGML, {ggml.model_type(files.weights[0], options.model_type)}"
             report.facts["Memory"] = f"{_size(size)} of weights, and the cache"
-        elif architecture_of(read_json(files.folder / "config.json")) in ARCHITECTURES:
-            check = _native(files, options, device, report, whole=not on_hub(name))
+        elif reason := choose.left_to_exllamav2(files):
+            _exllamav2(files, size, reason, report)
         else:
-            _exllamav2(files, size, report)
+            check = _native(files, options, device, report, whole=not on_hub(name))
         for adapter, where in options.loras.items():
             report.facts[f"Adapter {adapter}"] = "does not fit" if check else "checked only when the model loads"
             with report.noting_faults():
@@ -86,11 +84,14 @@ def _native(
         "Bits": f"{checkpoint.bits:.3g} for each weight of the projections",
         "Context": f"{context:,} tokens, {config.rope.kind} RoPE",
     }
+    if mixture := config.mixture:
+        shared = ", and a shared one" if mixture.shared_inner else ""
+        report.facts["Experts"] = f"{mixture.top_k} of {mixture.experts} for each token{shared}"
     if whole:
         checkpoint.check_indices()
     report.facts["Memory"] = _needs(
         weight_bytes(checkpoint, backend),
-        memory.bytes_per_token(config, backend.dtype) * context,
+        memory.bytes_per_token(config, backend.dtype, options.cache_bits) * context,
         memory.working_bytes(config, options, device),
     )
     tokenizer = load_tokenizer(files.folder)
@@ -98,7 +99,7 @@ def _native(
     return lambda path: read_adapter(path, checkpoint, tokenizer, files.folder, values=False)
 
 
-def _exllamav2(files: ModelFiles, size: int, report: Report) -> None:
+def _exllamav2(files: ModelFiles, size: int, reason: str, report: Report) -> None:
     layout = layout_of(Tensors(files.weights))
     config, text = exllamav2_config.rewritten(files.folder, read_settings(files.folder))
     report.facts |= {
@@ -106,10 +107,11 @@ def _exllamav2(files: ModelFiles, size: int, report: Report) -> None:
         "Bits": str((text.get("quantization_config") or {}).get("bits", "not declared")),
         "Context": f"{text.get('max_position_embeddings', 'undeclared')} tokens",
         "Memory": f"{_size(size)} of weights, and the cache",
+        "Not native": reason,
     }
     if report.facts.get("Runtime") == "native":
         report.facts["Runtime"] = "exllamav2"
-        raise ModelError(f"{config['architectures'][0]} runs on the exllamav2 runtime only, which needs CUDA")
+        raise ModelError(f"{reason}. That leaves the exllamav2 runtime, which needs CUDA")
 
 
 def _gguf(files: ModelFiles, size: int, options: LoadOptions, report: Report) -> AdapterCheck:
@@ -126,7 +128,7 @@ def _gguf(files: ModelFiles, size: int, options: LoadOptions, report: Report) ->
 
 
 def _layout_name(layout: str) -> str:
-    return "unquantized" if layout == "plain" else layout.upper()
+    return {"plain": "unquantized", "compressed-tensors": layout}.get(layout, layout.upper())
 
 
 def _needs(weights: int, cache: int, working: int) -> str:

@@ -7,8 +7,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from cogmill.formats.config import EMBEDDING, HEAD, read_config
-from cogmill.formats.quantized import Matrix, Outline
+from cogmill.formats.config import EMBEDDING, HEAD, read_config, text_only
+from cogmill.formats.quantized import Matrix, Outline, Quantized
 from cogmill.formats.quantizers import layout_of, plain, quantizer_of
 from cogmill.formats.quantizers.settings import read_settings
 from cogmill.formats.tensors import FLOATS, Tensors
@@ -22,17 +22,23 @@ class Checkpoint:
     def __init__(self, folder: Path, files: Sequence[Path]) -> None:
         self.settings = read_settings(folder)
         self.config = read_config(folder)
-        self.tensors = Tensors(files)
+        self.tensors = Tensors(files, text_only)
         self.layout = layout_of(self.tensors)
         self.shapes = self.config.matrices()
+        # A fused matrix is read as the projections that it holds. EXL2's converter has already split it.
+        self._stored, self._parts = dict(self.shapes), dict[str, tuple[str, range]]()
+        for module, parts in self.config.fused().items():
+            if not all(quantizer_of(self.tensors, part) for part in parts):
+                self._stored[module] = self.config.hidden, sum(self._stored.pop(part)[1] for part in parts)
+                self._parts |= {part: (module, outputs) for part, outputs in parts.items()}
         # EXL2 and some GPTQ files carry a head of their own even when the config ties it.
         self.tied = self.config.tied and quantizer_of(self.tensors, HEAD) is None
         self._quantizers = {
-            module: quantizer_of(self.tensors, module) or plain  # which names the tensor that is missing
-            for module in self.shapes
+            module: quantizer_of(self.tensors, module) or plain  # which names the missing tensor
+            for module in self._stored
             if module != HEAD or not self.tied
         }
-        self.outlines = self._check()  # by module; a tied head has none
+        self.outlines = self._check()  # by stored module; a tied head has none
         if self.settings.act_order and not any(name.endswith(".g_idx") for name in self.tensors):
             log.warning("%s: the config says desc_act, but there is no g_idx; taking the groups as consecutive", folder)
 
@@ -40,7 +46,7 @@ class Checkpoint:
     def stored_dtype(self) -> torch.dtype:
         """The 16-bit type that this model computes in on a GPU."""
         plain_bf16 = self.layout == "plain" and self.tensors[f"{EMBEDDING}.weight"].dtype == "bfloat16"
-        return torch.bfloat16 if plain_bf16 else torch.float16
+        return torch.bfloat16 if plain_bf16 or self.config.architecture.overflows_float16 else torch.float16
 
     @property
     def bits(self) -> float:
@@ -51,20 +57,34 @@ class Checkpoint:
     def matrix(self, module: str, device: torch.device) -> Matrix:
         if module == HEAD and self.tied:
             return self.weight(EMBEDDING).to(device)
-        return self._quantizers[module].read(self.tensors, module, *self.shapes[module], self.settings, device)
+        if module in self._parts:
+            fused, outputs = self._parts[module]
+            whole, index = self.matrix(fused, device), torch.arange(outputs.start, outputs.stop)
+            return whole.columns(index) if isinstance(whole, Quantized) else whole[index.to(device)]
+        return self._quantizers[module].read(self.tensors, module, *self._stored[module], self.settings, device)
+
+    def expert(self, module: str, device: torch.device) -> Matrix:
+        """One of an expert's matrices."""
+        if self.bias(module) is not None:
+            raise self.tensors.fault(f"{module}.bias", "is not zero, and experts with biases are not supported")
+        return self.matrix(module, device)
 
     def weight(self, module: str) -> Tensor:
-        return self.tensors.read(f"{module}.weight")
+        """The embedding, or what a norm multiplies by."""
+        weight, offset = self.tensors.read(f"{module}.weight"), self.config.architecture.norm_offset
+        return weight.float() + offset if offset and module != EMBEDDING else weight
 
     def bias(self, module: str) -> Tensor | None:
         """float32, or None where it is absent or all zeros, as old quantizers wrote it."""
-        name = f"{module}.bias"
-        return bias.float() if name in self.tensors and (bias := self.tensors.read(name)).any() else None
+        stored, outputs = self._parts.get(module, (module, None))
+        if f"{stored}.bias" not in self.tensors or not (bias := self.tensors.read(f"{stored}.bias").float()).any():
+            return None
+        return bias if outputs is None else bias[outputs.start : outputs.stop]
 
     def check_indices(self) -> None:
         """Check the group tables and permutations, which are small, without reading any weights."""
         for module, quantizer in self._quantizers.items():
-            self.outlines[module] = quantizer.check_indices(self.tensors, module, *self.shapes[module], self.settings)
+            self.outlines[module] = quantizer.check_indices(self.tensors, module, *self._stored[module], self.settings)
 
     def _check(self) -> dict[str, Outline]:
         """Every tensor is there with the right shape, and none is left over."""
@@ -77,7 +97,7 @@ class Checkpoint:
 
         outlines = {}
         for module, quantizer in self._quantizers.items():
-            outlines[module] = quantizer.check(tensors, module, *self.shapes[module])
+            outlines[module] = quantizer.check(tensors, module, *self._stored[module])
             if f"{module}.bias" in tensors:
                 tensors.expect(f"{module}.bias", FLOATS, outlines[module].outputs)
             known |= {f"{module}.{suffix}" for suffix in (*quantizer.SUFFIXES, "bias")}

@@ -1,5 +1,7 @@
 """A model's config.json, for the architectures that the native runtime knows."""
 
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -7,11 +9,14 @@ from typing import Annotated, Any, Literal
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field
 
 from cogmill.errors import ModelError, brief
-from cogmill.formats.architectures import ARCHITECTURES, Architecture, architecture_of
+from cogmill.formats.architectures import ARCHITECTURES, Architecture, architecture_of, native_architecture
 from cogmill.formats.files import read_json, validated
 
 EMBEDDING, FINAL_NORM, HEAD = "model.embed_tokens", "model.norm", "lm_head"
-_MEANINGFUL_NULLS = ("sliding_window", "num_key_value_heads")  # no window; as many as there are query heads
+# No window; as many as there are query heads; no caps.
+_MEANINGFUL_NULLS = ("sliding_window", "num_key_value_heads", "attn_logit_softcapping", "final_logit_softcapping")
+_VISION = re.compile(r"(?:\w+\.)*?(?:vision_tower|multi_modal_projector)\.")
+_ACTIVATION_KEYS = {"silu": "hidden_act", "gelu_pytorch_tanh": "hidden_activation"}
 
 Size = Annotated[int, Field(gt=0, le=2**24, strict=True)]
 Factor = Annotated[float, Field(ge=1e-3, le=1e6, strict=True)]
@@ -52,6 +57,14 @@ class _Stretched(BaseModel):
     max_sequence_length: Size | None = None
 
 
+class _Partial(BaseModel):
+    partial_rotary_factor: float = Field(default=1, gt=0, le=1)
+
+
+class _ByLayerType(BaseModel):
+    rope_parameters: dict[Literal["full_attention", "sliding_attention"], dict[str, Any] | None] = {}
+
+
 class _ConfigFile(BaseModel):
     model_config = ConfigDict(allow_inf_nan=False)
 
@@ -62,13 +75,40 @@ class _ConfigFile(BaseModel):
     num_attention_heads: Size
     num_key_value_heads: Size | None = None
     head_dim: Size | None = None
-    hidden_act: str | None = None
     rms_norm_eps: float = Field(default=1e-6, gt=0, le=1, strict=True)
     tie_word_embeddings: bool = False
     sliding_window: Size | None = None
     use_sliding_window: bool = False
     max_window_layers: int = 0
     layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
+
+
+class _RareKeys(BaseModel):
+    """Each is read only for an architecture that has a default for it. The values here are for the others."""
+
+    model_config = ConfigDict(allow_inf_nan=False)
+
+    query_pre_attn_scalar: Factor | None = None
+    attn_logit_softcapping: Factor | None = None
+    final_logit_softcapping: Factor | None = None
+    sliding_window_pattern: Size = 2
+    num_experts: int = Field(default=0, ge=0, le=1024, strict=True)
+    num_experts_per_tok: Size = 1
+    moe_intermediate_size: Size | None = None
+    shared_expert_intermediate_size: Size | None = None
+    norm_topk_prob: bool = True
+    decoder_sparse_step: Size = 1
+    mlp_only_layers: list[int] = []
+
+
+@dataclass(frozen=True)
+class MixtureConfig:
+    layers: frozenset[int]  # those that have experts in place of an MLP
+    experts: int
+    top_k: int
+    inner: int  # each expert's width
+    normalize: bool  # whether the weights of a token's experts add up to 1
+    shared_inner: int
 
 
 @dataclass(frozen=True)
@@ -84,6 +124,12 @@ class ModelConfig:
     tied: bool
     windows: tuple[int | None, ...]  # one a layer: how many tokens a query sees, itself included
     rope: RopeConfig
+    rotary_dim: int  # the channels of a head that RoPE turns
+    local_rope: RopeConfig | None  # for the layers with a window, if it is not the same
+    attention_scale: float
+    attention_cap: float | None  # a soft cap c turns x into c tanh(x / c)
+    logit_cap: float | None
+    mixture: MixtureConfig | None
 
     @property
     def layers(self) -> int:
@@ -95,10 +141,32 @@ class ModelConfig:
         shapes = {
             **{name: (self.hidden, width) for name, width in zip(modules.qkv, (queries, keys, keys), strict=True)},
             modules.out: (queries, self.hidden),
-            **dict.fromkeys(modules.gate_up, (self.hidden, self.inner)),
-            modules.down: (self.inner, self.hidden),
         }
+        if self.mixture and modules.experts and layer in self.mixture.layers:
+            shapes[modules.experts.router] = (self.hidden, self.mixture.experts)
+            for n in range(self.mixture.experts):
+                shapes |= self._mlp(modules.experts.expert(n), self.mixture.inner)
+            if modules.experts.shared_gate:
+                shapes |= self._mlp(modules.experts.shared, self.mixture.shared_inner)
+                shapes[modules.experts.shared_gate] = (self.hidden, 1)
+        else:
+            shapes |= self._mlp([*modules.gate_up, modules.down], self.inner)
         return {in_layer(layer, name): shape for name, shape in shapes.items()}
+
+    def _mlp(self, modules: Sequence[str], inner: int) -> dict[str, tuple[int, int]]:
+        gate, up, down = modules
+        return {gate: (self.hidden, inner), up: (self.hidden, inner), down: (inner, self.hidden)}
+
+    def fused(self) -> dict[str, dict[str, range]]:
+        """The matrices that may stand for several projections, with the outputs of each of those."""
+        modules, found = self.architecture.modules, dict[str, dict[str, range]]()
+        for layer in range(self.layers):
+            for name, parts in zip(modules.fused, (modules.qkv, modules.gate_up), strict=False):
+                shapes, start = self.projections(layer), 0
+                outputs = found[in_layer(layer, name)] = {}
+                for part in (in_layer(layer, part) for part in parts):
+                    outputs[part] = range(start, start := start + shapes[part][1])
+        return found
 
     def matrices(self) -> dict[str, tuple[int, int]]:
         """Every projection and the head."""
@@ -108,7 +176,7 @@ class ModelConfig:
     def norms(self) -> dict[str, int]:
         """Every RMSNorm, as module name: width."""
         modules = self.architecture.modules
-        widths = dict.fromkeys((modules.attention_norm, modules.mlp_norm), self.hidden)
+        widths = dict.fromkeys((modules.attention_norm, modules.mlp_norm, *modules.post_norms), self.hidden)
         widths |= dict.fromkeys(modules.qk_norms, self.head_dim)
         layered = {in_layer(n, name): width for n in range(self.layers) for name, width in widths.items()}
         return layered | {FINAL_NORM: self.hidden}
@@ -118,25 +186,39 @@ def in_layer(layer: int, module: str) -> str:
     return f"model.layers.{layer}.{module}"
 
 
+def text_only(name: str) -> str | None:
+    """A tensor's name as a model for text alone has it, or None if it is for images."""
+    # transformers has saved both `language_model.model.layers` and `model.language_model.layers`.
+    return None if _VISION.match(name) else name.replace("language_model.", "")
+
+
 def read_config(folder: Path) -> ModelConfig:
     path = folder / "config.json"
     content = read_json(path)
-    if (architecture := ARCHITECTURES.get(name := architecture_of(content))) is None:
+    if (architecture := native_architecture(content)) is None:
         raise ModelError(
-            f"{path}: the architecture {brief(name)} is not supported by the native runtime, which knows "
-            f"{', '.join(ARCHITECTURES)}. On CUDA, runtime='exllamav2' knows more."
+            f"{path}: the architecture {brief(architecture_of(content))} is not supported by the native runtime, "
+            f"which knows {', '.join(ARCHITECTURES)}. On CUDA, runtime='exllamav2' knows more."
         )
+    content = language_model(content)
     check_causal(content, path)
+    if "num_local_experts" in content:  # Mixtral's name, and since transformers 5 also Qwen3's
+        content = content | {"num_experts": content["num_local_experts"]}
     content = with_defaults(content, architecture)
     file = validated(_ConfigFile, content, path)
+    rare = validated(_RareKeys, {key: content[key] for key in architecture.defaults}, path)
     heads, kv_heads = file.num_attention_heads, file.num_key_value_heads or file.num_attention_heads
     head_dim = file.head_dim or file.hidden_size // heads
-    if file.hidden_act not in (None, *architecture.activations):
-        raise ModelError(f"{path}: hidden_act={brief(file.hidden_act)}: should be {architecture.activations[0]!r}")
+    activation = content.get(key := _ACTIVATION_KEYS[architecture.activation], architecture.activation)
+    if ("silu" if activation == "swish" else activation) != architecture.activation:
+        raise ModelError(f"{path}: {key}={brief(activation)}: should be {architecture.activation!r}")
     if heads % kv_heads:
         raise ModelError(f"{path}: {heads} attention heads cannot be shared evenly by {kv_heads} key-value heads")
     if head_dim % 2 or not 4 <= head_dim <= 256:
         raise ModelError(f"{path}: the head size is {head_dim}; it should be even and between 4 and 256")
+    rope, rotary_dim, local_rope = _ropes(architecture, content, head_dim, path)
+    if local_rope and not file.sliding_window:
+        raise ModelError(f"{path}: sliding_window=None: {architecture.name} needs a window for its local layers")
     return ModelConfig(
         architecture=architecture,
         vocabulary=file.vocab_size,
@@ -147,14 +229,29 @@ def read_config(folder: Path) -> ModelConfig:
         head_dim=head_dim,
         eps=file.rms_norm_eps,
         tied=file.tie_word_embeddings,
-        windows=_windows(architecture, file, path),
-        rope=read_rope(content, head_dim, path),
+        windows=_windows(architecture, file, rare.sliding_window_pattern, path),
+        rope=rope,
+        rotary_dim=rotary_dim,
+        local_rope=local_rope,
+        attention_scale=(rare.query_pre_attn_scalar or head_dim) ** -0.5,
+        attention_cap=rare.attn_logit_softcapping,
+        logit_cap=rare.final_logit_softcapping,
+        mixture=_mixture(file, rare, path),
     )
 
 
+def language_model(content: dict[str, Any]) -> dict[str, Any]:
+    """The part of a multimodal config that describes its language model, and any other config whole."""
+    inner = content.get("text_config")
+    if not isinstance(inner, dict) or (architecture_of(content) in ARCHITECTURES and "hidden_size" in content):
+        return content
+    return inner | {key: content[key] for key in ("tie_word_embeddings",) if key in content}
+
+
 def check_causal(content: dict[str, Any], path: Path) -> None:
-    if content.get("is_causal") not in (None, True):
-        raise ModelError(f"{path}: is_causal={brief(content['is_causal'])}: only a causal model can generate text")
+    for key, causal in (("is_causal", True), ("use_bidirectional_attention", False)):
+        if content.get(key) not in (None, causal):
+            raise ModelError(f"{path}: {key}={brief(content[key])}: only a causal model can generate text")
 
 
 def with_defaults(content: dict[str, Any], architecture: Architecture) -> dict[str, Any]:
@@ -193,13 +290,59 @@ def read_rope(content: dict[str, Any], head_dim: int, path: Path) -> RopeConfig:
     return rope
 
 
-def _windows(architecture: Architecture, file: _ConfigFile, path: Path) -> tuple[int | None, ...]:
-    layers = file.num_hidden_layers
-    if architecture.window == "never" or (architecture.window == "optional" and not file.use_sliding_window):
-        return (None,) * layers
+def _ropes(
+    architecture: Architecture, content: dict[str, Any], head_dim: int, path: Path
+) -> tuple[RopeConfig, int, RopeConfig | None]:
+    """RoPE's settings, the channels that it turns, and other settings for the layers with a window."""
+    local = None
+    if "rope_local_base_freq" in architecture.defaults:
+        by_kind = validated(_ByLayerType, content, path).rope_parameters
+        own = {"rope_theta": content["rope_local_base_freq"], "rope_parameters": by_kind.get("sliding_attention")}
+        local = read_rope(content | own | {"rope_scaling": None}, head_dim, path)
+        if local.kind in ("dynamic", "longrope"):
+            raise ModelError(f"{path}: {local.kind} RoPE is not supported on the layers with a window")
+        content = content | {"rope_parameters": by_kind.get("full_attention")}
+
+    key = "rope_scaling" if content.get("rope_scaling") else "rope_parameters"
+    nested = dict(content[key]) if isinstance(content.get(key), dict) else {}
+    for name in {"rope_type", "type"} & nested.keys():
+        nested[name] = architecture.rope_aliases.get(str(nested[name]), nested[name])
+    size = head_dim
+    if "partial_rotary_factor" in architecture.defaults:
+        share = validated(_Partial, content | nested, path).partial_rotary_factor
+        if (size := int(head_dim * share)) % 2 or size < 4:
+            raise ModelError(f"{path}: partial_rotary_factor={share} turns {size} channels; it should be even, from 4")
+        content, nested["partial_rotary_factor"] = content | {"partial_rotary_factor": None}, None
+    return (
+        read_rope(content | {key: nested} if isinstance(content.get(key), dict) else content, size, path),
+        size,
+        local,
+    )
+
+
+def _windows(architecture: Architecture, file: _ConfigFile, period: int, path: Path) -> tuple[int | None, ...]:
+    layers = range(file.num_hidden_layers)
+    if architecture.window == "never" or (architecture.needs_window_switch and not file.use_sliding_window):
+        return (None,) * len(layers)
     if file.layer_types is None:
-        first = file.max_window_layers if architecture.window == "optional" else 0
-        return tuple(file.sliding_window if n >= first else None for n in range(layers))
-    if len(file.layer_types) != layers:
-        raise ModelError(f"{path}: layer_types has {len(file.layer_types)} entries for {layers} layers")
+        sliding = {
+            "always": layers,
+            "late": layers[max(0, file.max_window_layers) :],
+            "early and even": layers[: max(0, file.max_window_layers) : 2],
+            "periodic": [n for n in layers if (n + 1) % period],
+        }[architecture.window]
+        return tuple(file.sliding_window if n in sliding else None for n in layers)
+    if len(file.layer_types) != len(layers):
+        raise ModelError(f"{path}: layer_types has {len(file.layer_types)} entries for {len(layers)} layers")
     return tuple(file.sliding_window if kind == "sliding_attention" else None for kind in file.layer_types)
+
+
+def _mixture(file: _ConfigFile, rare: _RareKeys, path: Path) -> MixtureConfig | None:
+    step = rare.decoder_sparse_step
+    layers = frozenset(range(step - 1, file.num_hidden_layers, step)) - set(rare.mlp_only_layers)
+    if not (rare.num_experts and layers):
+        return None
+    if (top_k := rare.num_experts_per_tok) > rare.num_experts:
+        raise ModelError(f"{path}: num_experts_per_tok={top_k} is more than the {rare.num_experts} experts")
+    inner, shared_inner = rare.moe_intermediate_size or file.intermediate_size, rare.shared_expert_intermediate_size
+    return MixtureConfig(layers, rare.num_experts, top_k, inner, rare.norm_topk_prob, shared_inner or 0)

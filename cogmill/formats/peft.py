@@ -13,7 +13,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from torch import Tensor
 
 from cogmill.errors import ModelError, brief
-from cogmill.formats.config import EMBEDDING, HEAD, Size
+from cogmill.formats.config import EMBEDDING, HEAD, ModelConfig, Size, text_only
 from cogmill.formats.files import read_json, validated
 from cogmill.formats.patterns import PatternError, first_matches
 from cogmill.formats.tensors import FLOATS, Tensors
@@ -22,9 +22,10 @@ WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 
 # Wrappers add prefixes to a key, and a raw state dict keeps the adapter's name (`lora_A.default.weight`).
 _KEY = re.compile(
-    r"(?:(?:base_model|model|module|_orig_mod|_fsdp_wrapped_module)\.)*"
-    r"(?P<module>layers\.\d+\.(?:(?:self_attn|mlp)\.)?\w+|embed_tokens|lm_head|norm)\.(?P<rest>.+)"
+    r"(?P<prefix>(?:(?:base_model|model|language_model|module|_orig_mod|_fsdp_wrapped_module)\.)*)"
+    r"(?P<module>layers\.\d+\.(?:(?:self_attn|mlp\.shared_expert|mlp)\.)?\w+|embed_tokens|lm_head|norm)\.(?P<rest>.+)"
 )
+_ROUTED = re.compile(r"\.(?:mlp|block_sparse_moe)\.(?:experts|gate|shared_expert_gate)\.")
 _NAME = r"(?:\.[\w-]+)?"
 _ROLES = {
     "a": rf"lora_A{_NAME}\.weight|lora_embedding_A{_NAME}",
@@ -41,7 +42,7 @@ _HARMLESS = {
     # These only steer the initialization that `init_lora_weights` names, and they stay in a converted adapter.
     *("eva_config", "corda_config", "astra_config", "lora_ga_config", "loftq_config"),
 }
-_OTHER_MATHS = ("layer_replication", "alora_invocation_tokens", "target_parameters", "fan_in_fan_out")
+_OTHER_MATHS = ("layer_replication", "alora_invocation_tokens", "fan_in_fan_out")
 # The others rewrite the base's weights. Converting such an adapter as it is saved turns its value to true.
 _PLAIN_STARTS = ("true", "false", "none", "gaussian", "eva", "orthogonal", "mica", "nora")
 
@@ -74,18 +75,31 @@ class Pair:
 
 
 class Adapter:
-    def __init__(self, path: Path, matrices: dict[str, tuple[int, int]], norms: dict[str, int]) -> None:
-        """`matrices` gives the base's (inputs, outputs) by module, head included; `norms` gives widths."""
+    def __init__(
+        self, path: Path, matrices: dict[str, tuple[int, int]], norms: dict[str, int], base: ModelConfig | None = None
+    ) -> None:
+        """`matrices` gives the base's (inputs, outputs) by module, head included; `norms` gives widths.
+
+        With `base`, tensors are read as `Checkpoint` reads the base's: a fused matrix's under the names of its parts,
+        and a norm as what it multiplies by.
+        """
         self.folder = path if path.is_dir() else path.parent
         self._config_path = self.folder / "adapter_config.json"
         self.tensors = Tensors([_weights_file(path)])
         self._config = _read_config(self._config_path)
+        self._trained_as: dict[str, str] = {}  # the names that PEFT matched its patterns against
         self.keys = self._sort_keys()  # module → role → tensor name
+        self._offsets = dict.fromkeys(norms, base.architecture.norm_offset) if base else {}
+        fused = {module: parts for module, parts in (base.fused() if base else {}).items() if module in self.keys}
+        self._parts = {part: (module, outputs) for module, parts in fused.items() for part, outputs in parts.items()}
+        if twice := self._parts.keys() & self.keys.keys():
+            raise ModelError(f"{self.tensors.files[0]} changes both {min(twice)} and the fused matrix that holds it")
         self._ranks = self._by_module(self._config.rank_pattern)
         self._alphas = self._by_module(self._config.alpha_pattern)
         hidden, base_vocabulary = matrices[HEAD]
         self.vocabulary = self._tokens() or base_vocabulary
         shapes = matrices | {HEAD: (hidden, self.vocabulary), EMBEDDING: (self.vocabulary, hidden)}
+        shapes |= {module: (hidden, sum(map(len, parts.values()))) for module, parts in fused.items()}
         for module, keys in self.keys.items():
             if module in shapes:
                 self._check_matrix(module, keys, *shapes[module])
@@ -105,22 +119,25 @@ class Adapter:
         return digest.digest()
 
     def has(self, module: str, role: str) -> bool:
-        return role in self.keys.get(module, {})
+        return role in self.keys.get(self._stored(module), {})
 
     def read(self, module: str, role: str) -> Tensor | None:
         if not self.has(module, role):
             return None
-        name = self.keys[module][role]
+        name = self.keys[self._stored(module)][role]
         tensor = self.tensors.read(name).float()
         if not tensor.isfinite().all():
             raise self.tensors.fault(name, "holds values that are not finite")
-        return tensor
+        if module in self._parts and role != "a":
+            outputs = self._parts[module][1]
+            return tensor[outputs.start : outputs.stop]
+        return tensor + offset if (offset := self._offsets.get(module)) else tensor
 
     def pair(self, module: str) -> Pair | None:
         a, b, bias = (self.read(module, role) for role in ("a", "b", "b_bias"))
         if a is None or b is None:
             return None
-        alpha = self._alphas.get(module, self._config.lora_alpha)
+        alpha = self._alphas.get(self._stored(module), self._config.lora_alpha)
         scale = alpha / (math.sqrt(len(a)) if self._config.use_rslora else len(a))
         return Pair(a, b * scale, None if bias is None else bias * scale, self.read(module, "magnitude"))
 
@@ -144,15 +161,22 @@ class Adapter:
     def ties_head(self) -> bool:
         return self._config.ensure_weight_tying
 
+    def _stored(self, module: str) -> str:
+        return self._parts[module][0] if module in self._parts else module
+
     def _sort_keys(self) -> dict[str, dict[str, str]]:
         modules: dict[str, dict[str, str]] = {}
-        for name in self.tensors:
+        for name in filter(text_only, self.tensors):  # what it does to images has no effect on text
+            if _ROUTED.search(name):
+                raise self.tensors.fault(name, "cannot be applied: adapters on experts and routers are not supported")
             key = _KEY.fullmatch(name)
             role = key and next((role for role, rest in _ROLES.items() if re.fullmatch(rest, key["rest"])), None)
             if not key or not role:
                 raise self.tensors.fault(name, "is not a LoRA tensor that can be applied")
             if role != "original":
-                keys = modules.setdefault(HEAD if key["module"] == HEAD else f"model.{key['module']}", {})
+                module = HEAD if key["module"] == HEAD else f"model.{key['module']}"
+                keys, own = modules.setdefault(module, {}), key["prefix"].removeprefix("base_model.model.")
+                self._trained_as[module] = own + key["module"] if "language_model" in own else module
                 first = keys.setdefault(role, name)  # PEFT saves a resized head under two names
                 if first != name and not torch.equal(self.tensors.read(first), self.tensors.read(name)):
                     raise self.tensors.fault(name, f"contradicts {first}")
@@ -201,10 +225,11 @@ class Adapter:
 
     def _by_module(self, values: Mapping[str, float]) -> dict[str, float]:
         try:
-            return {module: values[match] for module, match in first_matches(list(values), list(self.keys)).items()}
+            matches = first_matches(list(values), list(self._trained_as.values()))
         except PatternError as error:
             pattern, fault = error.args
             raise ModelError(f"{self._config_path}: the pattern {brief(pattern)} {fault}") from None
+        return {module: values[matches[name]] for module, name in self._trained_as.items() if name in matches}
 
 
 def _weights_file(path: Path) -> Path:
@@ -218,6 +243,10 @@ def _weights_file(path: Path) -> Path:
 
 def _read_config(path: Path) -> _AdapterConfig:
     content = read_json(path)
+    if targets := content.get("target_parameters"):  # how PEFT names experts that transformers has stacked
+        raise ModelError(
+            f"{path}: target_parameters={brief(targets)} is not supported: neither experts nor routers take adapters"
+        )
     for key, value in content.items():
         # PEFT names its variants `use_*` and `*_config`, so this also catches those that come after us.
         variant = key not in _HARMLESS and (key.startswith("use_") or key.endswith("_config") or key in _OTHER_MATHS)

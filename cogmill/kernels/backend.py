@@ -8,6 +8,7 @@ import torch
 from cogmill.kernels.card import card_of
 from cogmill.kernels.cpu import activation as cpu_activation
 from cogmill.kernels.cpu import attention as cpu_attention
+from cogmill.kernels.cpu import experts as cpu_experts
 from cogmill.kernels.cpu import library
 from cogmill.kernels.cpu import lora as cpu_lora
 from cogmill.kernels.cpu import matmul as cpu_matmul
@@ -15,10 +16,10 @@ from cogmill.kernels.cpu import norm as cpu_norm
 from cogmill.kernels.cpu import rope as cpu_rope
 from cogmill.kernels.layout import WeightLayout
 from cogmill.kernels.ops import MakeDecodeAttention, MakePrefillAttention, Ops, SamplerOps
-from cogmill.kernels.reference import activation, attention, lora, matmul, norm, rope, sample
+from cogmill.kernels.reference import activation, attention, experts, lora, matmul, norm, rope, sample
 from cogmill.kernels.tiles import TiledLayout
 
-_REFERENCE = Ops(matmul.multiply, lora.add_lora, norm.add_norm, activation.gate, rope.rotate)
+_REFERENCE = Ops(matmul.multiply, lora.add_lora, norm.add_norm, activation.gate, rope.rotate, experts.mix)
 _REFERENCE_SAMPLER = SamplerOps(sample.draw, sample.commit, sample.draw_and_commit)
 
 
@@ -45,7 +46,7 @@ def backend_for(device: torch.device, dtype: torch.dtype = torch.float16) -> Bac
     if device.type == "cpu":
         return cpu_backend()
     if card_of(device).capability < 80:
-        return reference_backend(device, torch.float16, "the card is older than Ampere")
+        return reference_backend(device, dtype, "the card is older than Ampere")
     if importlib.util.find_spec("triton") is None:
         return reference_backend(device, dtype, "Triton is not installed")
     return triton_backend(device, dtype)
@@ -59,22 +60,24 @@ def reference_backend(device: torch.device, dtype: torch.dtype, reason: str) -> 
 def cpu_backend() -> Backend:
     common = torch.device("cpu"), torch.float32, cpu_matmul.PackedLayout()
     if library.library() is None:
-        ops = replace(_REFERENCE, multiply=cpu_matmul.multiply)
+        ops = replace(_REFERENCE, multiply=cpu_matmul.multiply, mix=cpu_experts.mix)
         return Backend("plain PyTorch", *common, ops, ops, ops)
-    ops = Ops(cpu_matmul.multiply, cpu_lora.add_lora, cpu_norm.add_norm, cpu_activation.gate, cpu_rope.rotate)
+    ops = Ops(
+        cpu_matmul.multiply, cpu_lora.add_lora, cpu_norm.add_norm, cpu_activation.gate, cpu_rope.rotate, cpu_experts.mix
+    )
     return Backend("C kernels", *common, ops, ops, ops, decode_attention=cpu_attention.DecodeAttention)
 
 
 def triton_backend(device: torch.device, dtype: torch.dtype) -> Backend:
     from cogmill.kernels.triton import activation, attention, flash, lora, matmul, norm, rope, sample
 
-    decode = Ops(matmul.decode, lora.decode, norm.decode, activation.decode, rope.decode)
+    decode = Ops(matmul.decode, lora.decode, norm.decode, activation.decode, rope.decode, experts.mix)
     backend = Backend(
         description="Triton kernels, and plain attention for prompts",
         device=device,
         dtype=dtype,
         layout=TiledLayout(dtype),
-        prefill=Ops(matmul.prefill, lora.prefill, norm.prefill, activation.prefill, rope.prefill),
+        prefill=Ops(matmul.prefill, lora.prefill, norm.prefill, activation.prefill, rope.prefill, experts.mix),
         decode=decode,
         head=replace(decode, multiply=matmul.head),
         decode_attention=attention.DecodeAttention,

@@ -72,10 +72,12 @@ class Comparison:
         distance = max(map(_distance, got, results(reference, *arguments)))
         if distance > self._tolerance:
             self.verdict.wrong[name] = f"a row is off by {distance:.1%}"
-        elif results is _multiply and name not in self.verdict.unsteady:
-            x, *rest = arguments
-            if _distance(results(kernel, x[:1], *rest)[0], got[0][:1]) > 0:
-                self.verdict.unsteady.append(name)
+        elif (
+            results in (_multiply, _mix)
+            and name not in self.verdict.unsteady
+            and _distance(results(kernel, *_first_row(*arguments))[0], got[0][:1]) > 0
+        ):
+            self.verdict.unsteady.append(name)
         return distance <= self._tolerance
 
 
@@ -114,6 +116,11 @@ def _in_one_call(make_attention: Operation) -> Operation:
     return lambda first, second, *arguments: make_attention(first, second)(*arguments)
 
 
+def _first_row(x: Tensor, *rest: Any) -> list[Any]:
+    """The arguments of a product for that row alone. Those with three axes are planes."""
+    return [x[:1], *(one[:, :1].clone() if isinstance(one, Tensor) and one.dim() == 3 else one for one in rest)]
+
+
 def _kinds(arguments: tuple[Any, ...]) -> Iterator[str]:
     """What picks a kernel and its path: types, shapes and constants. Each width of an EXL2 matrix is a path."""
     shapes = _outline(arguments)
@@ -129,7 +136,7 @@ def _outline(value: Any) -> str:
     if isinstance(value, Tensor):
         return f"{value.dtype}{list(value.shape)}"
     if isinstance(value, Tiles):  # the length of EXL2's words differs in every layer
-        return _outline((value.scales, value.blocks, value.bits))
+        return _outline((value.scales, value.blocks, value.bits, value.fp8))
     if isinstance(value, tuple | list) or is_dataclass(value):
         return f"({' '.join(map(_outline, value if isinstance(value, tuple | list) else vars(value).values()))})"
     return repr(value)
@@ -151,6 +158,10 @@ def _multiply(multiply: Operation, *arguments: Any) -> list[Tensor]:
     return [total(multiply(*arguments))]
 
 
+def _mix(mix: Operation, *arguments: Any) -> list[Tensor]:
+    return [total(mix(*arguments))]
+
+
 def _add_lora(add_lora: Operation, planes: Tensor, *arguments: Any) -> list[Tensor]:
     """Nearly all of the base is taken off, or it would hide the update. The rest hides the rounding of a tiny one."""
     add_lora(updated := planes.clone(), *arguments)
@@ -164,8 +175,8 @@ def _add_norm(add_norm: Operation, residual: Tensor, *arguments: Any) -> list[Te
 def _rotate(
     rotate: Operation, planes: Tensor, heads: Heads, cos_sin: Tensor, slots: Tensor, cache: KVCache
 ) -> list[Tensor]:
-    cache = KVCache(torch.zeros_like(cache.data))
-    return [rotate(planes, heads, cos_sin, slots, cache), cache.data]
+    cache, every_slot = cache.blank(), torch.arange(len(cache.data), device=slots.device)
+    return [rotate(planes, heads, cos_sin, slots, cache), torch.cat(cache.read(every_slot), 1)]
 
 
 def _attend(attend: Operation, *arguments: Any) -> list[Tensor]:
@@ -185,6 +196,7 @@ _RESULTS: dict[str, Callable[..., list[Tensor]]] = {
     "add_lora": _add_lora,
     "add_norm": _add_norm,
     "gate": lambda gate, *arguments: [gate(*arguments)],
+    "mix": _mix,
     "rotate": _rotate,
     **dict.fromkeys(_ATTENTION, _attend),
     **dict.fromkeys(("draw", "commit", "draw_and_commit"), _sample),

@@ -1,4 +1,8 @@
-"""The KV cache's layout. Besides this file, only `triton/kv_cache.py` and `cpu/kv_cache.h` know it."""
+"""The KV cache's layout. Besides this file, only `triton/kv_cache.py` and `cpu/kv_cache.h` know it.
+
+At 8 bits, each head of each token has a scale of its own, which takes its largest channel to 127. So what a slot holds
+depends on its token alone, and every reader, a prompt included, gets the same rounded values.
+"""
 
 from dataclasses import dataclass
 from typing import Self
@@ -7,6 +11,7 @@ import torch
 from torch import Tensor
 
 PAGE = 64  # tokens in a page
+LARGEST_CODE = 127
 
 
 @dataclass(frozen=True)
@@ -14,10 +19,15 @@ class KVCache:
     """One layer's keys and values. A slot holds one token's, and page n is the slots from n * PAGE on."""
 
     data: Tensor  # [slots, 2, KV heads, head_dim]: the keys, then the values
+    scales: Tensor | None = None  # float32 [slots, 2, KV heads], if `data` is int8
+    widened: torch.dtype | None = None  # the type that int8 stands for
 
     @classmethod
-    def allocate(cls, pages: int, kv_heads: int, head_dim: int, dtype: torch.dtype, device: torch.device) -> Self:
-        return cls(torch.empty(pages * PAGE, 2, kv_heads, head_dim, dtype=dtype, device=device))
+    def allocate(
+        cls, pages: int, kv_heads: int, head_dim: int, dtype: torch.dtype, device: torch.device, bits: int = 16
+    ) -> Self:
+        data = torch.empty(pages * PAGE, 2, kv_heads, head_dim, dtype=torch.int8 if bits == 8 else dtype, device=device)
+        return cls(data, data.new_empty(data.shape[:3], dtype=torch.float32), dtype) if bits == 8 else cls(data)
 
     @property
     def kv_heads(self) -> int:
@@ -29,20 +39,39 @@ class KVCache:
 
     @property
     def dtype(self) -> torch.dtype:
-        return self.data.dtype
+        """Of the queries, and of what `read` returns."""
+        return self.widened or self.data.dtype
 
     @property
     def bytes_per_token(self) -> int:
-        return self.data.nbytes // len(self.data)
+        return (self.data.nbytes + (0 if self.scales is None else self.scales.nbytes)) // len(self.data)
+
+    def blank(self) -> Self:
+        """Another of the same kind, all zeros."""
+        scales = None if self.scales is None else torch.zeros_like(self.scales)
+        return type(self)(torch.zeros_like(self.data), scales, self.widened)
 
     def write(self, slots: Tensor, keys: Tensor, values: Tensor) -> None:
-        self.data[slots] = torch.stack([keys, values], 1)
+        """From float32, or from the cache's own type."""
+        heads = torch.stack([keys, values], 1)
+        if self.scales is not None:
+            self.scales[slots] = scales = heads.float().abs().amax(3) / LARGEST_CODE
+            heads = (heads / scales[..., None]).nan_to_num(0).round()
+        self.data[slots] = heads.to(self.data.dtype)
 
     def read(self, slots: Tensor) -> tuple[Tensor, ...]:
         """A copy of the keys and one of the values, each [slots, KV heads, head_dim]."""
-        return self.data.index_select(0, slots).unbind(1)
+        heads = self.data.index_select(0, slots)
+        if self.scales is not None:
+            scales = self.scales.index_select(0, slots)[..., None]
+            heads = torch.mul(heads, scales, out=torch.empty_like(heads, dtype=self.dtype))
+        return heads.unbind(1)
 
     def read_pages(self, pages: Tensor) -> tuple[Tensor, ...]:
         """The same for whole pages, in float32."""
-        tokens = self.data.view(len(self.data) // PAGE, -1).index_select(0, pages)
-        return tokens.view(-1, *self.data.shape[1:]).float().unbind(1)
+
+        def gathered(held: Tensor) -> Tensor:
+            return held.view(len(held) // PAGE, -1).index_select(0, pages).view(-1, *held.shape[1:]).float()
+
+        heads = gathered(self.data)
+        return (heads if self.scales is None else heads.mul_(gathered(self.scales)[..., None])).unbind(1)

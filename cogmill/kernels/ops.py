@@ -14,6 +14,8 @@ from typing import Any, Protocol, TypeAlias
 import torch
 from torch import Tensor
 
+from cogmill.formats.architectures import Activation
+from cogmill.kernels.experts import Experts, Router
 from cogmill.kernels.kv_cache import KVCache
 from cogmill.kernels.layout import Permutation
 from cogmill.kernels.sampler_state import SamplerState
@@ -65,17 +67,28 @@ class AddNorm(Protocol):
         eps: float,
         permutation: Permutation | None,
         dtype: torch.dtype,
+        update_weight: Tensor | None = None,
     ) -> Tensor:
         """Add `planes` to `residual` in place, and return its RMSNorm.
 
         The residual [rows, hidden] stays in float32: real models take it far beyond what float16 holds. `weight` is
-        [1, hidden], or has a row for each adapter after the base's, chosen by `adapters`.
+        [1, hidden], or has a row for each adapter after the base's, chosen by `adapters`. With `update_weight`, which
+        is laid out likewise, the sum of the planes goes through an RMSNorm of its own before it is added.
         """
 
 
 class Gate(Protocol):
-    def __call__(self, planes: Tensor, width: int, dtype: torch.dtype) -> Tensor:
-        """silu(gate) * up, [rows, width]. Each is the start of one half of the columns."""
+    def __call__(self, planes: Tensor, width: int, dtype: torch.dtype, activation: Activation = "silu") -> Tensor:
+        """activation(gate) * up, [rows, width]. Each is the start of one half of the columns."""
+
+
+class Mix(Protocol):
+    def __call__(self, x: Tensor, logits: Tensor, router: Router, experts: Experts, shared: Tensor | None) -> Tensor:
+        """Planes that add up to the weighted outputs of each row's experts, taken from its first choice to its last.
+
+        `x` is in natural order, and `logits` are the planes of the router's product. `shared` are those of a shared
+        expert, which come last, times the sigmoid of the logit in `router.shared_column`.
+        """
 
 
 @dataclass(frozen=True)
@@ -91,7 +104,7 @@ class Rotate(Protocol):
     def __call__(self, planes: Tensor, heads: Heads, cos_sin: Tensor, slots: Tensor, cache: KVCache) -> Tensor:
         """Queries [rows, heads, head_dim] from the q, k and v product. The keys and values go to the cache's `slots`.
 
-        `cos_sin` is float32 [rows, 2, head_dim / 2]. Channel i pairs with i + head_dim / 2.
+        `cos_sin` is float32 [rows, 2, pairs]. Channel i pairs with i + pairs, and those past them all stay as they are.
         """
 
 
@@ -108,13 +121,23 @@ class Ops:
     add_norm: AddNorm
     gate: Gate
     rotate: Rotate
+    mix: Mix
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """How a layer's queries weigh its keys."""
+
+    scale: float  # on their products
+    window: int | None = None  # a query sees so many tokens, up to and including its own, or all of them
+    cap: float | None = None  # turns a scaled product x into cap * tanh(x / cap)
 
 
 class Attention(Protocol):
     """Made once a step, and called once a layer."""
 
-    def __call__(self, queries: Tensor, cache: KVCache, window: int | None, permutation: Permutation | None) -> Tensor:
-        """[rows, heads * head_dim]. A query sees the `window` tokens up to and including its own, or all of them."""
+    def __call__(self, queries: Tensor, cache: KVCache, scoring: Scoring, permutation: Permutation | None) -> Tensor:
+        """[rows, heads * head_dim]."""
 
 
 @dataclass(frozen=True)

@@ -20,17 +20,28 @@ _LONG_PROMPT = 512  # takes the dense product, which no graph holds
 
 
 class Forward:
-    def __init__(self, model: Model, backend: Backend, rope: Rope, capacity: Capacity, rows: int, tokens: int) -> None:
+    def __init__(
+        self,
+        model: Model,
+        backend: Backend,
+        rope: Rope,
+        capacity: Capacity,
+        rows: int,
+        tokens: int,
+        cache_bits: int = 16,
+    ) -> None:
         """`rows` is the most that a decode step has. `tokens` is the size of the main model's vocabulary."""
         config = model.config
         self.model, self.backend, self.rope = model, backend, rope
+        self._local_rope = config.local_rope and Rope(
+            config.local_rope, config.rotary_dim, 0, None, None, backend.device
+        )
         self._lacks_tokens = tokens > model.head.width  # only a draft model can
         self.spare_page = capacity.pages  # beyond the pool: padding rows and warm-up write here
         self._padding = padding(self.spare_page)
-        self._caches = [
-            KVCache.allocate(capacity.pages + 1, config.kv_heads, config.head_dim, backend.dtype, backend.device)
-            for _ in model.layers
-        ]
+        shape = capacity.pages + 1, config.kv_heads, config.head_dim
+        self._caches = [KVCache.allocate(*shape, backend.dtype, backend.device, cache_bits) for _ in model.layers]
+        self.bytes_per_token = sum(cache.bytes_per_token for cache in self._caches)
         self._inputs = DecodeInputs(rows, pages_for(capacity.context), backend.device)
         self._prompt_graphs: graphs.PromptGraphs | None = None
         if backend.capturable:
@@ -57,7 +68,11 @@ class Forward:
         return self.logits(self._hidden(self.backend.decode, attention, tokens, fields, adapted), fields, adapted)
 
     def logits(self, hidden: Tensor, fields: Tensor, adapted: bool) -> Tensor:
-        return self.model.head(self.backend.head, hidden, lora_rows(fields, adapted))
+        logits, cap = (
+            self.model.head(self.backend.head, hidden, lora_rows(fields, adapted)),
+            self.model.config.logit_cap,
+        )
+        return logits if cap is None else logits.div_(cap).tanh_().mul_(cap)
 
     def step(
         self, function: Callable[[Tensor, bool], Sequence[Tensor]], most_rows: int
@@ -89,7 +104,8 @@ class Forward:
         if self._lacks_tokens:  # reading another in place of one of them spoils a few drafts, and no more
             tokens = tokens.clamp(max=self.model.config.vocabulary - 1)
         cos_sin = self.rope.cos_sin(fields[POSITION], fields[FREQUENCY_SET])
-        batch = Batch(ops, attention, tokens, cos_sin, fields[SLOT], lora_rows(fields, adapted))
+        local = self._local_rope.cos_sin(fields[POSITION], fields[FREQUENCY_SET]) if self._local_rope else None
+        batch = Batch(ops, attention, tokens, cos_sin, fields[SLOT], lora_rows(fields, adapted), local)
         return self.model.forward(batch, self._caches)
 
     def _warm_up_long_prompts(self) -> None:

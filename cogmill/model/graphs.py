@@ -11,7 +11,7 @@ from torch import Tensor
 
 from cogmill.kernels.kv_cache import KVCache
 from cogmill.kernels.layout import Permutation
-from cogmill.kernels.ops import Attention
+from cogmill.kernels.ops import Attention, Scoring
 
 T = TypeVar("T")
 
@@ -53,7 +53,7 @@ class _Gap(NamedTuple):
 
     queries: Tensor
     cache: KVCache
-    window: int | None
+    scoring: Scoring
     permutation: Permutation | None
     result: Tensor
 
@@ -74,19 +74,19 @@ class PromptGraphs:
     def __call__(self, rows: int, attention: Attention) -> Tensor:
         """Attention sees the first `rows` alone. The padding gets whatever the last call left, and nothing reads it."""
         graphs, gaps, hidden = self._recordings[padded_size(self.sizes, rows)]
-        for graph, (queries, cache, window, permutation, result) in zip(graphs, gaps, strict=False):
+        for graph, (queries, cache, scoring, permutation, result) in zip(graphs, gaps, strict=False):
             graph.replay()
-            result[:rows].copy_(attention(queries[:rows], cache, window, permutation))
+            result[:rows].copy_(attention(queries[:rows], cache, scoring, permutation))
         graphs[-1].replay()
         return hidden[:rows]
 
     def _leave_gap(
-        self, gaps: list[_Gap], queries: Tensor, cache: KVCache, window: int | None, permutation: Permutation | None
+        self, gaps: list[_Gap], queries: Tensor, cache: KVCache, scoring: Scoring, permutation: Permutation | None
     ) -> Tensor:
         _, heads, size = queries.shape
         kept = self._buffer(queries, heads, size).copy_(queries)
         result = self._buffer(queries, heads * size if permutation is None else permutation.width)
-        gaps.append(_Gap(kept, cache, window, permutation, result))
+        gaps.append(_Gap(kept, cache, scoring, permutation, result))
         self._recorder.cut()
         return result
 

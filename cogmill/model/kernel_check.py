@@ -70,7 +70,7 @@ def exercise(model: Model, backend: Backend, options: LoadOptions) -> None:
         return torch.randn(shape, generator=random).to(device)
 
     def forward(ops: Ops, attention: Attention, rows: int, adapted: bool) -> tuple[torch.Tensor, LoraRows | None]:
-        slots, angles = torch.arange(rows, dtype=torch.int32, device=device), normal(rows, config.head_dim // 2)
+        slots, angles = torch.arange(rows, dtype=torch.int32, device=device), normal(rows, config.rotary_dim // 2)
         lora = LoraRows((slots + 1) % (model.adapters + 1), 1 + normal(rows) / 4) if adapted else None
         cos_sin = torch.stack([angles.cos(), angles.sin()], 1)
         batch = Batch(ops, attention, integers(config.vocabulary, rows), cos_sin, slots, lora)
@@ -78,8 +78,8 @@ def exercise(model: Model, backend: Backend, options: LoadOptions) -> None:
 
     sizes = {size for most in (options.max_batch, options.verified_rows) if most for size in graphs.batch_sizes(most)}
     pages = pages_for(max(*_LONG_PROMPTS, *sizes))
-    cache = KVCache.allocate(pages, config.kv_heads, config.head_dim, backend.dtype, device)
-    cache.data.copy_(normal(*cache.data.shape))
+    cache = KVCache.allocate(pages, config.kv_heads, config.head_dim, backend.dtype, device, options.cache_bits)
+    cache.write(torch.arange(pages * PAGE, device=device), *normal(2, pages * PAGE, config.kv_heads, config.head_dim))
     for adapted in sorted({False, model.adapters > 0}):
         for rows in sorted(sizes):
             attention = backend.decode_attention(integers(_CONTEXT, rows), integers(pages, rows, pages_for(_CONTEXT)))

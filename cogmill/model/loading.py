@@ -1,5 +1,6 @@
 """From a checkpoint and its adapters to a model. One matrix at a time is read, and repacked on the device."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 
 import torch
@@ -8,10 +9,12 @@ from torch import Tensor
 from cogmill.formats.checkpoint import Checkpoint
 from cogmill.formats.config import EMBEDDING, FINAL_NORM, HEAD, in_layer
 from cogmill.formats.peft import Adapter
-from cogmill.formats.quantized import Outline
+from cogmill.formats.quantized import Matrix, Outline
 from cogmill.kernels.backend import Backend
+from cogmill.kernels.experts import Router, stack_experts
 from cogmill.kernels.layout import Permutation
-from cogmill.kernels.ops import Heads
+from cogmill.kernels.ops import Heads, Scoring
+from cogmill.model.experts import Mixture
 from cogmill.model.layers import MLP, Layer, Norm, SelfAttention
 from cogmill.model.linear import Linear
 from cogmill.model.model import Model
@@ -30,7 +33,7 @@ def load_model(
     for n in range(checkpoint.config.layers):
         layers.append(reader.layer(n))
         advance(1)
-    norm = reader.norm(FINAL_NORM, head.permutation)
+    norm = reader.norm(FINAL_NORM, head.permutation, reader.post_norm(len(layers) - 1, 1))
     unscalable = embedding.replaced_by | head.replaced_by | reader.replace_norms
     return Model(checkpoint.config, embedding, layers, norm, head, len(adapters), unscalable)
 
@@ -42,7 +45,16 @@ def weight_bytes(checkpoint: Checkpoint, backend: Backend) -> int:
     if checkpoint.tied and (backend.dtype == torch.float32 or vocabulary % backend.layout.column_multiple):
         matrices.append(Outline(hidden, vocabulary, 16, 16))  # the head cannot share the embedding's memory
     embedding = vocabulary * hidden * _embedding_dtype(checkpoint, backend).itemsize
-    return embedding + sum(map(backend.layout.size, matrices))
+    return embedding + sum(count * backend.layout.size(matrix) for matrix, count in Counter(matrices).items())
+
+
+def step_bytes(checkpoint: Checkpoint, backend: Backend) -> int:
+    """The part of `weight_bytes` that is not in experts which a token passes over."""
+    idle, mixture, names = 0, checkpoint.config.mixture, checkpoint.config.architecture.modules.experts
+    if mixture and names:
+        expert = [checkpoint.outlines[in_layer(n, name)] for n in mixture.layers for name in names.expert(0)]
+        idle = (mixture.experts - mixture.top_k) * sum(map(backend.layout.size, expert))
+    return weight_bytes(checkpoint, backend) - idle
 
 
 def _embedding_dtype(checkpoint: Checkpoint, backend: Backend) -> torch.dtype:
@@ -58,19 +70,51 @@ class _Reader:
 
     def layer(self, n: int) -> Layer:
         config, modules = self._config, self._config.architecture.modules
-        qkv, out, down = self._linear(n, modules.qkv), self._linear(n, [modules.out]), self._linear(n, [modules.down])
-        gate_up = self._linear(n, modules.gate_up, down.permutation)
+        qkv, out, mlp = self._linear(n, modules.qkv), self._linear(n, [modules.out]), self._feed_forward(n)
         qk_norms = [self._norm_weight(in_layer(n, module)) for module in modules.qk_norms]
         heads = Heads(config.heads, qkv.starts[1], qkv.starts[2], torch.cat(qk_norms) if qk_norms else None, config.eps)
+        scoring = Scoring(config.attention_scale, config.windows[n], config.attention_cap)
         return Layer(
-            attention_norm=self.norm(in_layer(n, modules.attention_norm), qkv.permutation),
-            attention=SelfAttention(qkv, heads, config.windows[n], out),
-            mlp_norm=self.norm(in_layer(n, modules.mlp_norm), gate_up.permutation),
-            mlp=MLP(gate_up, config.inner if down.permutation is None else down.permutation.width, down),
+            attention_norm=self.norm(in_layer(n, modules.attention_norm), qkv.permutation, self.post_norm(n - 1, 1)),
+            attention=SelfAttention(qkv, heads, scoring, out),
+            mlp_norm=self.norm(in_layer(n, modules.mlp_norm), mlp.permutation, self.post_norm(n, 0)),
+            mlp=mlp,
         )
 
-    def norm(self, module: str, permutation: Permutation | None) -> Norm:
-        return Norm(self._norm_weight(module), self._config.eps, permutation, self._backend.dtype)
+    def norm(self, module: str, permutation: Permutation | None, update_weight: Tensor | None) -> Norm:
+        return Norm(self._norm_weight(module), self._config.eps, permutation, self._backend.dtype, update_weight)
+
+    def post_norm(self, layer: int, block: int) -> Tensor | None:
+        """The weight of the norm that ends a layer's attention (block 0) or its MLP (block 1)."""
+        modules = self._config.architecture.modules.post_norms
+        return self._norm_weight(in_layer(layer, modules[block])) if modules and layer >= 0 else None
+
+    def _feed_forward(self, n: int) -> MLP | Mixture:
+        modules, mixture = self._config.architecture.modules, self._config.mixture
+        if not (mixture and (names := modules.experts) and n in mixture.layers):
+            return self._mlp(n, [*modules.gate_up, modules.down], self._config.inner)
+
+        def expert(e: int) -> tuple[Matrix, Matrix, Matrix]:
+            gate, up, down = (
+                self._checkpoint.expert(in_layer(n, name), self._backend.device) for name in names.expert(e)
+            )
+            return gate, up, down
+
+        gate = self._linear(n, [names.router, *filter(None, [names.shared_gate])])
+        return Mixture(
+            gate,
+            Router(mixture.top_k, mixture.normalize, gate.starts[1] if names.shared else None),
+            stack_experts(self._backend.layout, map(expert, range(mixture.experts))),
+            self._mlp(n, names.shared, mixture.shared_inner) if names.shared else None,
+        )
+
+    def _mlp(self, n: int, modules: Sequence[str], inner: int) -> MLP:
+        down = self._linear(n, modules[2:])
+        gate_up, width = (
+            self._linear(n, modules[:2], down.permutation),
+            down.permutation.width if down.permutation else inner,
+        )
+        return MLP(gate_up, width, down, self._config.architecture.activation)
 
     def _norm_weight(self, module: str) -> Tensor:
         """[1, width], or with a row for each adapter if any of them saved this norm."""

@@ -19,17 +19,27 @@ _CHUNKS = {"cuda": (2048, 512), "cpu": (512, 128)}  # prompt tokens in a step: w
 _CPU_CACHE_BYTES = 2**31  # by default; a CPU's memory is not ours alone
 
 
-def bytes_per_token(config: ModelConfig, dtype: torch.dtype) -> int:
-    layer = KVCache.allocate(1, config.kv_heads, config.head_dim, dtype, torch.device("meta"))
+def bytes_per_token(config: ModelConfig, dtype: torch.dtype, bits: int = 16) -> int:
+    layer = KVCache.allocate(1, config.kv_heads, config.head_dim, dtype, torch.device("meta"), bits)
     return config.layers * layer.bytes_per_token
+
+
+def _page_bytes(config: ModelConfig, dtype: torch.dtype, bits: int) -> int:
+    """Prompt attention copies one layer's keys and values, and widens them, so a token costs more than it stores."""
+    stored = bytes_per_token(config, dtype, bits)
+    return PAGE * (stored + (stored + (bytes_per_token(config, dtype) if bits == 8 else 0)) // config.layers)
 
 
 def working_bytes(config: ModelConfig, options: LoadOptions, device: torch.device) -> int:
     """Room for a step: a chunk's activations, one dequantized matrix, the sampler, logits, graphs and slack."""
     rows = _CHUNKS[device.type][0] + (PROMPT_SIZES[-1] if device.type == "cuda" else 0)  # graphs keep their own
-    activations = rows * 4 * (4 * config.inner + 6 * config.hidden + 3 * config.heads * config.head_dim)
+    inner, routed = config.inner, 0
+    if mixture := config.mixture:
+        inner = max(mixture.shared_inner, inner if len(mixture.layers) < config.layers else config.hidden)
+        routed = mixture.top_k * (10 * mixture.inner + 6 * config.hidden)
+    activations = rows * (4 * (4 * inner + 6 * config.hidden + 3 * config.heads * config.head_dim) + routed)
     vocabulary_rows = (24 * options.max_batch + 8 * options.verified_rows + 512) * 4 * config.vocabulary
-    return activations + vocabulary_rows + (4 * config.inner * config.hidden + 2**29 if device.type == "cuda" else 0)
+    return activations + vocabulary_rows + (4 * inner * config.hidden + 2**29 if device.type == "cuda" else 0)
 
 
 def plan_capacity(
@@ -40,8 +50,7 @@ def plan_capacity(
     device: torch.device,
 ) -> Capacity:
     """For the model and its draft model, if any. `natural` is its own context, and `free` the bytes left to use."""
-    # Prompt attention copies the keys and values of one layer, so a token costs a layer more than it stores.
-    page_bytes = sum(PAGE * bytes_per_token(each, dtype) * (each.layers + 1) // each.layers for each, dtype in models)
+    page_bytes = sum(_page_bytes(each, dtype, options.cache_bits) for each, dtype in models)
     fit = (free - sum(working_bytes(each, options, device) for each, _ in models)) // page_bytes - 1
     if fit < 1:
         raise ModelError(

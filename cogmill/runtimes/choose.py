@@ -2,17 +2,25 @@
 
 import importlib
 import importlib.util
+import logging
 from dataclasses import dataclass
 
 import torch
 
 from cogmill.errors import InputError, ModelError
-from cogmill.formats.architectures import ARCHITECTURES, architecture_of
+from cogmill.formats.architectures import ALWAYS_NATIVE, architecture_of, native_architecture
+from cogmill.formats.checkpoint import Checkpoint
 from cogmill.formats.files import read_json
+from cogmill.formats.quantizers import layout_of
+from cogmill.formats.quantizers.settings import read_settings
 from cogmill.formats.sources.locate import ModelFiles
+from cogmill.formats.tensors import Tensors
 from cogmill.options import LoadOptions
+from cogmill.runtimes import exllamav2_config
 from cogmill.runtimes.base import Runtime
 from cogmill.runtimes.loras import Loras
+
+log = logging.getLogger(__name__)
 
 _TENSOR_FILES = ("safetensors", "pickle")
 _TRUE_OF_ALL = (("max_batch", 1), ("speculation", "off"))
@@ -32,7 +40,7 @@ class _Entry:
 RUNTIMES = {
     "native": _Entry(
         "NativeRuntime", _TENSOR_FILES,
-        ("loras", "threads", "cache_tokens", "max_batch", "speculation", "draft_model", *_ROPE),
+        ("loras", "threads", "cache_tokens", "cache_bits", "max_batch", "speculation", "draft_model", *_ROPE),
     ),
     "llamacpp": _Entry(
         "LlamaCppRuntime", ("gguf",), ("loras", "threads", "gpu_layers", *_ROPE),
@@ -85,8 +93,33 @@ def load(name: str, files: ModelFiles, loras: Loras, options: LoadOptions, devic
     return runtime
 
 
+def left_to_exllamav2(files: ModelFiles) -> str | None:
+    """Why the native runtime cannot load a model that exllamav2 may. None if it can, or if its refusal is final."""
+    content = read_json(files.folder / "config.json")
+    if native_architecture(content) is None:
+        return f"the native runtime lacks {architecture_of(content)}"
+    if architecture_of(content) in ALWAYS_NATIVE or not _suits_exllamav2(files):
+        return None
+    try:
+        Checkpoint(files.folder, files.weights)
+    except ModelError as error:
+        return str(error)
+    return None
+
+
+def _suits_exllamav2(files: ModelFiles) -> bool:
+    try:
+        exllamav2_config.rewritten(files.folder, read_settings(files.folder))
+        return files.kind == "safetensors" and layout_of(Tensors(files.weights)) in ("exl2", "gptq", "plain")
+    except ModelError:
+        return False
+
+
 def _automatic(files: ModelFiles, options: LoadOptions, device: torch.device) -> str:
     if files.kind not in _TENSOR_FILES:
         return "llamacpp" if files.kind == "gguf" else "ctransformers"
-    known = architecture_of(read_json(files.folder / "config.json")) in ARCHITECTURES
-    return "exllamav2" if device.type == "cuda" and (options.gpu_split or not known) else "native"
+    if device.type != "cuda":
+        return "native"
+    if reason := left_to_exllamav2(files):
+        log.info("Trying exllamav2: %s", reason)
+    return "exllamav2" if reason or options.gpu_split else "native"

@@ -18,7 +18,7 @@ from cogmill.formats.sources.locate import ModelFiles, locate_model
 from cogmill.kernels.backend import Backend, backend_for
 from cogmill.model import memory, speculation
 from cogmill.model.forward import Forward
-from cogmill.model.loading import load_model, weight_bytes
+from cogmill.model.loading import load_model, step_bytes
 from cogmill.model.model import Model
 from cogmill.model.rope import Rope, natural_length, warn_if_unscaled
 from cogmill.model.runner import ModelRunner
@@ -52,7 +52,7 @@ class NativeRuntime:
             self.capacity = memory.plan_capacity(shapes, natural, options, hardware.free_memory(device), device)
             forward, *drafting = (self._forward(each, own, model.head.width, options) for each, own in loaded)
             self._runner = ModelRunner(forward, options.max_batch, options.verified_rows, *drafting)
-            self.drafter: Drafter | None = speculation.drafter(self._runner, options, weight_bytes(checkpoint, backend))
+            self.drafter: Drafter | None = speculation.drafter(self._runner, options, step_bytes(checkpoint, backend))
         warn_if_unscaled(self.capacity.context, natural, scaled=bool(options.rope_scale or options.rope_alpha))
 
         self._rope, self.runs_ahead = forward.rope, device.type == "cuda"
@@ -91,15 +91,17 @@ class NativeRuntime:
 
     def _forward(self, model: Model, backend: Backend, tokens: int, options: LoadOptions) -> Forward:
         config, context = model.config, self.capacity.context
-        rope = Rope(config.rope, config.head_dim, context, options.rope_scale, options.rope_alpha, self._device)
-        return Forward(model, backend, rope, self.capacity, max(options.max_batch, options.verified_rows), tokens)
+        rope = Rope(config.rope, config.rotary_dim, context, options.rope_scale, options.rope_alpha, self._device)
+        rows = max(options.max_batch, options.verified_rows)
+        return Forward(model, backend, rope, self.capacity, rows, tokens, options.cache_bits)
 
 
 def read_adapter(
     path: Path, checkpoint: Checkpoint, base: Tokenizer, model_folder: Path, *, values: bool = True
 ) -> tuple[Adapter, Tokenizer]:
     """An adapter and its tokenizer, with every fault found that needs no weights. `values` checks its own too."""
-    adapter, vocabulary = Adapter(path, checkpoint.shapes, checkpoint.config.norms()), checkpoint.config.vocabulary
+    config = checkpoint.config
+    adapter, vocabulary = Adapter(path, checkpoint.shapes, config.norms(), config), config.vocabulary
     for module, roles in adapter.keys.items() if values else ():
         for role in roles:
             adapter.read(module, role)  # which checks its values

@@ -19,15 +19,31 @@ LINEAR = {"type": "linear", "factor": 4.0}
     [{}, {"hidden_size": 2048, "num_attention_heads": 64}, {"use_sliding_window": True}, {"sliding_window": None}],
 )
 def test_missing_keys_take_the_architectures_own_defaults(tmp_path, name, given):
-    (tmp_path / "config.json").write_text(json.dumps({"model_type": name, **given}))
+    model_type = {"gemma3": "gemma3_text"}.get(name, name.replace("moe", "_moe"))
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type, **given}))
+    if name == "gemma3" and "sliding_window" in given:
+        with pytest.raises(ModelError, match="needs a window"):
+            read_config(tmp_path)
+        return
     ours, theirs = read_config(tmp_path), transformers.AutoConfig.from_pretrained(tmp_path)
     assert (ours.vocabulary, ours.hidden, ours.inner, ours.heads, ours.kv_heads, ours.eps, ours.tied) == (
         *(theirs.vocab_size, theirs.hidden_size, theirs.intermediate_size, theirs.num_attention_heads),
         *(theirs.num_key_value_heads, theirs.rms_norm_eps, theirs.tie_word_embeddings),
     )
-    assert ours.head_dim == getattr(theirs, "head_dim", theirs.hidden_size // theirs.num_attention_heads)
+    assert ours.head_dim == (getattr(theirs, "head_dim", None) or theirs.hidden_size // theirs.num_attention_heads)
     assert ours.rope.max_position_embeddings == theirs.max_position_embeddings
-    assert ours.rope.rope_theta == theirs.rope_parameters["rope_theta"]
+    ropes = theirs.rope_parameters
+    assert ours.rope.rope_theta == ropes.get("full_attention", ropes)["rope_theta"]
+    assert (ours.local_rope and ours.local_rope.rope_theta) == ropes.get("sliding_attention", {}).get("rope_theta")
+    assert ours.attention_scale == getattr(theirs, "query_pre_attn_scalar", ours.head_dim) ** -0.5
+    assert ours.attention_cap == getattr(theirs, "attn_logit_softcapping", None)
+    assert ours.logit_cap == getattr(theirs, "final_logit_softcapping", None)
+    assert bool(ours.mixture) == hasattr(theirs, "num_experts")
+    if mixture := ours.mixture:
+        assert (mixture.experts, mixture.top_k) == (theirs.num_experts, theirs.num_experts_per_tok)
+        assert mixture.inner == getattr(theirs, "moe_intermediate_size", theirs.intermediate_size)
+        assert mixture.shared_inner == getattr(theirs, "shared_expert_intermediate_size", 0)
+        assert mixture.normalize == getattr(theirs, "norm_topk_prob", True)
     kinds = getattr(theirs, "layer_types", None) or ["sliding_attention"] * theirs.num_hidden_layers
     window = getattr(theirs, "sliding_window", None)
     assert list(ours.windows) == [window if kind == "sliding_attention" else None for kind in kinds]

@@ -52,7 +52,7 @@ def spoilt(name):
     return lambda *arguments: spoil(operation, *arguments)
 
 
-USED = [name for name in OPERATIONS if name.split(".")[0] not in ("head", "sampler")]
+USED = [name for name in OPERATIONS if name.split(".")[0] not in ("head", "sampler") and "mix" not in name]
 
 
 @pytest.mark.parametrize("name", [*USED, "head.multiply", "sampler.draw", "sampler.draw_and_commit"])

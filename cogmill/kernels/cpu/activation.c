@@ -4,6 +4,8 @@
 
 #include "vectors.h"
 
+static const float GELU_LINEAR = 1.5957691216, GELU_CUBIC = 0.0713548163;  // as in reference/activation.py
+
 // e^x = 2^n e^r, with r below ln 2 / 2, where seven terms after the 1 reach float32's precision. It saturates.
 INLINE floats exponential(floats x) {
     ints low = x < -87.0f, high = x > 88.0f;
@@ -15,10 +17,12 @@ INLINE floats exponential(floats x) {
 }
 
 // Each half of the columns is whole vectors.
-void gate(const float *y, float *out, int64_t rows, int64_t columns, int64_t width) {
+void gate(const float *y, float *out, int64_t rows, int64_t columns, int64_t width, int64_t gelu) {
     EACH_ROW for (int64_t k = 0; k < width; k += LANES) {
         floats gates = load(y + row * columns + k), ups = load(y + row * columns + columns / 2 + k);
-        floats x = gates * ups / (1 + exponential(-gates));
+        floats exponents = gates;
+        if (gelu) exponents *= GELU_LINEAR + GELU_CUBIC * gates * gates;
+        floats x = gates * ups / (1 + exponential(-exponents));
         if (k + LANES <= width) *(floats *)(out + row * width + k) = x;
         else memcpy(out + row * width + k, &x, (width - k) * sizeof(float));
     }

@@ -12,7 +12,8 @@ def rotate(planes: Tensor, heads: Heads, cos_sin: Tensor, slots: Tensor, cache: 
     queries = planes.new_empty(rows, heads.queries, cache.head_dim)
     library.call(
         "rotate", y=planes, norm_weight=heads.norm_weight, cos_sin=cos_sin, slots=slots, cache=cache.data,
-        queries=queries, rows=rows, columns=columns, key_column=heads.key_column, value_column=heads.value_column,
-        heads=heads.queries, kv_heads=cache.kv_heads, head_dim=cache.head_dim, eps=float(heads.eps),
+        scales=cache.scales, queries=queries, rows=rows, columns=columns, key_column=heads.key_column,
+        value_column=heads.value_column, heads=heads.queries, kv_heads=cache.kv_heads, head_dim=cache.head_dim,
+        pairs=cos_sin.shape[2], eps=float(heads.eps),
     )  # fmt: skip
     return queries

@@ -1,14 +1,22 @@
 """The MLP's activation."""
 
+import math
+
 import torch
 from torch import Tensor
 
+from cogmill.formats.architectures import Activation
 from cogmill.kernels.reference.common import narrow, total
 
+# GELU's approximation by tanh is x * sigmoid(x * (LINEAR + CUBIC * x^2)), where SiLU is x * sigmoid(x).
+GELU_LINEAR = math.sqrt(8 / math.pi)
+GELU_CUBIC = 0.044715 * GELU_LINEAR
 
-def gate(planes: Tensor, width: int, dtype: torch.dtype) -> Tensor:
+
+def gate(planes: Tensor, width: int, dtype: torch.dtype, activation: Activation = "silu") -> Tensor:
     gates, ups = total(planes).chunk(2, dim=1)
     if gates.shape[1] != width:
         gates, ups = gates[:, :width], ups[:, :width]
+    exponents = gates if activation == "silu" else gates * (GELU_LINEAR + GELU_CUBIC * gates * gates)
     # Not `silu`: on a CPU it rounds the elements left over after its vector loop differently, and those vary by batch.
-    return narrow((gates * ups).div_(gates.neg().exp_().add_(1)), dtype)
+    return narrow((gates * ups).div_(exponents.neg().exp_().add_(1)), dtype)

@@ -11,22 +11,22 @@ from torch.nn import functional
 
 from cogmill.kernels.kv_cache import PAGE, KVCache
 from cogmill.kernels.layout import Permutation, permuted
-from cogmill.kernels.ops import Span
+from cogmill.kernels.ops import Scoring, Span
 
 
 class DecodeAttention:
     def __init__(self, positions: Tensor, table: Tensor) -> None:
         self._positions, self._table = positions.tolist(), table
 
-    def __call__(self, queries: Tensor, cache: KVCache, window: int | None, permutation: Permutation | None) -> Tensor:
+    def __call__(self, queries: Tensor, cache: KVCache, scoring: Scoring, permutation: Permutation | None) -> Tensor:
         outs = []
         # Row by row: in a batch, PyTorch's CPU kernel rounds a row by the thread that happens to take it.
         for query, position, pages in zip(queries, self._positions, self._table, strict=True):
-            oldest = _oldest(position, window)
+            oldest = _oldest(position, scoring.window)
             held = cache.read_pages(pages[oldest // PAGE : position // PAGE + 1])
             keys, values = (_heads_first(half.narrow(0, oldest % PAGE, position + 1 - oldest)) for half in held)
             grouped = query.to(torch.float32, copy=True).unflatten(0, (1, cache.kv_heads, -1))  # by their KV head
-            outs.append(functional.scaled_dot_product_attention(grouped, keys, values).flatten())
+            outs.append(_attend(grouped, keys, values, None, scoring).flatten())
         return permuted(torch.stack(outs).to(cache.dtype), permutation)
 
 
@@ -34,7 +34,7 @@ class PrefillAttention:
     def __init__(self, spans: Sequence[Span], device: torch.device) -> None:
         self._spans = [(span, torch.tensor(span.pages[: -(-span.stop // PAGE)], device=device)) for span in spans]
 
-    def __call__(self, queries: Tensor, cache: KVCache, window: int | None, permutation: Permutation | None) -> Tensor:
+    def __call__(self, queries: Tensor, cache: KVCache, scoring: Scoring, permutation: Permutation | None) -> Tensor:
         outs, row = [], 0
         for span, pages in self._spans:
             keys, values = cache.read_pages(pages)
@@ -43,19 +43,26 @@ class PrefillAttention:
             positions = torch.arange(len(keys), device=queries.device)
             for start in range(span.start, span.stop, PAGE):
                 count = min(PAGE, span.stop - start)
-                visible = slice(_oldest(start, window) // PAGE * PAGE, start + PAGE)
+                visible = slice(_oldest(start, scoring.window) // PAGE * PAGE, start + PAGE)
                 block = functional.pad(queries[row : row + count].float(), (0, 0, 0, 0, 0, PAGE - count))
-                mask = _mask(positions[start : start + PAGE, None] - positions[visible], window)
-                out = functional.scaled_dot_product_attention(
-                    _heads_first(block),
-                    _heads_first(keys[visible]),
-                    _heads_first(values[visible]),
-                    mask,
-                    enable_gqa=True,
+                mask = _mask(positions[start : start + PAGE, None] - positions[visible], scoring.window)
+                out = _attend(
+                    _heads_first(block), _heads_first(keys[visible]), _heads_first(values[visible]), mask, scoring
                 )
                 outs.append(out[0, :, :count].transpose(0, 1).flatten(1))
                 row += count
         return permuted(torch.cat(outs).to(cache.dtype), permutation)
+
+
+def _attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, scoring: Scoring) -> Tensor:
+    """Each is [1, heads, tokens, head_dim], and the keys may have fewer heads."""
+    if scoring.cap is None:
+        return functional.scaled_dot_product_attention(
+            queries, keys, values, mask, scale=scoring.scale, enable_gqa=mask is not None
+        )
+    grouped = queries.unflatten(1, (keys.shape[1], -1))
+    scores: Tensor = (grouped @ keys[:, :, None].mT).mul_(scoring.scale / scoring.cap).tanh_().mul_(scoring.cap)
+    return ((scores if mask is None else scores.add_(mask)).softmax(-1) @ values[:, :, None]).flatten(1, 2)
 
 
 def _oldest(position: int, window: int | None) -> int:

@@ -15,10 +15,15 @@ def add_norm(
     eps: float,
     permutation: Permutation | None,
     dtype: torch.dtype,
+    update_weight: Tensor | None = None,
 ) -> Tensor:
     hidden = residual.shape[1]
+
+    def normalized(x: Tensor, weights: Tensor) -> Tensor:
+        own = weights[:1] if adapters is None or len(weights) == 1 else weights[adapters]
+        return torch.rms_norm(x, (hidden,), None, eps).mul_(own)
+
     if planes is not None:
-        update = total(planes)
-        residual += update if update.shape[1] == hidden else update[:, :hidden]
-    own = weight[:1] if adapters is None or len(weight) == 1 else weight[adapters]
-    return narrow(permuted(torch.rms_norm(residual, (hidden,), None, eps).mul_(own), permutation), dtype)
+        update = total(planes)[:, :hidden]
+        residual += update if update_weight is None else normalized(update.contiguous(), update_weight)
+    return narrow(permuted(normalized(residual, weight), permutation), dtype)

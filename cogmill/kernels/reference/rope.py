@@ -17,8 +17,8 @@ def rotate(planes: Tensor, heads: Heads, cos_sin: Tensor, slots: Tensor, cache: 
     def rotated(x: Tensor, which: int) -> Tensor:
         if heads.norm_weight is not None:
             x = torch.rms_norm(x, (cache.head_dim,), None, heads.eps) * heads.norm_weight[which]
-        first, second = x.chunk(2, 2)
-        return narrow(torch.cat([first * cos - second * sin, second * cos + first * sin], 2), cache.dtype)
+        first, second, rest = x.tensor_split([cos.shape[2], 2 * cos.shape[2]], 2)
+        return narrow(torch.cat([first * cos - second * sin, second * cos + first * sin, rest], 2), cache.dtype)
 
     keys, values = heads_at(heads.key_column, cache.kv_heads), heads_at(heads.value_column, cache.kv_heads)
     cache.write(slots, rotated(keys, 1), narrow(values, cache.dtype))

@@ -12,9 +12,22 @@ from torch import Tensor
 from cogmill.kernels.card import card_of
 from cogmill.kernels.kv_cache import PAGE, KVCache
 from cogmill.kernels.layout import Permutation
-from cogmill.kernels.triton.common import relay
-from cogmill.kernels.triton.kv_cache import head_start, key_to_value, page_start
+from cogmill.kernels.ops import Scoring
+from cogmill.kernels.triton.common import dot, relay, rounded
+from cogmill.kernels.triton.kv_cache import LARGEST_CODE, head_start, key_scale, key_to_value, page_start
 from cogmill.kernels.triton.launch import launch
+
+_LOG2_E = tl.constexpr(1.4426950408889634)
+
+
+@triton.jit
+def scored(products: tl.tensor, SCALE: tl.constexpr, CAP: tl.constexpr) -> tl.tensor:
+    """Scores in base 2. tanh x is 1 - 2 / (1 + e^2x)."""
+    if CAP is None:
+        scores = products * (SCALE * _LOG2_E)
+    else:
+        scores = (1 - 2 / (1 + tl.exp2(products * (2 * SCALE / CAP * _LOG2_E)))) * (CAP * _LOG2_E)
+    return scores
 
 
 @triton.jit
@@ -27,6 +40,7 @@ def _page_range(position: tl.tensor, WINDOW: tl.constexpr, PAGE: tl.constexpr) -
 def _attend(
     Q: tl.tensor,
     CACHE: tl.tensor,
+    SCALES: tl.tensor,
     POSITIONS: tl.tensor,
     TABLE: tl.tensor,
     OUT: tl.tensor,
@@ -35,15 +49,19 @@ def _attend(
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     HEAD_DIM: tl.constexpr,
+    SCALE: tl.constexpr,
+    CAP: tl.constexpr,
     WINDOW: tl.constexpr,
     PAGE: tl.constexpr,
     PARTS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """One program: one row, one KV head with its GROUP query heads, and some of the parts."""
+    """One program: one row, one KV head with its GROUP query heads, and some of the parts.
+
+    An 8-bit cache's codes go into the products as they are, and its scales onto the scores and the weights.
+    """
     BQ: tl.constexpr = max(16, triton.next_power_of_2(GROUP))
     BD: tl.constexpr = max(16, triton.next_power_of_2(HEAD_DIM))
-    SCALE: tl.constexpr = HEAD_DIM**-0.5 * 1.4426950408889634  # scores are in base 2
     kv_head, row = tl.program_id(0), tl.program_id(2)
     g, d, t = tl.arange(0, BQ), tl.arange(0, BD)[None, :], tl.arange(0, PAGE)
     head, live = (row * KV_HEADS + kv_head) * GROUP + g, (g[:, None] < GROUP) & (d < HEAD_DIM)
@@ -57,17 +75,27 @@ def _attend(
         top = tl.full((BQ,), float("-inf"), tl.float32)
         mass, acc = tl.zeros((BQ,), tl.float32), tl.zeros((BQ, BD), tl.float32)
         for page in range(oldest // PAGE + part, position // PAGE + 1, PARTS):
-            at = CACHE + page_start(tl.load(TABLE + row * table_width + page), PAGE, KV_HEADS, HEAD_DIM)
+            held = tl.load(TABLE + row * table_width + page)
+            at = CACHE + page_start(held, PAGE, KV_HEADS, HEAD_DIM)
             seen = (oldest <= page * PAGE + t) & (page * PAGE + t <= position)  # never empty
             k = tl.load(at + within_page, mask=seen[:, None] & (d < HEAD_DIM), other=0.0)
             v = tl.load(
                 at + within_page + key_to_value(KV_HEADS, HEAD_DIM), mask=seen[:, None] & (d < HEAD_DIM), other=0.0
             )
-            scores = tl.where(seen[None, :], tl.dot(q, tl.trans(k)) * SCALE, float("-inf"))
+            products = dot(q, tl.trans(rounded(k, q.dtype)), tl.zeros((BQ, PAGE), tl.float32))
+            if SCALES is not None:
+                scales = SCALES + key_scale(held, t, kv_head, PAGE, KV_HEADS)
+                products *= tl.load(scales, mask=seen, other=0.0)[None, :]
+            scores = tl.where(seen[None, :], scored(products, SCALE, CAP), float("-inf"))
             new_top = tl.maximum(top, tl.max(scores, 1))
             weights, fade = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
-            acc = tl.dot(weights.to(v.dtype), v, acc * fade[:, None])
+            shares = weights
+            if SCALES is not None:  # times the value's largest channel, as its scale alone may underflow float16
+                shares *= tl.load(scales + key_to_value(KV_HEADS, 1), mask=seen, other=0.0)[None, :] * LARGEST_CODE
+            acc = dot(rounded(shares, q.dtype), rounded(v, q.dtype), acc * fade[:, None])
             mass, top = mass * fade + tl.sum(weights, 1), new_top
+        if SCALES is not None:
+            acc /= LARGEST_CODE
         tl.store(OUT + (head[:, None] * PARTS + part) * HEAD_DIM + d, acc / mass[:, None], mask=live)
         tl.store(LSE + head * PARTS + part, top + tl.log2(mass), mask=g < GROUP)
 
@@ -98,14 +126,15 @@ def _merge(
     lse = tl.load(LSE + at, mask=used, other=float("-inf"))
     outs = tl.load(OUT + at[:, None] * HEAD_DIM + d[None, :], mask=used[:, None] & (d[None, :] < HEAD_DIM), other=0.0)
     weights = tl.exp2(lse - tl.max(lse))
-    tl.store(X + row * WIDTH + column, tl.sum(outs * weights[:, None], 0) / tl.sum(weights), mask=d < HEAD_DIM)
+    x = X + row * WIDTH + column
+    tl.store(x, rounded(tl.sum(outs * weights[:, None], 0) / tl.sum(weights), X.dtype.element_ty), mask=d < HEAD_DIM)
 
 
 class DecodeAttention:
     def __init__(self, positions: Tensor, table: Tensor) -> None:
         self._positions, self._table = positions, table
 
-    def __call__(self, queries: Tensor, cache: KVCache, window: int | None, permutation: Permutation | None) -> Tensor:
+    def __call__(self, queries: Tensor, cache: KVCache, scoring: Scoring, permutation: Permutation | None) -> Tensor:
         (rows, heads, head_dim), kv_heads, card = queries.shape, cache.kv_heads, card_of(queries.device)
         # Enough parts for one long row to fill the card, and enough programs for this batch to.
         parts = min(32, max(2, triton.next_power_of_2(triton.cdiv(2 * card.multiprocessors, kv_heads))))
@@ -116,13 +145,14 @@ class DecodeAttention:
         lse = out.new_empty(rows, heads, parts)
         launch(
             _attend, card, (kv_heads, programs, rows),
-            Q=queries, CACHE=cache.data, POSITIONS=self._positions, TABLE=self._table, OUT=out, LSE=lse,
-            table_width=self._table.stride(0), KV_HEADS=kv_heads, GROUP=heads // kv_heads, HEAD_DIM=head_dim,
-            WINDOW=window, PAGE=PAGE, PARTS=parts, num_warps=4, num_stages=3 if head_dim <= 128 else 2,
+            Q=queries, CACHE=cache.data, SCALES=cache.scales, POSITIONS=self._positions, TABLE=self._table, OUT=out,
+            LSE=lse, table_width=self._table.stride(0), KV_HEADS=kv_heads, GROUP=heads // kv_heads, HEAD_DIM=head_dim,
+            SCALE=scoring.scale, CAP=scoring.cap, WINDOW=scoring.window, PAGE=PAGE, PARTS=parts,
+            num_warps=4, num_stages=3 if head_dim <= 128 else 2,
         )  # fmt: skip
         launch(
             _merge, card, (heads, rows),
             OUT=out, LSE=lse, POSITIONS=self._positions, SCATTER=scatter, X=x,
-            HEADS=heads, HEAD_DIM=head_dim, WIDTH=width, WINDOW=window, PAGE=PAGE, PARTS=parts,
+            HEADS=heads, HEAD_DIM=head_dim, WIDTH=width, WINDOW=scoring.window, PAGE=PAGE, PARTS=parts,
         )  # fmt: skip
         return x

@@ -2,24 +2,31 @@
 
 Both are called in their variable-length form. It takes all of a step's prompts at once, aligns the causal mask to the
 end of the keys, and never splits the keys among programs, so a row's sums do not depend on the other rows.
+PyTorch's has no soft cap, so a layer with one takes a kernel of our own, which works the same way.
 """
 
 import inspect
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from itertools import accumulate
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
+import triton
+import triton.language as tl
 from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention.varlen import varlen_attn
 
+from cogmill.kernels.card import card_of
 from cogmill.kernels.kv_cache import PAGE, KVCache
 from cogmill.kernels.layout import Permutation, permuted
-from cogmill.kernels.ops import Span
+from cogmill.kernels.ops import Scoring, Span
 from cogmill.kernels.transfer import to_device
+from cogmill.kernels.triton.attention import scored
+from cogmill.kernels.triton.common import dot, rounded, wait
+from cogmill.kernels.triton.launch import launch
 
 # torch 2.11 takes grouped KV heads as they come, and later releases want to be told.
 _GROUPED_HEADS: dict[str, Any] = dict.fromkeys({"enable_gqa"} & inspect.signature(varlen_attn).parameters.keys(), True)
@@ -51,6 +58,63 @@ def package_flash(q: Tensor, k: Tensor, v: Tensor, packing: Packing, scale: floa
     return out
 
 
+@triton.jit
+def _capped(
+    Q: tl.tensor,
+    K: tl.tensor,
+    V: tl.tensor,
+    QUERY_STARTS: tl.tensor,
+    KEY_STARTS: tl.tensor,
+    OUT: tl.tensor,
+    HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    KEY_STRIDE: tl.constexpr,
+    SCALE: tl.constexpr,
+    CAP: tl.constexpr,
+    BACK: tl.constexpr,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """One program: one head of BM of a prompt's queries. Keys come in tiles that start at multiples of BN."""
+    head, prompt = tl.program_id(1), tl.program_id(2)
+    d = tl.arange(0, max(16, triton.next_power_of_2(HEAD_DIM)))[None, :]
+    wait(PDL)
+    first_query, first_key = tl.load(QUERY_STARTS + prompt), tl.load(KEY_STARTS + prompt)
+    queries, keys = tl.load(QUERY_STARTS + prompt + 1) - first_query, tl.load(KEY_STARTS + prompt + 1) - first_key
+    first = (tl.num_programs(0) - 1 - tl.program_id(0)) * BM  # those with the most keys go first
+    if first < queries:
+        m, start = first + tl.arange(0, BM)[:, None], first + keys - queries
+        at, live = ((first_query + m) * HEADS + head) * HEAD_DIM + d, (m < queries) & (d < HEAD_DIM)
+        q, t = tl.load(Q + at, mask=live, other=0.0), tl.arange(0, BN)
+        top = tl.full((BM,), -1e30, tl.float32)  # finite, since a query may see nothing in a tile
+        mass, acc = tl.zeros((BM,), tl.float32), tl.zeros(q.shape, tl.float32)
+        within = t[:, None] * KEY_STRIDE + head // GROUP * HEAD_DIM + d
+        for n in range(0 if BACK < 0 else tl.maximum(start - BACK, 0) // BN * BN, tl.minimum(start + BM, keys), BN):
+            tile, held = (first_key + n).to(tl.int64) * KEY_STRIDE, (n + t[:, None] < keys) & (d < HEAD_DIM)
+            products = dot(q, tl.trans(tl.load(K + tile + within, held, 0.0)), tl.zeros((BM, BN), tl.float32))
+            age = m + keys - queries - n - t[None, :]
+            seen = age >= 0 if BACK < 0 else (age >= 0) & (age <= BACK)
+            scores = tl.where(seen, scored(products, SCALE, CAP), float("-inf"))
+            new_top = tl.maximum(top, tl.max(scores, 1))
+            weights, fade = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
+            acc = dot(rounded(weights, q.dtype), tl.load(V + tile + within, held, 0.0), acc * fade[:, None])
+            mass, top = mass * fade + tl.sum(weights, 1), new_top
+        tl.store(OUT + at, rounded(acc / tl.maximum(mass, 1.0)[:, None], q.dtype), mask=live)
+
+
+def capped_flash(q: Tensor, k: Tensor, v: Tensor, packing: Packing, scale: float, back: int, *, cap: float) -> Tensor:
+    (_, heads, size), out = q.shape, q.new_empty(q.shape)
+    launch(
+        _capped, card_of(q.device), (triton.cdiv(packing.most_queries, PAGE), heads, len(packing.key_starts) - 1),
+        Q=q, K=k, V=v, QUERY_STARTS=packing.query_starts, KEY_STARTS=packing.key_starts, OUT=out,
+        HEADS=heads, GROUP=heads // k.shape[1], HEAD_DIM=size, KEY_STRIDE=k.stride(0), SCALE=scale, CAP=cap, BACK=back,
+        BM=PAGE, BN=32, num_warps=4 if size <= 128 else 8, num_stages=2,
+    )  # fmt: skip
+    return out
+
+
 @cache
 def best_flash() -> tuple[str, Flash]:
     try:
@@ -70,11 +134,12 @@ class PrefillAttention:
         slots = [(np.array(span.pages)[:, None] * PAGE + np.arange(PAGE)).ravel()[: span.stop] for span in spans]
         self._slots = to_device(np.concatenate(slots), torch.int32, device)
 
-    def __call__(self, queries: Tensor, cache: KVCache, window: int | None, permutation: Permutation | None) -> Tensor:
-        size, (keys, values) = cache.head_dim, cache.read(self._slots)
+    def __call__(self, queries: Tensor, cache: KVCache, scoring: Scoring, permutation: Permutation | None) -> Tensor:
+        size, window, (keys, values) = cache.head_dim, scoring.window, cache.read(self._slots)
         if size % 8:
             queries, keys, values = (functional.pad(x, (0, -size % 8)) for x in (queries, keys, values))
         # A window that no prompt reaches would select the kernel without one, whose tiles differ on some cards.
         packing = self._packing._replace(most_keys=max(self._packing.most_keys, window or 0))
-        out = self._flash(queries, keys, values, packing, size**-0.5, -1 if window is None else window - 1)
+        flash = self._flash if scoring.cap is None else partial(capped_flash, cap=scoring.cap)
+        out = flash(queries, keys, values, packing, scoring.scale, -1 if window is None else window - 1)
         return permuted(out[..., :size].flatten(1), permutation)

@@ -3,6 +3,10 @@
 import triton
 import triton.language as tl
 
+from cogmill.kernels import kv_cache
+
+LARGEST_CODE = tl.constexpr(kv_cache.LARGEST_CODE)
+
 
 @triton.jit
 def page_start(page: tl.tensor, PAGE: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr) -> tl.tensor:
@@ -20,3 +24,14 @@ def head_start(
 @triton.constexpr_function
 def key_to_value(kv_heads: int, head_dim: int) -> int:
     return kv_heads * head_dim
+
+
+@triton.jit
+def key_scale(page: tl.tensor, t: tl.tensor, head: tl.tensor, PAGE: tl.constexpr, KV_HEADS: tl.constexpr) -> tl.tensor:
+    """Among an 8-bit cache's scales, which lie as heads of one channel would."""
+    return page_start(page, PAGE, KV_HEADS, 1) + head_start(t, head, KV_HEADS, 1, 0)
+
+
+@triton.jit
+def encode(x: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    return tl.floor(x / tl.maximum(scale, 1e-37) + 0.5).to(tl.int8)

@@ -14,10 +14,22 @@ from cogmill.kernels.triton.launch import launch
 
 
 @triton.jit
+def _inverse_rms(SQUARES: tl.tensor, eps: tl.tensor, HIDDEN: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
+    BLOCKS: tl.constexpr = (HIDDEN + BLOCK - 1) // BLOCK
+    block = tl.arange(0, triton.next_power_of_2(BLOCKS))
+    squares = tl.load(SQUARES + tl.program_id(1) * BLOCKS + block, mask=block < BLOCKS, other=0.0)
+    return tl.rsqrt(tl.sum(squares) / HIDDEN + eps)
+
+
+@triton.jit
 def _add(
     RESIDUAL: tl.tensor,
     PLANES: tl.tensor,
     SQUARES: tl.tensor,
+    UPDATE_SQUARES: tl.tensor,
+    UPDATE_WEIGHT: tl.tensor,
+    ADAPTERS: tl.tensor,
+    eps: tl.tensor,
     plane: tl.tensor,
     columns: tl.tensor,
     HIDDEN: tl.constexpr,
@@ -25,13 +37,21 @@ def _add(
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
+    """With no RESIDUAL, it only sums the update's squares, for a second launch that normalizes the update."""
     row, block = tl.program_id(1), tl.program_id(0)
     k = block * BLOCK + tl.arange(0, BLOCK)
     relay(PDL)
-    h = tl.load(RESIDUAL + row * HIDDEN + k, mask=k < HIDDEN, other=0.0)
-    if PLANES is not None:
-        h += total(PLANES + row * columns + k, plane, k < HIDDEN, SPLITS)
-        tl.store(RESIDUAL + row * HIDDEN + k, h, mask=k < HIDDEN)
+    if RESIDUAL is None:
+        h = total(PLANES + row * columns + k, plane, k < HIDDEN, SPLITS)
+    else:
+        h = tl.load(RESIDUAL + row * HIDDEN + k, mask=k < HIDDEN, other=0.0)
+        if PLANES is not None:
+            update = total(PLANES + row * columns + k, plane, k < HIDDEN, SPLITS)
+            if UPDATE_WEIGHT is not None:
+                own = UPDATE_WEIGHT if ADAPTERS is None else UPDATE_WEIGHT + tl.load(ADAPTERS + row) * HIDDEN
+                update *= _inverse_rms(UPDATE_SQUARES, eps, HIDDEN, BLOCK) * tl.load(own + k, k < HIDDEN, 0.0)
+            h += update
+            tl.store(RESIDUAL + row * HIDDEN + k, h, mask=k < HIDDEN)
     tl.store(SQUARES + row * tl.num_programs(0) + block, tl.sum(h * h))
 
 
@@ -78,15 +98,23 @@ class AddNorm:
         eps: float,
         permutation: Permutation | None,
         dtype: torch.dtype,
+        update_weight: Tensor | None = None,
     ) -> Tensor:
         (rows, hidden), card = residual.shape, card_of(residual.device)
         splits, _, columns = (0, 0, 0) if planes is None else planes.shape
-        squares = residual.new_empty(rows, triton.cdiv(hidden, self.block))
-        launch(
-            _add, card, (squares.shape[1], rows),
-            RESIDUAL=residual, PLANES=planes, SQUARES=squares, plane=rows * columns, columns=columns,
-            HIDDEN=hidden, SPLITS=splits, BLOCK=self.block, num_warps=self.warps,
-        )  # fmt: skip
+
+        def add(to: Tensor | None, update_squares: Tensor | None = None, factors: Tensor | None = None) -> Tensor:
+            squares = residual.new_empty(rows, triton.cdiv(hidden, self.block))
+            launch(
+                _add, card, (squares.shape[1], rows),
+                RESIDUAL=to, PLANES=planes, SQUARES=squares, UPDATE_SQUARES=update_squares, UPDATE_WEIGHT=factors,
+                ADAPTERS=adapters if factors is not None and len(factors) > 1 else None,
+                eps=None if factors is None else eps, plane=rows * columns, columns=columns,
+                HIDDEN=hidden, SPLITS=splits, BLOCK=self.block, num_warps=self.warps,
+            )  # fmt: skip
+            return squares
+
+        squares = add(residual) if update_weight is None else add(residual, add(None), update_weight)
         gather, width = (None, hidden) if permutation is None else (permutation.gather, permutation.width)
         x = residual.new_empty(rows, width, dtype=dtype)
         launch(

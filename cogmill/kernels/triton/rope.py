@@ -10,7 +10,7 @@ from cogmill.kernels.card import card_of
 from cogmill.kernels.kv_cache import KVCache
 from cogmill.kernels.ops import Heads
 from cogmill.kernels.triton.common import narrow, relay, total
-from cogmill.kernels.triton.kv_cache import head_start
+from cogmill.kernels.triton.kv_cache import LARGEST_CODE, encode, head_start
 from cogmill.kernels.triton.launch import launch
 
 
@@ -21,6 +21,7 @@ def _rotate(
     COS_SIN: tl.tensor,
     SLOTS: tl.tensor,
     CACHE: tl.tensor,
+    SCALES: tl.tensor,
     Q: tl.tensor,
     plane: tl.tensor,
     eps: tl.tensor,
@@ -30,41 +31,57 @@ def _rotate(
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
+    PAIRS: tl.constexpr,
     SPLITS: tl.constexpr,
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """One program: one row, and BLOCK of its heads, counted through q, k and v."""
+    """One program: one row, and BLOCK of its heads, counted through q, k and v.
+
+    A head is held as two halves: channel i, and the one that lies `apart` from it. Past the PAIRS that turn, the other
+    channels are paired off too, and turned by no angle.
+    """
     HALF: tl.constexpr = HEAD_DIM // 2
     row, head = tl.program_id(1), (tl.program_id(0) * BLOCK + tl.arange(0, BLOCK))[:, None]
     i = tl.arange(0, triton.next_power_of_2(HALF))[None, :]
+    apart = HALF
+    channel = i
+    if PAIRS < HALF:
+        channel, apart = tl.where(i < PAIRS, i, i + PAIRS), tl.where(i < PAIRS, PAIRS, HALF - PAIRS)
     is_query, is_value = head < HEADS, head >= HEADS + KV_HEADS
     live = (head < HEADS + 2 * KV_HEADS) & (i < HALF)
     gap = tl.where(
         is_value, VALUE_COLUMN - (HEADS + KV_HEADS) * HEAD_DIM, tl.where(is_query, 0, KEY_COLUMN - HEADS * HEAD_DIM)
     )
-    at = PLANES + row * COLUMNS + head * HEAD_DIM + gap + i
+    at = PLANES + row * COLUMNS + head * HEAD_DIM + gap + channel
     relay(PDL)
 
-    first, second = total(at, plane, live, SPLITS), total(at + HALF, plane, live, SPLITS)
+    first, second = total(at, plane, live, SPLITS), total(at + apart, plane, live, SPLITS)
     a, b = first, second
     if NORM_WEIGHT is not None:
         inverse = tl.rsqrt(tl.sum(a * a + b * b, 1, keep_dims=True) / HEAD_DIM + eps)
-        weight = NORM_WEIGHT + tl.where(is_query, 0, HEAD_DIM) + i
-        a, b = a * inverse * tl.load(weight, live, 0.0), b * inverse * tl.load(weight + HALF, live, 0.0)
+        weight = NORM_WEIGHT + tl.where(is_query, 0, HEAD_DIM) + channel
+        a, b = a * inverse * tl.load(weight, live, 0.0), b * inverse * tl.load(weight + apart, live, 0.0)
     cos, sin = (
-        tl.load(COS_SIN + row * HEAD_DIM + i, i < HALF, 0.0),
-        tl.load(COS_SIN + row * HEAD_DIM + HALF + i, i < HALF, 0.0),
+        tl.load(COS_SIN + row * (2 * PAIRS) + i, i < PAIRS, 1.0 if PAIRS < HALF else 0.0),
+        tl.load(COS_SIN + row * (2 * PAIRS) + PAIRS + i, i < PAIRS, 0.0),
     )
     first = narrow(tl.where(is_value, first, a * cos - b * sin), Q.dtype.element_ty)
     second = narrow(tl.where(is_value, second, b * cos + a * sin), Q.dtype.element_ty)
 
-    query = Q + (row * HEADS + head) * HEAD_DIM + i
+    query = Q + (row * HEADS + head) * HEAD_DIM + channel
     tl.store(query, first, mask=live & is_query)
-    tl.store(query + HALF, second, mask=live & is_query)
-    cached = CACHE + head_start(tl.load(SLOTS + row).to(tl.int64), head, KV_HEADS, HEAD_DIM, HEADS) + i
+    tl.store(query + apart, second, mask=live & is_query)
+    slot = tl.load(SLOTS + row).to(tl.int64)
+    cached = CACHE + head_start(slot, head, KV_HEADS, HEAD_DIM, HEADS) + channel
+    if SCALES is not None:
+        a, b = first.to(tl.float32), second.to(tl.float32)
+        scale = tl.max(tl.maximum(tl.abs(a), tl.abs(b)), 1, keep_dims=True) / LARGEST_CODE
+        stored = (head < HEADS + 2 * KV_HEADS) & ~is_query
+        tl.store(SCALES + head_start(slot, head, KV_HEADS, 1, HEADS), scale, mask=stored)
+        first, second = encode(a, scale), encode(b, scale)
     tl.store(cached, first, mask=live & ~is_query)
-    tl.store(cached + HALF, second, mask=live & ~is_query)
+    tl.store(cached + apart, second, mask=live & ~is_query)
 
 
 @dataclass(frozen=True)
@@ -76,10 +93,10 @@ class Rotate:
         queries = planes.new_empty(rows, heads.queries, cache.head_dim, dtype=cache.dtype)
         launch(
             _rotate, card_of(planes.device), (triton.cdiv(heads.queries + 2 * cache.kv_heads, self.block), rows),
-            PLANES=planes, NORM_WEIGHT=heads.norm_weight, COS_SIN=cos_sin, SLOTS=slots, CACHE=cache.data, Q=queries,
-            plane=rows * columns, eps=heads.eps, COLUMNS=columns, KEY_COLUMN=heads.key_column,
-            VALUE_COLUMN=heads.value_column, HEADS=heads.queries, KV_HEADS=cache.kv_heads, HEAD_DIM=cache.head_dim,
-            SPLITS=splits, BLOCK=self.block,
+            PLANES=planes, NORM_WEIGHT=heads.norm_weight, COS_SIN=cos_sin, SLOTS=slots, CACHE=cache.data,
+            SCALES=cache.scales, Q=queries, plane=rows * columns, eps=heads.eps, COLUMNS=columns,
+            KEY_COLUMN=heads.key_column, VALUE_COLUMN=heads.value_column, HEADS=heads.queries, KV_HEADS=cache.kv_heads,
+            HEAD_DIM=cache.head_dim, PAIRS=cos_sin.shape[2], SPLITS=splits, BLOCK=self.block,
         )  # fmt: skip
         return queries
 

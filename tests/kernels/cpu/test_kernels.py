@@ -23,7 +23,7 @@ from cogmill.kernels.cpu import norm as norm_cpu
 from cogmill.kernels.cpu import rope as rotate_cpu
 from cogmill.kernels.kv_cache import PAGE, KVCache
 from cogmill.kernels.layout import Permutation, permuted
-from cogmill.kernels.ops import Heads, LoraRows, LoraStack
+from cogmill.kernels.ops import Heads, LoraRows, LoraStack, Scoring
 from cogmill.kernels.reference import activation as gate
 from cogmill.kernels.reference import attention, lora, norm
 from cogmill.kernels.reference import rope as rotate
@@ -97,7 +97,9 @@ def test_step_attention(kernels, heads, kv_heads, size, window):
     queries[6] *= 300  # scores in the thousands
 
     def attend(module, rows=slice(None)):
-        return module.DecodeAttention(positions[rows], table[rows])(queries[rows], KVCache(cache), window, None)
+        return module.DecodeAttention(positions[rows], table[rows])(
+            queries[rows], KVCache(cache), Scoring(size**-0.5, window), None
+        )
 
     assert pocket.error(attend(attention_cpu), attend(attention)) < 1e-4
     for module in (attention, attention_cpu):

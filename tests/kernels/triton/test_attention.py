@@ -5,7 +5,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 from cogmill.kernels.kv_cache import PAGE, KVCache
 from cogmill.kernels.layout import Permutation
-from cogmill.kernels.ops import Span
+from cogmill.kernels.ops import Scoring, Span
 from cogmill.kernels.reference import attention
 from cogmill.kernels.triton import attention as attention_triton
 from cogmill.kernels.triton import flash as attention_flash
@@ -48,8 +48,8 @@ def test_step_attention(gpu, heads, kv_heads, size, window):
     want = torch.cat([by_definition(q[None], content, window) for q, content in zip(queries, contents, strict=True)])
     for module in (attention, attention_triton):
         attend = module.DecodeAttention(positions, table)
-        assert error(attend(queries, cache, window, None), want.flatten(1)) < 1e-3
-        placed = attend(queries, cache, window, Permutation(gather, scatter))
+        assert error(attend(queries, cache, Scoring(size**-0.5, window), None), want.flatten(1)) < 1e-3
+        placed = attend(queries, cache, Scoring(size**-0.5, window), Permutation(gather, scatter))
         assert error(placed[:, scatter], want.flatten(1)) < 1e-3
         assert placed.isfinite().all()
 
@@ -58,8 +58,10 @@ def test_a_row_has_the_same_bits_however_many_programs_share_its_parts(gpu):
     cache, table, _ = paged([300] + [3] * (7 if gpu.type == "cpu" else 255), 2, 64, gpu)
     positions = torch.tensor([299] + [2] * (len(table) - 1), device=gpu).int()
     queries = torch.randn(len(table), 4, 64, device=gpu).half()
-    alone = attention_triton.DecodeAttention(positions[:1], table[:1])(queries[:1], cache, None, None)
-    assert torch.equal(attention_triton.DecodeAttention(positions, table)(queries, cache, None, None)[:1], alone)
+    alone = attention_triton.DecodeAttention(positions[:1], table[:1])(queries[:1], cache, Scoring(0.125), None)
+    assert torch.equal(
+        attention_triton.DecodeAttention(positions, table)(queries, cache, Scoring(0.125), None)[:1], alone
+    )
 
 
 def flash_by_its_manual(q, k, v, packing, scale, back):
@@ -85,7 +87,7 @@ def test_prompt_attention(gpu, heads, kv_heads, size, window):
         attention.PrefillAttention(spans, gpu),
         *(attention_flash.PrefillAttention(spans, gpu, f) for f in flashes),
     ):
-        assert error(attend(torch.cat(queries), cache, window, None), want.flatten(1)) < 1e-3
+        assert error(attend(torch.cat(queries), cache, Scoring(size**-0.5, window), None), want.flatten(1)) < 1e-3
 
 
 def test_the_call_to_pytorchs_flash_kernel_fits_its_schema():
