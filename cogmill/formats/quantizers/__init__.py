@@ -5,8 +5,8 @@ from typing import Protocol
 import torch
 
 from cogmill.formats.quantized import Matrix, Outline
-from cogmill.formats.quantizers import exl2, gptq, plain
-from cogmill.formats.quantizers.settings import QuantizationConfig
+from cogmill.formats.quantizers import awq, compressed, exl2, fp8, gptq, plain
+from cogmill.formats.quantizers.settings import ADVICE, QuantizationConfig
 from cogmill.formats.tensors import Tensors
 
 
@@ -15,7 +15,10 @@ class Quantizer(Protocol):
 
     @property
     def SUFFIXES(self) -> tuple[str, ...]:
-        """The tensors that a module may have. It always has the first, by which its format is known."""
+        """The tensors that a module may have."""
+
+    def holds(self, tensors: Tensors, module: str) -> bool:
+        """Whether the module is in this format, given that it is in none of those before it in `QUANTIZERS`."""
 
     def check(self, tensors: Tensors, module: str, inputs: int, outputs: int) -> Outline:
         """That the module's headers agree with each other and with the model's shape."""
@@ -37,7 +40,14 @@ class Quantizer(Protocol):
 
 
 # A file may mix formats, and is named for the first of these that it has.
-QUANTIZERS: dict[str, Quantizer] = {"exl2": exl2, "gptq": gptq, "plain": plain}
+QUANTIZERS: dict[str, Quantizer] = {
+    "exl2": exl2,
+    "awq": awq,
+    "gptq": gptq,
+    "compressed-tensors": compressed,
+    "fp8": fp8,
+    "plain": plain,
+}
 _UNSUPPORTED = {".trellis": "EXL3", ".B": "Marlin", ".absmax": "bitsandbytes", ".SCB": "bitsandbytes"}
 
 
@@ -46,12 +56,17 @@ def layout_of(tensors: Tensors) -> str:
     for name in tensors:
         for suffix, quantizer in _UNSUPPORTED.items():
             if name.endswith(suffix):
-                raise tensors.fault(name, f"is a {quantizer} tensor, which is not supported; use GPTQ, EXL2 or GGUF")
-    suffixes = {name.rpartition(".")[2] for name in tensors}
-    return next((name for name, quantizer in QUANTIZERS.items() if quantizer.SUFFIXES[0] in suffixes), "plain")
+                raise tensors.fault(name, f"is a {quantizer} tensor, which is not supported; {ADVICE}")
+    found = {quantizer_of(tensors, module) for module in {name.rpartition(".")[0] for name in tensors}}
+    return next((name for name, quantizer in QUANTIZERS.items() if quantizer in found), "plain")
 
 
 def quantizer_of(tensors: Tensors, module: str) -> Quantizer | None:
-    return next(
-        (quantizer for quantizer in QUANTIZERS.values() if f"{module}.{quantizer.SUFFIXES[0]}" in tensors), None
-    )
+    return next((quantizer for quantizer in QUANTIZERS.values() if quantizer.holds(tensors, module)), None)
+
+
+def title(layout: str, settings: QuantizationConfig) -> str:
+    """A format as people know it."""
+    name = {"plain": "unquantized", "compressed-tensors": layout}.get(layout, layout.upper())
+    tool = {"auto-round": "AutoRound", "compressed-tensors": "compressed-tensors"}.get(settings.method or "")
+    return f"{name} ({tool})" if tool and tool != name else name

@@ -21,6 +21,10 @@ SUFFIXES = ("q_weight", "q_groups", "q_scale", "q_scale_max", "q_invperm", "q_pe
 WIDTHS = (8, 6, 5, 4, 3, 2)
 
 
+def holds(tensors: Tensors, module: str) -> bool:
+    return f"{module}.q_weight" in tensors
+
+
 def check(tensors: Tensors, module: str, inputs: int, outputs: int) -> Outline:
     """The headers give the mean width alone, so the widest is a guess until `check_indices` has read it."""
     padded = -(-outputs // 32) * 32

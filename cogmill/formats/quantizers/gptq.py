@@ -1,4 +1,4 @@
-"""GPTQ matrices, as GPTQ-for-LLaMa, AutoGPTQ and gptqmodel write them.
+"""GPTQ matrices, as GPTQ-for-LLaMa, AutoGPTQ, gptqmodel and AutoRound write them.
 
 qweight  int32 [K * b / 32, N]   codes, a bit stream down each column
 qzeros   int32 [G, N * b / 32]   zero points, a bit stream along each row; format `gptq` stores them less one
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from cogmill.formats.quantized import Outline, Quantized, unpack
+from cogmill.formats.quantizers.groups import INDICES, consecutive_groups, grouped, read_groups, read_scales
 from cogmill.formats.quantizers.settings import QuantizationConfig
 from cogmill.formats.tensors import FLOATS, Tensors
 
@@ -18,10 +19,14 @@ _WIDTHS = (2, 3, 4, 8)
 _ONE_IN_EACH_FIELD = {2: 0x55555555, 4: 0x11111111, 8: 0x01010101}
 
 
+def holds(tensors: Tensors, module: str) -> bool:
+    return f"{module}.qweight" in tensors
+
+
 def check(tensors: Tensors, module: str, inputs: int, outputs: int) -> Outline:
     name = f"{module}.qweight"
     if tensors[name].shape == (inputs, outputs // 8):
-        raise tensors.fault(name, "is laid out as in AWQ, which is not supported; use GPTQ, EXL2 or GGUF weights")
+        raise tensors.fault(name, "is laid out as in AWQ, but the tensors beside it are not")
     rows, _ = tensors.expect(name, ["int32"], None, outputs)
     bits = next((bits for bits in _WIDTHS if rows == -(-inputs * bits // 32)), None)
     if bits is None:
@@ -29,7 +34,7 @@ def check(tensors: Tensors, module: str, inputs: int, outputs: int) -> Outline:
     groups, _ = tensors.expect(f"{module}.scales", FLOATS, None, outputs)
     tensors.expect(f"{module}.qzeros", ["int32"], groups, -(-outputs * bits // 32))
     if f"{module}.g_idx" in tensors:
-        tensors.expect(f"{module}.g_idx", ["int32", "int64", "int16"], inputs)
+        tensors.expect(f"{module}.g_idx", INDICES, inputs)
     return Outline(inputs, outputs, bits, bits, groups)
 
 
@@ -37,20 +42,10 @@ def read(
     tensors: Tensors, module: str, inputs: int, outputs: int, settings: QuantizationConfig, device: torch.device
 ) -> Quantized:
     bits = check(tensors, module, inputs, outputs).widest
-    scales = tensors.read(f"{module}.scales").to(device).half()
-    if not scales.isfinite().all():
-        raise tensors.fault(f"{module}.scales", "holds values that are not finite in float16")
+    scales = read_scales(tensors, f"{module}.scales", device)
     group = group_of_each_input(tensors, module, inputs, settings)
-    order = torch.argsort(group, stable=True)
-    codes = unpack(tensors.read(f"{module}.qweight").to(device), bits)
-    return Quantized(
-        codes=codes[order.to(device)],
-        scales=scales,
-        zeros=_zero_points(tensors.read(f"{module}.qzeros").to(device), bits, outputs, settings),
-        bits=torch.full((len(scales),), bits),
-        sizes=torch.bincount(group, minlength=len(scales)),
-        order=order,
-    )
+    zeros = _zero_points(tensors.read(f"{module}.qzeros").to(device), bits, outputs, settings)
+    return grouped(unpack(tensors.read(f"{module}.qweight").to(device), bits)[:inputs], scales, zeros, bits, group)
 
 
 def check_indices(tensors: Tensors, module: str, inputs: int, outputs: int, settings: QuantizationConfig) -> Outline:
@@ -59,16 +54,12 @@ def check_indices(tensors: Tensors, module: str, inputs: int, outputs: int, sett
 
 
 def group_of_each_input(tensors: Tensors, module: str, inputs: int, settings: QuantizationConfig) -> Tensor:
-    name, groups = f"{module}.g_idx", tensors[f"{module}.scales"].shape[0]
-    if name in tensors and (group := tensors.read(name).long()).any():
-        if not torch.equal(group.unique(), torch.arange(groups)):
-            raise tensors.fault(name, f"should use each of the groups 0 to {groups - 1} and no other")
+    if settings.format == "gemm":
+        raise tensors.fault(f"{module}.qweight", "is laid out as in GPTQ, but the quantization config says AWQ")
+    groups = tensors[f"{module}.scales"].shape[0]
+    if (group := read_groups(tensors, f"{module}.g_idx", groups, unset=0)) is not None:
         return group
-    # The last group may be short, so the count alone does not fix the size. Quantizers use powers of two.
-    for size in (settings.group_size, *(2**n for n in range(3, 17)), inputs // groups):
-        if size and -(-inputs // size) == groups:
-            return torch.arange(inputs) // size
-    raise tensors.fault(f"{module}.scales", f"has {groups} groups, which no group size gives for {inputs} inputs")
+    return consecutive_groups(tensors, f"{module}.scales", inputs, groups, settings.group_size)
 
 
 def _zero_points(words: Tensor, bits: int, outputs: int, settings: QuantizationConfig) -> Tensor:

@@ -10,6 +10,10 @@ from cogmill.formats.tensors import FLOATS, Tensors
 SUFFIXES = ("weight",)
 
 
+def holds(tensors: Tensors, module: str) -> bool:
+    return f"{module}.weight" in tensors
+
+
 def check(tensors: Tensors, module: str, inputs: int, outputs: int) -> Outline:
     tensors.expect(f"{module}.weight", FLOATS, outputs, inputs)
     bits = int(tensors[f"{module}.weight"].dtype[-2:])

@@ -1,0 +1,47 @@
+"""What the formats with one width and a scale for each group have in common."""
+
+import torch
+from torch import Tensor
+
+from cogmill.formats.quantized import Quantized
+from cogmill.formats.tensors import Tensors
+
+INDICES = ("int32", "int64", "int16")
+
+
+def grouped(codes: Tensor, scales: Tensor, zeros: Tensor, bits: int, group: Tensor, *, fp8: bool = False) -> Quantized:
+    """From codes [K, N] in natural order, and the group of each input."""
+    order = torch.argsort(group, stable=True)
+    return Quantized(
+        codes=codes if torch.equal(group[order], group) else codes[order.to(codes.device)],
+        scales=scales,
+        zeros=zeros,
+        bits=torch.full((len(scales),), bits),
+        sizes=torch.bincount(group, minlength=len(scales)),
+        order=order,
+        fp8=fp8,
+    )
+
+
+def read_scales(tensors: Tensors, name: str, device: torch.device) -> Tensor:
+    scales = tensors.read(name).to(device).half()
+    if not scales.isfinite().all():
+        raise tensors.fault(name, "holds values that are not finite in float16")
+    return scales
+
+
+def read_groups(tensors: Tensors, name: str, groups: int, unset: int) -> Tensor | None:
+    """The group of each input, unless the table is absent or holds nothing but `unset`."""
+    if name not in tensors or ((group := tensors.read(name).long()) == unset).all():
+        return None
+    if not torch.equal(group.unique(), torch.arange(groups)):
+        raise tensors.fault(name, f"should use each of the groups 0 to {groups - 1} and no other")
+    return group
+
+
+def consecutive_groups(tensors: Tensors, scales: str, inputs: int, groups: int, likeliest: int | None) -> Tensor:
+    # The last group may be short, so the count alone does not fix the size. Quantizers use powers of two.
+    for size in (likeliest, *(2**n for n in range(3, 17)), inputs // groups):
+        if size and -(-inputs // size) == groups:
+            return torch.arange(inputs) // size
+    raise tensors.fault(scales, f"has {groups} groups, which no group size gives for {inputs} inputs")
