@@ -24,6 +24,11 @@ def pick_device(name: str) -> torch.device:
     return torch.device("cuda", index)
 
 
+def current(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    """Inside, this thread's CUDA calls go to that device."""
+    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+
+
 def cpu_threads(cgroup: Path = CGROUP) -> int:
     """Cores that this process can keep busy. The host's count is far too high under a CPU quota."""
     cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1

@@ -1,5 +1,6 @@
 """The front door: load a model, then generate, stream or batch."""
 
+import copy
 import gc
 import logging
 import os
@@ -7,20 +8,23 @@ import time
 import weakref
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
-from typing import Any, Self, Unpack
+from itertools import zip_longest
+from pathlib import Path
+from typing import Any, Self, TypeAlias, Unpack
 
 import torch
 from torch import Tensor
 
 from cogmill import hardware
 from cogmill.batch.run import Row, run_batch
+from cogmill.catalog import Catalog, check_name
 from cogmill.engine.job import Drawn, Job, PromptLogits
 from cogmill.engine.loop import Engine, Stats
-from cogmill.errors import EngineError, InputError, brief
-from cogmill.formats.sources.locate import locate_model
+from cogmill.errors import CogmillError, EngineError, InputError, brief
+from cogmill.formats.sources.locate import locate_adapter, locate_model
 from cogmill.options import LoadKeywords, LoadOptions, default_model
-from cogmill.prepare import Preparer
 from cogmill.request import BatchKeywords, Params, ParamsKeywords, Prompt
 from cogmill.result import Completion
 from cogmill.runtimes import choose
@@ -32,6 +36,8 @@ from cogmill.text.sandbox import Sandbox
 
 log = logging.getLogger(__name__)
 
+EachParams: TypeAlias = Params | ParamsKeywords | None
+
 
 class LLM:
     """A loaded model with its adapters. Any number of threads may call it, and their requests are decoded together.
@@ -39,6 +45,8 @@ class LLM:
     The keywords of the constructor are the fields of `LoadOptions`; those of the generating methods are the fields of
     `Params`. A prompt is a string (used as it is), a list of token ids, or a list of chat messages.
     """
+
+    _original: "LLM"  # of a snapshot, which must keep it from being collected and closed
 
     def __init__(self, model: str | os.PathLike[str] | None = None, **options: Unpack[LoadKeywords]) -> None:
         started = time.monotonic()
@@ -49,15 +57,13 @@ class LLM:
         self.runtime = choose.choose(self.files, self.options, self.device)
         loras = Loras(self.options)
         self._runtime = choose.load(self.runtime, self.files, loras, self.options, self.device)
-        self.loras, self.lora_errors = loras.paths, loras.errors
         self.kernel_faults = self._runtime.kernel_faults
         self.context_length, self.max_batch = self._runtime.capacity.context, self._runtime.capacity.max_batch
 
         hardware.release_threads()  # from here on, the arithmetic runs on the engine's thread
         self._engine, sandbox = Engine(self._runtime), Sandbox()
         self._close = weakref.finalize(self, _release, self._engine, sandbox)
-        tokenizers = {served.tokenizer for served in self._runtime.served.values()}
-        self._preparers = {tokenizer: Preparer(tokenizer, sandbox, self._runtime) for tokenizer in tokenizers}
+        self._catalog = Catalog(self._runtime, loras, sandbox)
         log.info(
             "Loaded %s in %.1f s with the %s runtime (%s). Context: %d tokens. Adapters: %s.",
             *(self.name, time.monotonic() - started, self.runtime, self._runtime.description),
@@ -87,36 +93,44 @@ class LLM:
         job.notify = notify
         return Stream(self._engine, job, source)
 
-    def batch(self, prompts: Iterable[Prompt], **keywords: Unpack[BatchKeywords]) -> list[Completion]:
+    def batch(
+        self, prompts: Iterable[Prompt], params: Iterable[EachParams] | None = None, **keywords: Unpack[BatchKeywords]
+    ) -> list[Completion]:
         """Takes what `iter_batch` takes. Every prompt is checked before the first one runs."""
         settings: dict[str, Any] = {key: value for key, value in keywords.items() if key in _BATCH_KEYWORDS}
-        params, rows = Params.parse({key: value for key, value in keywords.items() if key not in settings}), []
-        for row in _rows(prompts, params):
+        shared, llm, rows = {key: value for key, value in keywords.items() if key not in settings}, self._snapshot(), []
+        for row in _rows(prompts, params, shared):
             try:
-                ids = self._checked(row.prompt, params)
+                if isinstance(row.params, CogmillError):
+                    raise row.params
+                ids = llm._checked(row.prompt, row.params)
             except InputError as error:
                 raise type(error)(f"{row.place}: {error}", error.param) from None
             rows.append(replace(row, ids=array("i", ids)))  # a list would take nine times the memory
-        return [answer.completion() for answer in run_batch(self, rows, len(rows), **settings)]
+        return [answer.completion() for answer in run_batch(llm, rows, len(rows), **settings)]
 
     def iter_batch(
         self,
         prompts: Iterable[Prompt],
+        params: Iterable[EachParams] | None = None,
         *,
         n: int = 1,
         progress: bool = False,
         cache: str | os.PathLike[str] | None = None,
         force: bool = False,
         cache_only: bool = False,
-        **params: Unpack[ParamsKeywords],
+        **shared: Unpack[ParamsKeywords],
     ) -> Iterator[Completion]:
         """`n` answers for each prompt, in order, reading only as far ahead as keeps the engine's batch full.
 
+        `params` has an entry for each prompt, which goes over the keywords.
         `cache` names an SQLite file that keeps answers as they finish. `force` recomputes those that it has, and
         `cache_only` generates nothing and raises `CacheMissError` naming those that it lacks.
         """
-        rows, total = _rows(prompts, Params.parse(params)), len(prompts) if isinstance(prompts, Sequence) else None
-        answers = run_batch(self, rows, total, n=n, progress=progress, cache=cache, force=force, cache_only=cache_only)
+        rows, total = _rows(prompts, params, shared), len(prompts) if isinstance(prompts, Sequence) else None
+        answers = run_batch(
+            self._snapshot(), rows, total, n=n, progress=progress, cache=cache, force=force, cache_only=cache_only
+        )
         return (answer.completion() for answer in answers)
 
     def logits(self, tokens: Sequence[int], lora: str | None = None) -> Tensor:
@@ -137,24 +151,59 @@ class LLM:
 
     def tokenize(self, prompt: Prompt, lora: str | None = None) -> list[int]:
         """The ids that the model would be given, BOS included."""
-        served = self._served(lora)
-        return self._preparers[served.tokenizer].encoder.encode(prompt, served.vocabulary)
+        entry = self._catalog[lora]
+        return entry.preparer.encoder.encode(prompt, entry.served.vocabulary)
 
     def prompt_ids(self, prompt: Prompt, lora: str | None = None) -> list[int]:
         """`tokenize` for a prompt that is about to be run. One past the context raises `ContextLengthError` early."""
-        served = self._served(lora)
-        return self._preparers[served.tokenizer].encoder.encode(prompt, served.vocabulary, self.context_length)
+        entry = self._catalog[lora]
+        return entry.preparer.encoder.encode(prompt, entry.served.vocabulary, self.context_length)
 
     def detokenize(self, tokens: Sequence[int], lora: str | None = None, *, special: bool = False) -> str:
         """Special tokens are left out, unless `special` asks for their spellings."""
         served = self._served(lora)
         return served.tokenizer.decode(checked_ids(tokens, served.vocabulary, "tokens"), special=special)
 
+    def pieces(self, tokens: Sequence[int], lora: str | None = None) -> list[bytes]:
+        """The bytes of each token. A special token has its spelling."""
+        served = self._served(lora)
+        return [served.tokenizer.piece(token) for token in checked_ids(tokens, served.vocabulary, "tokens")]
+
     def has_chat_template(self, lora: str | None = None) -> bool:
         return self._served(lora).tokenizer.chat_template is not None
 
     def spells_special_token(self, text: str, lora: str | None = None) -> bool:
-        return self._preparers[self._served(lora).tokenizer].encoder.formatted.search(text) is not None
+        return self._catalog[lora].preparer.encoder.formatted.search(text) is not None
+
+    @property
+    def loras(self) -> dict[str, Path]:
+        """The adapters that requests may name now, and where each came from."""
+        return {name: entry.path for name, entry in self._catalog.named.items()}
+
+    @property
+    def lora_errors(self) -> dict[str, str]:
+        """Why each of the adapters that `skip_bad_loras` left out could not be loaded."""
+        return self._catalog.errors
+
+    def add_lora(self, name: str, source: str | os.PathLike[str]) -> None:
+        """Fetch and read an adapter on this thread, while other requests go on. It replaces any of that name.
+
+        `source` is whatever `loras` takes. It is trusted, so it must not come from a caller.
+        """
+        check_name(name, self.name)
+        self._catalog.add(name, self._located(source))
+
+    def remove_lora(self, name: str) -> None:
+        """Requests that have been submitted still finish with it."""
+        self._catalog.remove(name)
+
+    def borrow_lora(self, source: str | os.PathLike[str]) -> AbstractContextManager[str]:
+        """`add_lora` for the length of a `with` block, under a name that follows from the content and is not listed."""
+        return self._catalog.borrow(self._located(source))
+
+    def lora_identity(self, lora: str) -> tuple[str, ...]:
+        """The SHA-256 of each of the adapter's files, as they were when it was loaded."""
+        return self._catalog[lora].identity
 
     @property
     def healthy(self) -> bool:
@@ -163,7 +212,7 @@ class LLM:
 
     @property
     def stats(self) -> Stats:
-        return self._engine.stats
+        return replace(self._engine.stats, loras=len(self._catalog.named))
 
     def close(self) -> None:
         """End all requests with an `EngineError`, and free the model's memory."""
@@ -175,31 +224,60 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _served(self, lora: str | None) -> ServedModel:
-        if lora is not None and lora in self.lora_errors:
-            raise InputError(f"lora={brief(lora)} could not be loaded: {self.lora_errors[lora]}", "lora")
-        if lora not in self._runtime.served:
+    def _located(self, source: str | os.PathLike[str]) -> Path:
+        if not self.healthy:
+            raise EngineError("the model was closed, or its engine has failed")
+        if self._runtime.pool is None:
             raise InputError(
-                f"lora={brief(lora)} is not loaded; the adapters are: {', '.join(self.loras) or 'none'}", "lora"
+                f"the {self.runtime} runtime takes adapters only at start; the native one can add them", "lora"
             )
-        return self._runtime.served[lora]
+        if not isinstance(source, str | os.PathLike) or not os.fspath(source):
+            raise InputError(f"source={brief(source)}: should be a folder, a file, a Hub id or a URL", "source")
+        return locate_adapter(os.fspath(source), self.options)
+
+    def _served(self, lora: str | None) -> ServedModel:
+        return self._catalog[lora].served
+
+    def _snapshot(self) -> Self:
+        """This model with today's adapters. A batch runs on it, so that no answer is stored under another's key."""
+        view = copy.copy(self)
+        view._catalog, view._original = self._catalog.snapshot(), self
+        return view
 
     def _checked(self, prompt: Prompt, params: Params) -> list[int]:
-        served = self._served(params.lora)
-        return self._preparers[served.tokenizer].checked(served, prompt, params, None)
+        entry = self._catalog[params.lora]
+        return entry.preparer.checked(entry.served, prompt, params, None)
 
     def _prepare(self, prompt: Prompt, params: Params, known: Sequence[int] | None = None) -> tuple[Job, Source]:
-        served = self._served(params.lora)
-        return self._preparers[served.tokenizer].prepare(served, prompt, params, known, params.lora or self.name, self)
+        entry = self._catalog[params.lora]
+        return entry.preparer.prepare(entry.served, prompt, params, known, params.lora or self.name, self)
 
 
 _BATCH_KEYWORDS = BatchKeywords.__optional_keys__ - ParamsKeywords.__optional_keys__
 
 
-def _rows(prompts: Iterable[Prompt], params: Params) -> Iterator[Row]:
-    if isinstance(prompts, str | bytes | Mapping):
-        raise InputError(f"prompts should be a list of prompts, not {brief(prompts)}", "prompts")
-    return (Row(f"prompts[{number}]", prompt, params) for number, prompt in enumerate(prompts))
+def _rows(prompts: Iterable[Prompt], each: Iterable[EachParams] | None, shared: Mapping[str, Any]) -> Iterator[Row]:
+    for name, given in (("prompts", prompts), ("params", () if each is None else each)):
+        if isinstance(given, str | bytes | Mapping | Params) or not isinstance(given, Iterable):
+            raise InputError(f"{name} should be a list with an entry for each prompt, not {brief(given)}", name)
+    if each is None:
+        params = Params.parse(shared)
+        return (Row(f"prompts[{number}]", prompt, params) for number, prompt in enumerate(prompts))
+    return (_row(number, *pair, shared) for number, pair in enumerate(zip_longest(prompts, each, fillvalue=...)))
+
+
+def _row(number: int, prompt: Any, own: Any, shared: Mapping[str, Any]) -> Row:
+    if prompt is ... or own is ...:
+        short, long = ("prompts", "params") if prompt is ... else ("params", "prompts")
+        raise InputError(f"{short} has {number:,} entries, and {long} has more", "params")
+    try:
+        if isinstance(own, Params):
+            own = {name: getattr(own, name) for name in own.model_fields_set}
+        if not isinstance(own, Mapping | None):
+            raise InputError(f"its params should be a dict or a Params, not {brief(own)}", "params")
+        return Row(f"prompts[{number}]", prompt, Params.parse({**shared, **(own or {})}))
+    except InputError as error:
+        return Row(f"prompts[{number}]", prompt, error)
 
 
 def _release(engine: Engine, sandbox: Sandbox) -> None:

@@ -64,6 +64,7 @@ class Preparer:
             salt=None if kind is None else repr((served.digest, params.lora_scale, kind)).encode(),
             sampling=Sampling(params, seed, end_ids, min(served.vocabulary, len(tokenizer.pieces)), first_tokens),
             adapter=served.index,
+            lora=None if served.weights is None else served.weights(),
             vocabulary=served.vocabulary,
             prompt_output="scores" if scored else None,
         )

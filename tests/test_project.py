@@ -32,6 +32,7 @@ LAYERS = [
     "model",
     "runtimes stream",
     "prepare batch",
+    "catalog",
     "llm __init__",
     "serving",
     "commands",

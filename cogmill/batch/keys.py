@@ -48,10 +48,23 @@ class Loaded(Protocol):
 
     options: LoadOptions
     files: ModelFiles
-    loras: dict[str, Path]
     runtime: str
     device: torch.device
     context_length: int
+
+    def lora_identity(self, lora: str) -> tuple[str, ...]: ...
+
+
+def adapter_files(path: Path) -> list[Path]:
+    """Those whose digests identify an adapter."""
+    if path.is_dir():
+        return _with_side_files([path / file for file in WEIGHT_FILES], path)
+    return _with_side_files([path], path.parent)
+
+
+def _with_side_files(weights: list[Path], folder: Path) -> list[Path]:
+    beside = [] if weights[0].suffix == ".gguf" else [folder / name for name in _SIDE_FILES]
+    return [file for file in (*weights, *beside) if file.exists()]
 
 
 def digest_of(value: Any) -> bytes:
@@ -64,15 +77,9 @@ def digest_of(value: Any) -> bytes:
 class Keys:
     def __init__(self, llm: Loaded, cache: AnswerCache) -> None:
         def identity(weights: list[Path], folder: Path) -> list[str]:
-            beside = [] if weights[0].suffix == ".gguf" else [folder / name for name in _SIDE_FILES]
-            return [cache.digest(file) for file in (*weights, *beside) if file.exists()]
+            return [cache.digest(file) for file in _with_side_files(weights, folder)]
 
-        self._adapters: dict[str | None, list[str]] = {
-            name: identity([path / file for file in WEIGHT_FILES], path)
-            if path.is_dir()
-            else identity([path], path.parent)
-            for name, path in llm.loras.items()
-        }
+        self._llm = llm
         options = llm.options.model_dump(include=KEYED_OPTIONS, exclude_defaults=True)
         self._models = [
             digest_of(
@@ -90,7 +97,8 @@ class Keys:
         fields = params.model_dump(include=_FORMAT_1_PARAMS) | params.model_dump(
             exclude={"lora"}, exclude_defaults=True
         )
-        keys = [digest_of([model, self._adapters.get(params.lora), prompt, fields]) for model in self._models]
+        adapter = None if params.lora is None else self._llm.lora_identity(params.lora)
+        keys = [digest_of([model, adapter, prompt, fields]) for model in self._models]
         if params.seed is None and params.temperature > 0:
             self._unseeded[keys[0]] += 1
             return [digest_of([key.hex(), self._unseeded[keys[0]]]) for key in keys]

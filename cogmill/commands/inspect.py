@@ -22,7 +22,7 @@ from cogmill.model.loading import weight_bytes
 from cogmill.model.rope import natural_length
 from cogmill.options import LoadOptions, default_model
 from cogmill.runtimes import choose, exllamav2_config
-from cogmill.runtimes.native import read_adapter
+from cogmill.runtimes.native_loras import read_adapter
 from cogmill.text.folder import load_tokenizer
 
 AdapterCheck = Callable[[Path], object]

@@ -55,7 +55,7 @@ class Times:
 @dataclass(eq=False, kw_only=True)
 class Job(Sequence):
     sampling: Sampling
-    adapter: int = 0  # 0 is the base model
+    adapter: int = 0  # its number among those given at start, where the runtime needs one; 0 is the base model
     vocabulary: int  # the width of its logits
     prompt_output: Literal["scores", "logits"] | None = None
     # Unbounded, so that no reader can stall a step. None wakes the reader of a cancelled job.

@@ -12,6 +12,7 @@ import torch
 from cogmill import limits
 from cogmill.engine.job import Drawn, Job
 from cogmill.engine.readout import Readout
+from cogmill.engine.residency import Residency
 from cogmill.engine.scheduler import Capacity, Drafter, Scheduler, Step
 from cogmill.errors import BusyError, EngineError
 from cogmill.kernels.sampler_state import FAILED
@@ -27,6 +28,7 @@ class Runner(Protocol):
     capacity: Capacity
     runs_ahead: bool  # whether `launch` returns before the step has run, so that the next can be queued behind it
     drafter: Drafter | None
+    pool: Residency | None  # of adapters
 
     def bind_thread(self) -> None: ...
 
@@ -45,11 +47,14 @@ class Stats:
     preemptions: int  # times that a sequence was set aside for lack of pages
     drafted_tokens: int = 0
     accepted_tokens: int = 0
+    loras_on_device: int = 0
+    lora_uploads: int = 0  # times that an adapter was copied into the pool
+    loras: int = 0  # those with a name
 
 
 class Engine:
     def __init__(self, runner: Runner) -> None:
-        self._scheduler: Scheduler[Job] = Scheduler(runner.capacity, runner.drafter)
+        self._scheduler: Scheduler[Job] = Scheduler(runner.capacity, runner.drafter, runner.pool)
         self._mail: SimpleQueue[tuple[Job, bool] | None] = SimpleQueue()  # (job, whether to add it), or None to stop
         self._lock = threading.RLock()  # re-entrant, because the collector may close a forgotten LLM at any point
         self._jobs: set[Job] = set()  # submitted and not ended
@@ -71,7 +76,8 @@ class Engine:
         running, pool = len(scheduler.running), scheduler.pool
         waiting = max(0, len(self._jobs) - running)
         totals = scheduler.reused_tokens, scheduler.preemptions, scheduler.drafted_tokens, scheduler.accepted_tokens
-        return Stats(waiting, running, pool.size, pool.size - pool.free, *totals)
+        loras = len(scheduler.loras.tenants), scheduler.loras.uploads
+        return Stats(waiting, running, pool.size, pool.size - pool.free, *totals, *loras)
 
     def submit(self, job: Job) -> None:
         with self._lock:

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from cogmill.engine.pages import PagePool, pages_for, prefix_keys
+from cogmill.engine.residency import Residency, Tenant
 from cogmill.kernels.kv_cache import PAGE
 from cogmill.result import FinishReason
 
@@ -30,6 +31,7 @@ class Sequence:
     limit: int  # the length at which it ends
     end_ids: Collection[int] = ()
     salt: bytes | None = b""  # what decides its cache besides the tokens; None to share nothing
+    lora: Tenant | None = None  # which must be in the pool while it runs
     prompt_length: int = field(init=False)
     in_flight: int = 0  # tokens drawn on the device that the host has not seen yet
     computed: int = 0  # positions that are in the cache, or will be when the scheduled steps have run
@@ -75,11 +77,11 @@ class Drafter(Protocol):
 
 
 class Scheduler(Generic[S]):
-    def __init__(self, capacity: Capacity, drafter: Drafter | None = None) -> None:
+    def __init__(self, capacity: Capacity, drafter: Drafter | None = None, loras: Residency | None = None) -> None:
         self.capacity, self._drafter = capacity, drafter
-        self.pool = PagePool(capacity.pages)
-        self.waiting: OrderedDict[S, None] = OrderedDict()  # oldest first; all are younger than the running ones
-        self.running: list[S] = []  # oldest first
+        self.pool, self.loras = PagePool(capacity.pages), loras or Residency(0)
+        self.waiting: OrderedDict[S, None] = OrderedDict()  # in the order in which they may start
+        self.running: list[S] = []  # in the order in which they started
         self.reused_tokens = self.preemptions = self.drafted_tokens = self.accepted_tokens = 0
         self._seq_ids = list(range(capacity.max_batch))
         self._prompts_went_last = False
@@ -93,6 +95,7 @@ class Scheduler(Generic[S]):
         self.waiting.pop(sequence, None)
         if sequence.seq_id >= 0:
             self._evict(sequence)
+        sequence.lora = None
 
     def record(self, sequence: S, token: int, *, after_draft: bool = False) -> FinishReason | None:
         """`after_draft` says that the token before was an accepted draft, whose row in the cache therefore stands."""
@@ -134,6 +137,9 @@ class Scheduler(Generic[S]):
 
     def _admit(self, step: Step[S]) -> S | None:
         sequence = next(iter(self.waiting), None)
+        if sequence is not None and sequence.lora is not None and self._seq_ids and not self.loras.fits(sequence.lora):
+            # Only those with no adapter may pass it, so the pool empties and its turn comes.
+            sequence = next((other for other in self.waiting if other.lora is None), None)
         if sequence is None or not self._seq_ids or sequence.in_flight:
             return None
         reusable = sequence.keys[: (sequence.prompt_length - 1) // PAGE]  # the last token must run, for its logits
@@ -145,6 +151,8 @@ class Scheduler(Generic[S]):
         self.reused_tokens += sequence.computed
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.computed
+        if sequence.lora is not None:
+            self.loras.acquire(sequence.lora)
         del self.waiting[sequence]
         self.running.append(sequence)
         step.admitted.append(sequence)
@@ -198,5 +206,7 @@ class Scheduler(Generic[S]):
     def _evict(self, sequence: S) -> None:
         self.running.remove(sequence)
         self.pool.release(sequence.pages)
+        if sequence.lora is not None:
+            self.loras.release(sequence.lora)
         self._seq_ids.append(sequence.seq_id)
         sequence.seq_id, sequence.pages, sequence.computed = -1, [], 0

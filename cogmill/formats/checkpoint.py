@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 
 import torch
@@ -22,7 +23,7 @@ class Checkpoint:
     def __init__(self, folder: Path, files: Sequence[Path]) -> None:
         self.settings = read_settings(folder)
         self.config = read_config(folder)
-        self.tensors = Tensors(files, text_only)
+        self._files = files
         self.layout = layout_of(self.tensors)
         self.shapes = self.config.matrices()
         # A fused matrix is read as the projections that it holds. EXL2's converter has already split it.
@@ -41,6 +42,14 @@ class Checkpoint:
         self.outlines = self._check()  # by stored module; a tied head has none
         if self.settings.act_order and not any(name.endswith(".g_idx") for name in self.tensors):
             log.warning("%s: the config says desc_act, but there is no g_idx; taking the groups as consecutive", folder)
+
+    @cached_property
+    def tensors(self) -> Tensors:
+        return Tensors(self._files, text_only)
+
+    def close(self) -> None:
+        """Let go of the files. Whatever next needs a tensor opens them again."""
+        vars(self).pop("tensors", None)
 
     @property
     def stored_dtype(self) -> torch.dtype:

@@ -72,6 +72,7 @@ class Pair:
     b: Tensor  # [N, r]
     bias: Tensor | None = None  # [N]
     magnitude: Tensor | None = None  # [N], for DoRA: the norm that each row of the updated matrix is scaled to
+    scale: float = 1.0
 
 
 class Adapter:
@@ -139,7 +140,11 @@ class Adapter:
             return None
         alpha = self._alphas.get(self._stored(module), self._config.lora_alpha)
         scale = alpha / (math.sqrt(len(a)) if self._config.use_rslora else len(a))
-        return Pair(a, b * scale, None if bias is None else bias * scale, self.read(module, "magnitude"))
+        return Pair(a, b * scale, None if bias is None else bias * scale, self.read(module, "magnitude"), scale)
+
+    def rank(self, module: str) -> int:
+        """0 for a module with no LoRA matrices."""
+        return self.tensors[self.keys[module]["a"]].shape[0] if self.has(module, "a") else 0
 
     def token_rows(self, module: str) -> list[int]:
         """The rows of the embedding or the head that this module's `rows` tensor replaces."""
@@ -156,6 +161,10 @@ class Adapter:
     def unties_embedding(self) -> bool:
         """Whether a saved embedding is a copy, which a tied head does not follow."""
         return any(EMBEDDING.endswith(name) for name in self._config.modules_to_save) and not self.ties_head
+
+    @property
+    def uses_dora(self) -> bool:
+        return self._config.use_dora
 
     @property
     def ties_head(self) -> bool:

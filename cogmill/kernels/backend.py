@@ -38,6 +38,7 @@ class Backend:
     decode_attention: MakeDecodeAttention = attention.DecodeAttention
     sampler: SamplerOps = _REFERENCE_SAMPLER
     capturable: bool = False  # no operation reads a tensor on the host, so a step can be a CUDA graph
+    captures_adapters: bool = True  # the same holds for a step with adapters
     needs_check: bool = False  # its kernels are compiled for the card at load, and may be the first to meet it
 
 

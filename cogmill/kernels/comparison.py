@@ -12,7 +12,7 @@ from torch import Tensor
 from cogmill.kernels.backend import Backend, reference_backend
 from cogmill.kernels.kv_cache import KVCache
 from cogmill.kernels.layout import Permutation
-from cogmill.kernels.ops import Heads, Ops, SamplerOps
+from cogmill.kernels.ops import Heads, LoraRows, LoraSite, Ops, SamplerOps
 from cogmill.kernels.reference.common import total
 from cogmill.kernels.sampler_state import SamplerState
 from cogmill.kernels.tiles import Tiles
@@ -85,12 +85,14 @@ def with_references(backend: Backend, names: Collection[str]) -> Backend:
     """Most references read tensors on the host, which no graph allows. A prompt's attention is in none."""
     if not names:
         return backend
-    references, capturable = _references(backend), backend.capturable and set(names) == {"prefill_attention"}
+    references, of_adapters = _references(backend), {name for name in names if name.endswith(".add_lora")}
+    capturable = backend.capturable and set(names) - of_adapters <= {"prefill_attention"}
     description = backend.description if capturable else backend.description.replace(" in CUDA graphs", "")
     return replace(
         _with_operations(backend, {name: references[name] for name in names}),
         description=f"{description}, but plain PyTorch for {', '.join(names)}",
         capturable=capturable,
+        captures_adapters=not of_adapters,
     )
 
 
@@ -137,6 +139,8 @@ def _outline(value: Any) -> str:
         return f"{value.dtype}{list(value.shape)}"
     if isinstance(value, Tiles):  # the length of EXL2's words differs in every layer
         return _outline((value.scales, value.blocks, value.bits, value.fp8))
+    if isinstance(value, LoraSite | LoraRows):  # which layer it is, and what the pool holds, pick no kernel
+        return _outline(value.starts if isinstance(value, LoraSite) else value.places)
     if isinstance(value, tuple | list) or is_dataclass(value):
         return f"({' '.join(map(_outline, value if isinstance(value, tuple | list) else vars(value).values()))})"
     return repr(value)

@@ -7,7 +7,7 @@ Every implementation keeps three rules:
 - Whoever writes a matrix's input writes it in that matrix's `Permutation`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
 
@@ -29,32 +29,33 @@ class Multiply(Protocol):
 
 
 @dataclass(frozen=True)
-class LoraStack:
-    """Every adapter's update to one product, which has up to three parts (q, k, v). Ranks are padded with zeros."""
+class LoraSite:
+    """A product that adapters can change. It has up to three parts (q, k, v)."""
 
-    a: Tensor  # [adapters, parts * rank, K'], in the product's input order
-    b: Tensor  # [adapters, N, rank]; a column uses its own part's share of `a`
-    ranks: Tensor  # int32 [adapters]: the rank before padding
+    index: int  # in each adapter's directory: see lora_layout.py
     starts: tuple[int, ...]  # the first column of each part
-    dora_scales: Tensor | None  # float32 [adapters, N]: DoRA's factor on the base's product, less 1
-    biases: Tensor | None  # float32 [adapters, N]
 
-    @property
-    def boundaries(self) -> tuple[int, ...]:
+    def boundaries(self, columns: int) -> tuple[int, ...]:
         """Where the second and the third part start. One that is missing starts past the last column."""
-        columns = self.b.shape[1]
         return (*self.starts[1:], columns, columns)[:2]
 
 
 @dataclass(frozen=True)
 class LoraRows:
-    adapters: Tensor  # int32 [rows]: 0 is the base model, and n is entry n - 1 of a stack
+    adapters: Tensor  # int32 [rows]: whose embedding, head and norms a row takes; 0 is the base's
+    places: Tensor  # int32 [rows]: where its adapter lies in the pool, or 0
     scales: Tensor  # float32 [rows]
+    pool: Tensor  # uint8
+    rank: int  # a multiple of 64 that no adapter is above
+    sites: Container[int] | None = None  # those that an adapter in the pool may change; None for all
 
 
 class AddLora(Protocol):
-    def __call__(self, planes: Tensor, x: Tensor, stack: LoraStack, rows: LoraRows) -> None:
-        """Add `scale * (b a x + dora_scale * y + bias)` to the first plane, where y is the sum of the planes."""
+    def __call__(self, planes: Tensor, x: Tensor, site: LoraSite, rows: LoraRows) -> None:
+        """Add `row's scale * (u + dora * (u + y) + bias)` to the first plane.
+
+        u is `adapter's scale * b a x`, and y the sum of the planes.
+        """
 
 
 class AddNorm(Protocol):

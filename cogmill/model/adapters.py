@@ -1,16 +1,34 @@
-"""Adapters' updates to a product, laid out for the kernels."""
+"""From an adapter's files to the bytes that the kernels read."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
-from cogmill.formats.peft import Pair
-from cogmill.formats.quantized import dense
+from cogmill.formats.config import HEAD
+from cogmill.formats.peft import Adapter, Pair
+from cogmill.kernels import lora_layout
 from cogmill.kernels.backend import Backend
-from cogmill.kernels.layout import Permutation
-from cogmill.kernels.ops import LoraStack
-from cogmill.model.projection import Projection
+from cogmill.kernels.layout import Permutation, padded
+from cogmill.kernels.lora_layout import UNIT, Update
+from cogmill.options import LoadOptions
+
+MAX_RANK = 256  # unless an adapter given at start has more; the kernels' scratch grows with it
+_RESERVED_RANK = 64
+
+Shapes: TypeAlias = Mapping[str, tuple[int, int]]  # inputs and outputs, by module
+
+
+class Target(NamedTuple):
+    """Where one of the checkpoint's modules went in the model. Its tensors are on the CPU."""
+
+    site: int
+    part: int
+    shape: tuple[int, int]  # inputs and columns, with their padding
+    inputs: Permutation | None
+    columns: Tensor  # the output that each column holds
+    bias: Tensor | None  # the base's
 
 
 def dora_factor(weight: Tensor, pair: Pair) -> Tensor:
@@ -21,42 +39,63 @@ def dora_factor(weight: Tensor, pair: Pair) -> Tensor:
     return pair.magnitude.div(updated.norm(dim=1).cpu())
 
 
-def lora_stack(
-    backend: Backend,
-    parts: Sequence[Projection],
-    columns: list[Tensor],
-    starts: tuple[int, ...],
-    permutation: Permutation | None,
-) -> LoraStack | None:
-    """All adapters in the product's own layout: `a` takes its inputs as they are permuted, and `b` its columns."""
-    by_adapter = list(zip(*(part.changes for part in parts), strict=True))
-    if not any(change.pair or change.bias is not None for changes in by_adapter for change in changes):
-        return None
-    ranks = [max(len(change.pair.a) if change.pair else 0 for change in changes) for changes in by_adapter]
-    rank = next((size for size in (16, 32) if max(ranks) <= size), -(-max(ranks) // 64) * 64)
-    count, width = len(by_adapter), sum(map(len, columns))
-    a = torch.zeros(count, len(parts), rank, parts[0].shape[0], dtype=backend.dtype, device=backend.device)
-    b = a.new_zeros(count, width, rank)
-    dora_scales, biases = torch.zeros(count, width), torch.zeros(count, width)
+def pack(
+    adapter: Adapter, targets: Mapping[str, Target], sites: int, backend: Backend, weight: Callable[[str], Tensor]
+) -> tuple[Tensor, set[int]]:
+    """The bytes, and the sites that they change. `weight` gives a module's matrix, and is called only for DoRA."""
+    dtype, updates = _dtype(adapter, backend), {}
+    for module, target in targets.items():
+        pair, bias = adapter.pair(module), adapter.read(module, "bias")
+        if pair is None and bias is None:
+            continue
+        base = torch.zeros(int(target.columns.max()) + 1) if target.bias is None else target.bias
+        factor, bias = torch.ones_like(base), base if bias is None else bias
+        a, b, scale = torch.zeros(0, 0), torch.zeros(0, 0), 0.0
+        if pair is not None:
+            factor = factor if pair.magnitude is None else dora_factor(weight(module), pair)
+            bias = bias if pair.bias is None else bias + factor * pair.bias
+            a, scale = pair.a if target.inputs is None else target.inputs.place(pair.a), pair.scale
+            b = (pair.b / (scale or 1))[target.columns].T
+        # The base's bias is in the planes, and so is scaled with them.
+        extras = torch.stack([factor - 1, bias - factor * base])[:, target.columns]
+        updates[target.site, target.part] = Update(a.to(dtype), b.to(dtype), scale, extras if extras.any() else None)
+    return lora_layout.pack(sites, updates), {site for site, _ in updates}
 
-    for entry, changes in enumerate(by_adapter):
-        for n, (part, change, index, start) in enumerate(zip(parts, changes, columns, starts, strict=True)):
-            own, pair, base_bias = slice(start, start + len(index)), change.pair, part.or_zeros(part.bias)
-            factor, bias = torch.ones(part.shape[1]), base_bias if change.bias is None else change.bias
-            if pair is not None:
-                factor = factor if pair.magnitude is None else dora_factor(dense(part.matrix), pair)
-                a[entry, n, : len(pair.a)] = pair.a
-                b[entry, own, : len(pair.a)] = (pair.b * factor[:, None])[index]
-                bias = bias + factor * part.or_zeros(pair.bias)
-            dora_scales[entry, own] = (factor - 1)[index]
-            # The base's bias is in the planes, and so is scaled with them.
-            biases[entry, own] = (bias - factor * base_bias)[index]
 
-    return LoraStack(
-        a=(a if permutation is None else permutation.place(a)).flatten(1, 2),
-        b=b,
-        ranks=torch.tensor(ranks, dtype=torch.int32, device=backend.device),
-        starts=starts,
-        dora_scales=dora_scales.to(backend.device) if dora_scales.any() else None,
-        biases=biases.to(backend.device) if biases.any() else None,
-    )
+def bytes_of(adapter: Adapter, shapes: Shapes, backend: Backend) -> int:
+    """The most that `pack` makes of it, from its headers."""
+    size, itemsize = lora_layout.directory_bytes(len(shapes)), _dtype(adapter, backend).itemsize
+    for module, (inputs, columns) in shapes.items():
+        size += sum(padded(adapter.rank(module) * side * itemsize, UNIT) for side in (inputs, columns))
+        size += padded(8 * columns, UNIT) * any(adapter.has(module, role) for role in ("bias", "b_bias", "magnitude"))
+    return size
+
+
+def pool_bytes(given: Sequence[Adapter], shapes: Shapes, backend: Backend, options: LoadOptions) -> tuple[int, int]:
+    """What the pool must have, and the reserve that it takes on top if the KV cache can spare it."""
+    if options.lora_memory is not None:
+        return options.lora_memory * 2**20, 0
+    widths = sum(sum(shape) for module, shape in shapes.items() if module != HEAD)
+    reserve = lora_layout.directory_bytes(len(shapes)) + _RESERVED_RANK * widths * backend.dtype.itemsize
+    return sum(bytes_of(adapter, shapes, backend) for adapter in given), padded(reserve, UNIT)
+
+
+def sample(sites: int, widest: int, dtype: torch.dtype, ranks: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """A pool with a random adapter of each rank, and 0 and their places. All sites share the same bytes."""
+    random, packs = torch.Generator().manual_seed(0), [torch.zeros(UNIT, dtype=torch.uint8)]
+    for n, rank in enumerate(ranks):
+        a, b = (torch.randn(2, rank, widest, generator=random) / widest**0.5).to(dtype)
+        extras = torch.randn(2, widest, generator=random) / 16 if n % 2 else None
+        packs.append(packed := lora_layout.pack(sites, {(0, 0): Update(a, b, 1.5, extras)}))
+        directory = packed.view(torch.int32)[: sites * lora_layout.PARTS * lora_layout.FIELDS]
+        directory.copy_(directory[: lora_layout.FIELDS].repeat(sites * lora_layout.PARTS))
+    return torch.cat(packs), torch.tensor([sum(map(len, packs[:n])) // UNIT for n in range(len(packs))]).int()
+
+
+def _dtype(adapter: Adapter, backend: Backend) -> torch.dtype:
+    """A CPU computes in float32, and widens as it reads. So there an adapter stays as it was saved."""
+    if backend.dtype != torch.float32:
+        return backend.dtype
+    names = [keys[role] for keys in adapter.keys.values() for role in ("a", "b") if role in keys]
+    saved = {getattr(torch, adapter.tensors[name].dtype) for name in names}
+    return saved.pop() if saved in ({torch.float16}, {torch.bfloat16}) else torch.float32

@@ -9,12 +9,13 @@ from cogmill.engine.pages import pages_for
 from cogmill.engine.scheduler import Capacity
 from cogmill.kernels.backend import Backend
 from cogmill.kernels.kv_cache import KVCache
-from cogmill.kernels.ops import Attention, Ops, Span
+from cogmill.kernels.ops import Attention, LoraRows, Ops, Span
 from cogmill.model import graphs
 from cogmill.model.layers import Batch
 from cogmill.model.model import Model
+from cogmill.model.pool import LoraPool
 from cogmill.model.rope import Rope
-from cogmill.model.rows import FREQUENCY_SET, POSITION, SLOT, TOKEN, DecodeInputs, Row, fields_on, lora_rows, padding
+from cogmill.model.rows import FREQUENCY_SET, POSITION, SLOT, TOKEN, DecodeInputs, Row, fields_on, padding
 
 _LONG_PROMPT = 512  # takes the dense product, which no graph holds
 
@@ -29,10 +30,11 @@ class Forward:
         rows: int,
         tokens: int,
         cache_bits: int = 16,
+        pool: LoraPool | None = None,
     ) -> None:
         """`rows` is the most that a decode step has. `tokens` is the size of the main model's vocabulary."""
         config = model.config
-        self.model, self.backend, self.rope = model, backend, rope
+        self.model, self.backend, self.rope, self._pool = model, backend, rope, pool
         self._local_rope = config.local_rope and Rope(
             config.local_rope, config.rotary_dim, 0, None, None, backend.device
         )
@@ -43,17 +45,15 @@ class Forward:
         self._caches = [KVCache.allocate(*shape, backend.dtype, backend.device, cache_bits) for _ in model.layers]
         self.bytes_per_token = sum(cache.bytes_per_token for cache in self._caches)
         self._inputs = DecodeInputs(rows, pages_for(capacity.context), backend.device)
-        self._prompt_graphs: graphs.PromptGraphs | None = None
+        self._prompt_graphs: dict[bool, graphs.PromptGraphs] = {}  # by whether they apply adapters
         if backend.capturable:
             self._prompt_fields = fields_on(backend.device, [self._padding] * graphs.PROMPT_SIZES[-1])
-            # One set serves prompts with and without an adapter, since its kernels leave other rows alone.
-            prefill = partial(self._short_prompts, adapted=model.adapters > 0)
-            self._prompt_graphs = graphs.PromptGraphs(prefill, graphs.PROMPT_SIZES)
+            self._prompt_graphs_for(model.adapters > 0)
             self._warm_up_long_prompts()
 
     def prefill(self, rows: list[Row], spans: list[Span], adapted: bool) -> tuple[Tensor, Tensor]:
         """The rows' fields on the device, and their hidden states."""
-        device, recorded = self.backend.device, self._prompt_graphs
+        device, recorded = self.backend.device, self._prompt_graphs_for(adapted)
         attention = self.backend.prefill_attention(spans, device)
         if recorded is None or len(rows) > recorded.sizes[-1]:
             fields = fields_on(device, rows)
@@ -68,33 +68,53 @@ class Forward:
         return self.logits(self._hidden(self.backend.decode, attention, tokens, fields, adapted), fields, adapted)
 
     def logits(self, hidden: Tensor, fields: Tensor, adapted: bool) -> Tensor:
-        logits, cap = (
-            self.model.head(self.backend.head, hidden, lora_rows(fields, adapted)),
-            self.model.config.logit_cap,
-        )
-        return logits if cap is None else logits.div_(cap).tanh_().mul_(cap)
+        logits = self.model.head(self.backend.head, hidden, self._lora(fields, adapted))
+        return logits if (cap := self.model.config.logit_cap) is None else logits.div_(cap).tanh_().mul_(cap)
 
     def step(
         self, function: Callable[[Tensor, bool], Sequence[Tensor]], most_rows: int
     ) -> Callable[[list[Row], bool], Sequence[Tensor]]:
-        """From a function of a decode step's fields to one of its rows, which replays a graph where there are any."""
+        """From a function of a decode step's fields to one of its rows, which replays a graph where there are any.
+
+        With no adapter at start, the graphs that apply adapters are recorded when the first one is used.
+        """
 
         def on_inputs(size: int, adapted: bool) -> Sequence[Tensor]:
             return function(self._inputs.fields[:, :size], adapted)
 
-        sizes: Sequence[int] = range(1, most_rows + 1)
-        run: graphs.Decode = on_inputs
-        if self.backend.capturable:
+        def record(adapted: bool) -> None:
             self._inputs.upload([self._padding] * most_rows)
-            sizes = graphs.batch_sizes(most_rows)
-            run = graphs.DecodeGraphs(on_inputs, sizes, adapters=self.model.adapters > 0)
+            recorded.record(adapted)
 
         def on_rows(rows: list[Row], adapted: bool) -> Sequence[Tensor]:
-            size = graphs.padded_size(sizes, len(rows))
+            if (captured := self._captures(adapted)) and adapted not in recorded.kinds:
+                record(adapted)
+            size = graphs.padded_size(recorded.sizes, len(rows)) if captured else len(rows)
             self._inputs.upload(rows + [self._padding] * (size - len(rows)))
-            return run(size, adapted)
+            return (recorded if captured else on_inputs)(size, adapted)
 
+        recorded = graphs.DecodeGraphs(on_inputs, graphs.batch_sizes(most_rows))
+        for adapted in (True, False) if self.model.adapters else (False,):
+            if self._captures(adapted):
+                record(adapted)
         return on_rows
+
+    def _captures(self, adapted: bool) -> bool:
+        return self.backend.capturable and (self.backend.captures_adapters or not adapted)
+
+    def _prompt_graphs_for(self, adapted: bool) -> graphs.PromptGraphs | None:
+        """A set for adapters serves the other prompts too, if they have none: its kernels leave their rows alone."""
+        if not self._captures(adapted):
+            return None
+        if adapted not in self._prompt_graphs and True not in self._prompt_graphs:
+            # Recording runs the step, and the last prompt's rows would write to pages that are no longer theirs.
+            self._prompt_fields[:] = fields_on(self.backend.device, [self._padding] * graphs.PROMPT_SIZES[-1])
+            prefill = partial(self._short_prompts, adapted=adapted)
+            self._prompt_graphs[adapted] = graphs.PromptGraphs(prefill, graphs.PROMPT_SIZES)
+        return self._prompt_graphs.get(adapted) or self._prompt_graphs[True]
+
+    def _lora(self, fields: Tensor, adapted: bool) -> LoraRows | None:
+        return self._pool.rows(fields) if adapted and self._pool is not None else None
 
     def _short_prompts(self, size: int, attention: Attention, *, adapted: bool) -> Tensor:
         fields = self._prompt_fields[:, :size]
@@ -105,7 +125,7 @@ class Forward:
             tokens = tokens.clamp(max=self.model.config.vocabulary - 1)
         cos_sin = self.rope.cos_sin(fields[POSITION], fields[FREQUENCY_SET])
         local = self._local_rope.cos_sin(fields[POSITION], fields[FREQUENCY_SET]) if self._local_rope else None
-        batch = Batch(ops, attention, tokens, cos_sin, fields[SLOT], lora_rows(fields, adapted), local)
+        batch = Batch(ops, attention, tokens, cos_sin, fields[SLOT], self._lora(fields, adapted), local)
         return self.model.forward(batch, self._caches)
 
     def _warm_up_long_prompts(self) -> None:

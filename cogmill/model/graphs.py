@@ -1,7 +1,7 @@
 """Functions of fixed buffers, recorded as CUDA graphs for each size of batch."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias, TypeVar
@@ -36,11 +36,18 @@ def padded_size(sizes: Sequence[int], rows: int) -> int:
 class DecodeGraphs:
     """`decode`, replayed. The graphs share their memory, so a result lasts only until the next call."""
 
-    def __init__(self, decode: Decode, sizes: Sequence[int], *, adapters: bool) -> None:
-        recorder, self._recordings = _Recorder(), {}
-        for case in _cases(sizes, adapters):
-            decode(*case)  # compiles and loads the kernels, which a capture does not allow
-            self._recordings[case] = recorder.record(partial(decode, *case))
+    def __init__(self, decode: Decode, sizes: Sequence[int]) -> None:
+        self._decode, self.sizes, self.kinds = decode, sizes, set[bool]()
+        self._recorder: _Recorder | None = None
+        self._recordings: dict[tuple[int, bool], tuple[list[Any], Sequence[Tensor]]] = {}
+
+    def record(self, adapted: bool) -> None:
+        """The largest first, so that the others fit in the memory that it leaves."""
+        self._recorder = self._recorder or _Recorder()
+        for rows in sorted(self.sizes, reverse=True):
+            self._decode(rows, adapted)  # compiles and loads the kernels, which a capture does not allow
+            self._recordings[rows, adapted] = self._recorder.record(partial(self._decode, rows, adapted))
+        self.kinds.add(adapted)
 
     def __call__(self, rows: int, adapted: bool) -> Sequence[Tensor]:
         (graph,), outputs = self._recordings[rows, adapted]
@@ -122,10 +129,3 @@ class _Recorder:
             self._capture.enter_context(
                 torch.cuda.graph(graph, pool=self._pool, stream=self._stream, capture_error_mode="thread_local")
             )
-
-
-def _cases(sizes: Sequence[int], adapters: bool) -> Iterator[tuple[int, bool]]:
-    """The largest first, so that the others fit in the memory that it leaves."""
-    for rows in sorted(sizes, reverse=True):
-        for adapted in (True, False) if adapters else (False,):
-            yield rows, adapted

@@ -17,7 +17,7 @@ from cogmill.kernels.kv_cache import PAGE, KVCache
 from cogmill.kernels.ops import Attention, LoraRows, Ops, Span
 from cogmill.kernels.triton.launch import compile_only
 from cogmill.kernels.triton.matmul import DENSE_ROWS
-from cogmill.model import graphs
+from cogmill.model import adapters, graphs
 from cogmill.model.layers import Batch
 from cogmill.model.model import Model
 from cogmill.options import LoadOptions, cache_home
@@ -29,6 +29,7 @@ log = logging.getLogger(__name__)
 
 _LONG_PROMPTS = (DENSE_ROWS - 1, DENSE_ROWS)  # past the graphs, on each side of the change to the dense product
 _CONTEXT = 2200  # long enough for each part of decode attention to have a second page
+_RANKS = (72, 8, 5, 16, 3)  # more adapters than a launch has programs for them
 _SETTINGS = (  # one for each path through the sampler
     Params(),
     Params(temperature=0, presence_penalty=1, frequency_penalty=0.5),
@@ -71,7 +72,8 @@ def exercise(model: Model, backend: Backend, options: LoadOptions) -> None:
 
     def forward(ops: Ops, attention: Attention, rows: int, adapted: bool) -> tuple[torch.Tensor, LoraRows | None]:
         slots, angles = torch.arange(rows, dtype=torch.int32, device=device), normal(rows, config.rotary_dim // 2)
-        lora = LoraRows((slots + 1) % (model.adapters + 1), 1 + normal(rows) / 4) if adapted else None
+        own, places = (slots + 1) % (model.adapters + 1), every_place[(slots + 1) % len(every_place)]
+        lora = LoraRows(own, places, 1 + normal(rows) / 4, pool, adapters.MAX_RANK) if adapted else None
         cos_sin = torch.stack([angles.cos(), angles.sin()], 1)
         batch = Batch(ops, attention, integers(config.vocabulary, rows), cos_sin, slots, lora)
         return model.forward(batch, [cache] * config.layers), lora
@@ -80,7 +82,9 @@ def exercise(model: Model, backend: Backend, options: LoadOptions) -> None:
     pages = pages_for(max(*_LONG_PROMPTS, *sizes))
     cache = KVCache.allocate(pages, config.kv_heads, config.head_dim, backend.dtype, device, options.cache_bits)
     cache.write(torch.arange(pages * PAGE, device=device), *normal(2, pages * PAGE, config.kv_heads, config.head_dim))
-    for adapted in sorted({False, model.adapters > 0}):
+    widest = max(max(target.shape) for target in model.targets.values())
+    pool, every_place = (each.to(device) for each in adapters.sample(model.sites, widest, backend.dtype, _RANKS))
+    for adapted in sorted({False, options.lora_memory != 0}):  # adapters may come later
         for rows in sorted(sizes):
             attention = backend.decode_attention(integers(_CONTEXT, rows), integers(pages, rows, pages_for(_CONTEXT)))
             logits = model.head(backend.head, *forward(backend.decode, attention, rows, adapted))

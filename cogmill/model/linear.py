@@ -1,6 +1,7 @@
-"""Projections that read the same input, run as one product, with every adapter's update to them."""
+"""Projections that read the same input, run as one product."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -11,10 +12,24 @@ from torch.nn import functional
 from cogmill.formats.quantized import Matrix, Quantized
 from cogmill.kernels.backend import Backend
 from cogmill.kernels.layout import Aligned, Permutation, can_join, permuted
-from cogmill.kernels.ops import LoraRows, Ops, PackedWeight
+from cogmill.kernels.ops import LoraRows, LoraSite, Ops, PackedWeight
 from cogmill.kernels.reference.common import total
-from cogmill.model.adapters import lora_stack
-from cogmill.model.projection import Projection
+from cogmill.model.adapters import Target
+
+
+@dataclass(frozen=True)
+class Projection:
+    matrix: Matrix
+    bias: Tensor | None = None
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """(inputs, outputs)"""
+        matrix = self.matrix.codes if isinstance(self.matrix, Quantized) else self.matrix.T
+        return matrix.shape[0], matrix.shape[1]
+
+    def or_zeros(self, bias: Tensor | None) -> Tensor:
+        return torch.zeros(self.shape[1]) if bias is None else bias
 
 
 class _Product(NamedTuple):
@@ -24,8 +39,10 @@ class _Product(NamedTuple):
 
 
 class Linear:
-    def __init__(self, backend: Backend, parts: Sequence[Projection], outputs: Permutation | None = None) -> None:
-        """With `outputs`, each part's columns are permuted so, once and for all."""
+    def __init__(
+        self, backend: Backend, parts: Sequence[Projection], outputs: Permutation | None = None, site: int | None = None
+    ) -> None:
+        """With `outputs`, each part's columns are permuted so. Only with `site` do adapters apply."""
         layout = backend.layout
         columns = [_columns(part.shape[1], outputs, layout.column_multiple) for part in parts]
         self.starts = (0, *accumulate(map(len, columns[:-1])))
@@ -44,7 +61,14 @@ class Linear:
             for group in groups
         ]
         self.permutation = self._products[0].permutation if len(groups) == 1 else None  # of its input
-        self._lora = lora_stack(backend, parts, columns, self.starts, self.permutation)
+        self._site = None if site is None else LoraSite(site, self.starts)
+        order = self.permutation and Permutation(self.permutation.gather.cpu(), self.permutation.scatter.cpu())
+        inputs = parts[0].shape[0] if order is None else order.width
+        self.targets = [
+            Target(site, n, (inputs, len(index)), order, index.int(), part.bias)
+            for n, (part, index) in enumerate(zip(parts, columns, strict=True))
+            if site is not None
+        ]
 
     def __call__(self, ops: Ops, x: Tensor, lora: LoraRows | None) -> Tensor:
         """Planes [splits, rows, columns], in which part n begins at `starts[n]`."""
@@ -56,8 +80,8 @@ class Linear:
                 ops.multiply(permuted(x, permutation), weight, bias) for weight, bias, permutation in self._products
             ]
             planes = torch.cat([total(part) for part in each], 1)[None]
-        if lora is not None and self._lora is not None:
-            ops.add_lora(planes, x, self._lora, lora)
+        if lora is not None and self._site is not None and (lora.sites is None or self._site.index in lora.sites):
+            ops.add_lora(planes, x, self._site, lora)
         return planes
 
 

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from itertools import count
 
 import torch
 from torch import Tensor
@@ -14,11 +15,11 @@ from cogmill.kernels.backend import Backend
 from cogmill.kernels.experts import Router, stack_experts
 from cogmill.kernels.layout import Permutation
 from cogmill.kernels.ops import Heads, Scoring
+from cogmill.model.adapters import Target
 from cogmill.model.experts import Mixture
 from cogmill.model.layers import MLP, Layer, Norm, SelfAttention
-from cogmill.model.linear import Linear
+from cogmill.model.linear import Linear, Projection
 from cogmill.model.model import Model
-from cogmill.model.projection import Change, Projection
 from cogmill.model.vocabulary import Embedding, Head
 
 
@@ -35,7 +36,8 @@ def load_model(
         advance(1)
     norm = reader.norm(FINAL_NORM, head.permutation, reader.post_norm(len(layers) - 1, 1))
     unscalable = embedding.replaced_by | head.replaced_by | reader.replace_norms
-    return Model(checkpoint.config, embedding, layers, norm, head, len(adapters), unscalable)
+    targets = reader.targets | {HEAD: head.target}
+    return Model(checkpoint.config, embedding, layers, norm, head, len(adapters), unscalable, targets)
 
 
 def weight_bytes(checkpoint: Checkpoint, backend: Backend) -> int:
@@ -67,6 +69,8 @@ class _Reader:
     def __init__(self, checkpoint: Checkpoint, adapters: Sequence[Adapter], backend: Backend) -> None:
         self._checkpoint, self._config, self._adapters, self._backend = checkpoint, checkpoint.config, adapters, backend
         self.replace_norms: set[int] = set()
+        self.targets: dict[str, Target] = {}
+        self._sites = count(1)  # the head is site 0
 
     def layer(self, n: int) -> Layer:
         config, modules = self._config, self._config.architecture.modules
@@ -100,7 +104,7 @@ class _Reader:
             )
             return gate, up, down
 
-        gate = self._linear(n, [names.router, *filter(None, [names.shared_gate])])
+        gate = Linear(self._backend, self._projections(n, [names.router, *filter(None, [names.shared_gate])]))
         return Mixture(
             gate,
             Router(mixture.top_k, mixture.normalize, gate.starts[1] if names.shared else None),
@@ -125,12 +129,10 @@ class _Reader:
         return torch.stack([base, *rows] if changed else [base]).to(self._backend.device)
 
     def _linear(self, layer: int, modules: Sequence[str], outputs: Permutation | None = None) -> Linear:
-        parts = [
-            Projection(
-                self._checkpoint.matrix(module, self._backend.device),
-                self._checkpoint.bias(module),
-                [Change(adapter.pair(module), adapter.read(module, "bias")) for adapter in self._adapters],
-            )
-            for module in (in_layer(layer, name) for name in modules)
-        ]
-        return Linear(self._backend, parts, outputs)
+        linear = Linear(self._backend, self._projections(layer, modules), outputs, next(self._sites))
+        self.targets |= zip((in_layer(layer, name) for name in modules), linear.targets, strict=True)
+        return linear
+
+    def _projections(self, layer: int, modules: Sequence[str]) -> list[Projection]:
+        names, checkpoint = [in_layer(layer, name) for name in modules], self._checkpoint
+        return [Projection(checkpoint.matrix(name, self._backend.device), checkpoint.bias(name)) for name in names]

@@ -50,8 +50,7 @@ def plan_capacity(
     device: torch.device,
 ) -> Capacity:
     """For the model and its draft model, if any. `natural` is its own context, and `free` the bytes left to use."""
-    page_bytes = sum(_page_bytes(each, dtype, options.cache_bits) for each, dtype in models)
-    fit = (free - sum(working_bytes(each, options, device) for each, _ in models)) // page_bytes - 1
+    fit, page_bytes = _pages_that_fit(models, options, free, device)
     if fit < 1:
         raise ModelError(
             f"the weights leave {free / 2**30:.1f} GiB free on {device}, which is too little for a KV cache. "
@@ -72,3 +71,23 @@ def plan_capacity(
         if device.type == "cpu":
             room = max(pages_for(context), min(room, fit // 2, _CPU_CACHE_BYTES // page_bytes))
     return Capacity(context, options.max_batch, room, *_CHUNKS[device.type])
+
+
+def spare_bytes(
+    models: Sequence[tuple[ModelConfig, torch.dtype]],
+    natural: int,
+    options: LoadOptions,
+    free: int,
+    device: torch.device,
+) -> int:
+    """What `plan_capacity` could do without, and still give the same context."""
+    fit, page_bytes = _pages_that_fit(models, options, free, device)
+    return max(0, fit - pages_for(max(options.max_seq_len or natural, options.cache_tokens or 0))) * page_bytes
+
+
+def _pages_that_fit(
+    models: Sequence[tuple[ModelConfig, torch.dtype]], options: LoadOptions, free: int, device: torch.device
+) -> tuple[int, int]:
+    """Their number, and the bytes of one."""
+    page_bytes = sum(_page_bytes(each, dtype, options.cache_bits) for each, dtype in models)
+    return (free - sum(working_bytes(each, options, device) for each, _ in models)) // page_bytes - 1, page_bytes

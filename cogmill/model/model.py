@@ -1,12 +1,13 @@
 """The forward pass."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
 
 from cogmill.formats.config import ModelConfig
 from cogmill.kernels.kv_cache import KVCache
+from cogmill.model.adapters import Target
 from cogmill.model.layers import Batch, Layer, Norm
 from cogmill.model.vocabulary import Embedding, Head
 
@@ -18,8 +19,13 @@ class Model:
     layers: Sequence[Layer]
     norm: Norm
     head: Head
-    adapters: int
+    adapters: int  # given at start
     unscalable: set[int]  # adapters that replace whole tensors, of which `lora_scale` can take no fraction
+    targets: Mapping[str, Target]  # the modules that adapters can change
+
+    @property
+    def sites(self) -> int:
+        return 1 + max(target.site for target in self.targets.values())
 
     def forward(self, batch: Batch, caches: Sequence[KVCache]) -> Tensor:
         """What `head` takes, for every row. Each norm adds the last update to the residual, in place."""

@@ -10,14 +10,14 @@ from torch import Tensor
 from cogmill.engine.job import Job
 from cogmill.engine.scheduler import Piece
 from cogmill.kernels.kv_cache import PAGE
-from cogmill.kernels.ops import LoraRows
 from cogmill.kernels.transfer import staged, to_device
 from cogmill.model.rope import Rope
 
-_FIELDS = 10
+_FIELDS = 11
 # Each row's fields, as int32. TOKEN is -1 while only the device knows it, and DEPTH is n if it is the nth draft.
 # DRAW_SEQ_ID is -1 for a row that draws nothing. SLOT is its place in the KV cache, and LORA_SCALE a float32's bits.
-TOKEN, DEPTH, POSITION, NEXT_POSITION, SEQ_ID, DRAW_SEQ_ID, SLOT, FREQUENCY_SET, ADAPTER, LORA_SCALE = range(_FIELDS)
+TOKEN, DEPTH, POSITION, NEXT_POSITION, SEQ_ID, DRAW_SEQ_ID, SLOT, FREQUENCY_SET = range(8)
+ADAPTER, LORA_PLACE, LORA_SCALE = range(8, _FIELDS)
 
 
 class Row(NamedTuple):
@@ -33,6 +33,7 @@ def rows_of(piece: Piece[Job], rope: Rope, drafts: Sequence[int] = ()) -> list[R
     """The piece's rows, and then one for each draft."""
     job, start, stop, draws = piece
     pages, seq_id, adapter = job.pages, job.seq_id, job.adapter
+    place = 0 if job.lora is None else job.lora.place
     scale = int(np.float32(job.sampling.params.lora_scale).view(np.int32))
     known = job.tokens[start:stop]
     return [
@@ -47,6 +48,7 @@ def rows_of(piece: Piece[Job], rope: Rope, drafts: Sequence[int] = ()) -> list[R
                 pages[at // PAGE] * PAGE + at % PAGE,
                 rope.frequency_set(max(at + 1, job.prompt_length)),
                 adapter,
+                place,
                 scale,
             ),
             pages,
@@ -57,11 +59,8 @@ def rows_of(piece: Piece[Job], rope: Rope, drafts: Sequence[int] = ()) -> list[R
 
 def padding(page: int, position: int = 0, *, draws: bool = False) -> Row:
     """A row that writes to a page which no sequence has. If it draws, that is for seq_id 0."""
-    return Row((0, 0, position, position + 1, 0, 0 if draws else -1, page * PAGE + position % PAGE, 0, 0, 0), [page])
-
-
-def lora_rows(fields: Tensor, adapted: bool) -> LoraRows | None:
-    return LoraRows(fields[ADAPTER], fields[LORA_SCALE].view(torch.float32)) if adapted else None
+    slot = page * PAGE + position % PAGE
+    return Row((0, 0, position, position + 1, 0, 0 if draws else -1, slot, 0, 0, 0, 0), [page])
 
 
 def fields_on(device: torch.device, rows: Sequence[Row]) -> Tensor:

@@ -38,7 +38,7 @@ class ModelRunner:
             rows += rows_of(piece, self.forward.rope, step.drafts.get(piece.sequence, ()))
             jobs += [piece.sequence] * (len(rows) - len(jobs))
         drawing = [(n, job) for n, (row, job) in enumerate(zip(rows, jobs, strict=True)) if row.draws]
-        adapted = any(piece.sequence.adapter for piece in step.pieces)
+        adapted = any(piece.sequence.lora is not None for piece in step.pieces)
         if step.prefill:
             self._prefill(step, rows, drawing, adapted, readout)
         else:

@@ -16,8 +16,7 @@ from cogmill.kernels.backend import Backend
 from cogmill.kernels.layout import permuted
 from cogmill.kernels.ops import LoraRows, Ops
 from cogmill.model.adapters import dora_factor
-from cogmill.model.linear import Linear
-from cogmill.model.projection import Change, Projection
+from cogmill.model.linear import Linear, Projection
 
 
 class Embedding:
@@ -45,15 +44,15 @@ class Head:
         self, backend: Backend, checkpoint: Checkpoint, embedding: Tensor, adapters: Sequence[Adapter]
     ) -> None:
         matrix = embedding if checkpoint.tied else checkpoint.matrix(HEAD, backend.device)
-        base, changes = Projection(matrix, checkpoint.bias(HEAD)), []
+        base = Projection(matrix, checkpoint.bias(HEAD))
         self.width = max([checkpoint.config.vocabulary, *(adapter.vocabulary for adapter in adapters)])
         self._own: dict[int, Linear] = {}
         for n, adapter in enumerate(adapters, 1):
             own = _adapted_head(base, adapter, tied=checkpoint.tied)
-            changes.append(Change(adapter.pair(HEAD), adapter.read(HEAD, "bias")) if own is None else Change())
             if own is not None:
                 self._own[n] = Linear(backend, [replace(own, matrix=dense(own.matrix).to(backend.device))])
-        self._base = Linear(backend, [replace(base, changes=changes)])
+        self._base = Linear(backend, [base], site=0)
+        (self.target,) = self._base.targets
         self.permutation = None if self._own else self._base.permutation
         self.replaced_by = set(self._own)
 
@@ -115,6 +114,16 @@ def _adapted_head(base: Projection, adapter: Adapter, *, tied: bool) -> Projecti
 
 def _head_follows_embedding(adapter: Adapter) -> bool:
     return not (adapter.has(HEAD, "weight") or adapter.has(HEAD, "rows") or adapter.unties_embedding)
+
+
+def changes_ends(adapter: Adapter, checkpoint: Checkpoint) -> str | None:
+    """The end of which the adapter needs a copy of its own, if any. PEFT often saves them unchanged."""
+    if EMBEDDING in adapter.keys and _adapted_embedding(checkpoint.weight(EMBEDDING), adapter) is not None:
+        return EMBEDDING
+    if adapter.saves_tokens or adapter.vocabulary != checkpoint.config.vocabulary:
+        base = Projection(checkpoint.matrix(HEAD, torch.device("cpu")), checkpoint.bias(HEAD))
+        return None if _adapted_head(base, adapter, tied=checkpoint.tied) is None else HEAD
+    return None
 
 
 def check_new_tokens(adapter: Adapter, checkpoint: Checkpoint) -> None:

@@ -10,8 +10,9 @@ import torch
 from cogmill import hardware
 from cogmill.engine.job import Job
 from cogmill.engine.readout import Readout
+from cogmill.engine.residency import Residency
 from cogmill.engine.scheduler import Drafter, Step
-from cogmill.errors import ModelError, brief
+from cogmill.errors import InputError, ModelError, brief
 from cogmill.formats.checkpoint import Checkpoint
 from cogmill.formats.peft import Adapter
 from cogmill.formats.sources.locate import ModelFiles, locate_model
@@ -22,12 +23,12 @@ from cogmill.model.loading import load_model, step_bytes
 from cogmill.model.model import Model
 from cogmill.model.rope import Rope, natural_length, warn_if_unscaled
 from cogmill.model.runner import ModelRunner
-from cogmill.model.vocabulary import check_new_tokens
 from cogmill.options import LoadOptions
 from cogmill.progress import progress
 from cogmill.runtimes.base import ServedModel
 from cogmill.runtimes.loras import Loras
-from cogmill.text.folder import for_adapter, has_tokenizer, load_tokenizer
+from cogmill.runtimes.native_loras import NativeLoras, read_adapter
+from cogmill.text.folder import load_tokenizer
 from cogmill.text.tokenizer import Tokenizer
 
 
@@ -44,12 +45,22 @@ class NativeRuntime:
         torch.set_num_threads(self._threads)
 
         natural = natural_length(config.rope, options.rope_scale)
-        on_device = torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
-        with on_device, torch.inference_mode(), _memory_errors(files.folder, options, device):
-            model, backend = self._load(files.name, checkpoint, [adapter for adapter, _ in adapters.values()], options)
-            loaded = [(model, backend), *([self._load("the draft model", draft, [], options)] if draft else [])]
+        given = [adapter for adapter, _ in adapters.values()]
+        with hardware.current(device), torch.inference_mode(), _memory_errors(files.folder, options, device):
+            model, backend = self._load(files.name, checkpoint, given, options)
+            loaded = [(model, backend)]
+            if draft is not None:  # which takes no adapters
+                loaded.append(self._load("the draft model", draft, [], options.model_copy(update={"lora_memory": 0})))
             shapes = [(each.config, own.dtype) for each, own in loaded]
-            self.capacity = memory.plan_capacity(shapes, natural, options, hardware.free_memory(device), device)
+            self._loras = NativeLoras(checkpoint, files.folder, tokenizer, model, backend)
+            needed, reserve = self._loras.sizes(given, options)
+            if (free := hardware.free_memory(device) - needed) < 0 and options.lora_memory:
+                room = f"the weights leave {(free + needed) // 2**20:,} MiB free on {device}"
+                raise InputError(f"lora_memory={options.lora_memory} does not fit: {room}", "lora_memory")
+            reserve = min(reserve, memory.spare_bytes(shapes, natural, options, free, device))
+            self.capacity = memory.plan_capacity(shapes, natural, options, free - reserve, device)
+            served = self._loras.open(needed + reserve, list(adapters.values()))
+            self.pool: Residency | None = self._loras.pool
             forward, *drafting = (self._forward(each, own, model.head.width, options) for each, own in loaded)
             self._runner = ModelRunner(forward, options.max_batch, options.verified_rows, *drafting)
             self.drafter: Drafter | None = speculation.drafter(self._runner, options, step_bytes(checkpoint, backend))
@@ -57,10 +68,14 @@ class NativeRuntime:
 
         self._rope, self.runs_ahead = forward.rope, device.type == "cuda"
         self.description = f"{checkpoint.layout}, {checkpoint.bits:.3g} bits, on {device} with {backend.description}"
-        self.served = {None: ServedModel(0, tokenizer, config.vocabulary)} | {
-            name: ServedModel(n, own, adapter.vocabulary, adapter.digest(), scalable=n not in model.unscalable)
-            for n, (name, (adapter, own)) in enumerate(adapters.items(), 1)
-        }
+        self.served = {None: ServedModel(0, tokenizer, config.vocabulary), **dict(zip(adapters, served, strict=True))}
+        checkpoint.close()
+
+    def read_lora(self, path: Path) -> ServedModel:
+        return self._loras.read(path)
+
+    def forget_lora(self, served: ServedModel) -> None:
+        self._loras.host.forget(served.digest)
 
     def prefix_kind(self, prompt_length: int) -> int | None:
         return self._rope.frequency_set(prompt_length)
@@ -75,6 +90,7 @@ class NativeRuntime:
 
     def close(self) -> None:
         del self._runner
+        self._loras.pool.close()
 
     def _load(
         self, name: str, checkpoint: Checkpoint, adapters: list[Adapter], options: LoadOptions
@@ -93,35 +109,8 @@ class NativeRuntime:
         config, context = model.config, self.capacity.context
         rope = Rope(config.rope, config.rotary_dim, context, options.rope_scale, options.rope_alpha, self._device)
         rows = max(options.max_batch, options.verified_rows)
-        return Forward(model, backend, rope, self.capacity, rows, tokens, options.cache_bits)
-
-
-def read_adapter(
-    path: Path, checkpoint: Checkpoint, base: Tokenizer, model_folder: Path, *, values: bool = True
-) -> tuple[Adapter, Tokenizer]:
-    """An adapter and its tokenizer, with every fault found that needs no weights. `values` checks its own too."""
-    config = checkpoint.config
-    adapter, vocabulary = Adapter(path, checkpoint.shapes, config.norms(), config), config.vocabulary
-    for module, roles in adapter.keys.items() if values else ():
-        for role in roles:
-            adapter.read(module, role)  # which checks its values
-    if adapter.saves_tokens and has_tokenizer(adapter.folder):  # it trained new tokens, which this tokenizer knows
-        tokenizer = load_tokenizer(adapter.folder, model_folder)
-        tokenizer.chat_template = tokenizer.chat_template or base.chat_template
-    elif adapter.vocabulary > max(vocabulary, len(base.pieces)):
-        raise ModelError(
-            f"{adapter.folder} enlarges the vocabulary from {vocabulary} to {adapter.vocabulary} tokens, "
-            "but holds no tokenizer that names them"
+        return Forward(model, backend, rope, self.capacity, rows, tokens, options.cache_bits, self._loras.pool
         )
-    elif adapter.vocabulary < min(vocabulary, len(base.pieces)):
-        raise ModelError(
-            f"{adapter.folder} has rows for {adapter.vocabulary} tokens, and the tokenizer has {len(base.pieces)}. "
-            "Was the adapter trained on another base?"
-        )
-    else:
-        tokenizer = for_adapter(base, adapter.folder)
-    check_new_tokens(adapter, checkpoint)
-    return adapter, tokenizer
 
 
 def _draft_checkpoint(options: LoadOptions, tokenizer: Tokenizer) -> Checkpoint | None:

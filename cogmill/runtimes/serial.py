@@ -3,6 +3,7 @@
 import ctypes
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,9 @@ from torch import Tensor
 from cogmill.engine.job import Job
 from cogmill.engine.pages import pages_for
 from cogmill.engine.readout import Readout
+from cogmill.engine.residency import Residency
 from cogmill.engine.scheduler import Capacity, Drafter, Step
+from cogmill.errors import InputError
 from cogmill.kernels.backend import cpu_backend
 from cogmill.runtimes.base import ServedModel
 from cogmill.sampling import Sampler
@@ -28,6 +31,7 @@ class SerialRuntime(ABC):
 
     runs_ahead = False
     drafter: Drafter | None = None
+    pool: Residency | None = None
     description: str
     served: Mapping[str | None, ServedModel]
     kernel_faults: Mapping[str, str] = {}
@@ -59,6 +63,12 @@ class SerialRuntime(ABC):
     def rewind(self, length: int) -> int:
         """Forget the positions from `length` on, or more. Returns how many are kept."""
         return length
+
+    def read_lora(self, path: Path) -> ServedModel:
+        raise InputError("this runtime has no pool, so it takes adapters only at start", "lora")
+
+    def forget_lora(self, served: ServedModel) -> None:  # noqa: B027 - the library keeps it until the model closes
+        pass
 
     def prefix_kind(self, prompt_length: int) -> int | None:
         return None

@@ -26,6 +26,7 @@ from cogmill.kernels import card
 from cogmill.kernels.backend import triton_backend
 from cogmill.model.forward import Forward
 from cogmill.model.loading import load_model
+from cogmill.model.pool import HostCache, Lora, LoraPool
 from cogmill.model.rope import Rope
 from cogmill.model.runner import ModelRunner
 from cogmill.request import Params
@@ -55,14 +56,24 @@ def run_steps(folder, adapter, prompts):
     adapters = [Adapter(adapter, checkpoint.shapes, config.norms())] if adapter else []
     backend = triton_backend(cpu, checkpoint.stored_dtype)
     model = load_model(checkpoint, adapters, backend, lambda _: None)
-    forward = Forward(model, backend, Rope(config.rope, config.head_dim, 1024, None, None, cpu), capacity, 32, 0)
+    pool, lora = LoraPool(2**20, 256, HostCache(0), backend), None
+    if adapters:
+        lora = Lora(size=1, digest=b"", packed=torch.zeros(64, dtype=torch.uint8), sites=range(model.sites))
+    forward = Forward(model, backend, Rope(config.rope, config.head_dim, 1024, None, None, cpu), capacity, 32, 0, pool=pool)
     runner = ModelRunner(forward, 32, 32)
     for lengths in prompts:
-        scheduler = Scheduler(capacity, lambda jobs, rows, full: [[5] * (job.length == 21) for job in jobs])
+        scheduler = Scheduler(capacity, lambda jobs, rows, full: [[5] * (job.length == 21) for job in jobs], pool)
         for length in lengths:
             sampling = Sampling(Params(), 0, (), SHAPE.vocabulary)
             scheduler.add(
-                Job(tokens=[5] * length, limit=1024, sampling=sampling, adapter=len(adapters), vocabulary=4096)
+                Job(
+                    tokens=[5] * length,
+                    limit=1024,
+                    sampling=sampling,
+                    adapter=len(adapters),
+                    lora=lora,
+                    vocabulary=4096,
+                )
             )
         for _ in range(2):
             runner.launch(scheduler.next())

@@ -1,37 +1,105 @@
-// Adapters on a CPU, chosen row by row. ops.py gives the shapes and the formula.
+// Adapters on a CPU, chosen row by row. ops.py gives the formula, and lora_layout.py the layout.
+
+#include <string.h>
 
 #include "vectors.h"
 
-enum { RANKS = 8, COLUMNS = 64 };  // what a thread takes at once of `a` and of `b`; every part is a multiple of each
+enum { UNIT = 64, PARTS = 3 };
+enum { FLOAT32, FLOAT16, BFLOAT16 };
+enum { RANKS = 4, TEAMS = 16, COLUMNS = 64 };  // a thread takes RANKS rows of `a` at once, or COLUMNS of `b`
 
-// `low` is room for x @ a.T. The parts after the first start at the columns `second` and `third`.
-void add_lora(float *y, const float *x, const float *a, const float *b, const int32_t *ranks, const float *dora_scales,
-              const float *biases, const int32_t *adapters, const float *scales, float *low, int64_t rows,
-              int64_t inputs, int64_t columns, int64_t rank, int64_t width, int64_t second, int64_t third) {
+typedef struct {
+    int32_t a, b, rank;
+    float scale;
+    int32_t extras, type, unused[2];
+} Entry;
+
+INLINE floats load_as(const void *values, int64_t at, int type) {
+    const uint16_t *narrow = (const uint16_t *)values + at;
+    if (type == FLOAT32) return load((const float *)values + at);
+    return type == FLOAT16 ? (floats)WIDEN(narrow) : (floats)((ints)EXTEND(narrow) << 16);
+}
+
+INLINE float shrink(const char *a, const float *x, int64_t count, int type) {
+    floats sums[4] = {0};
+    int64_t i = 0, size = type == FLOAT32 ? 4 : 2;
+    for (; i + 4 * LANES <= count; i += 4 * LANES) {
+        UNROLLED for (int n = 0; n < 4; n++) {
+            sums[n] = MULTIPLY_ADD(load_as(a, i + n * LANES, type), load(x + i + n * LANES), sums[n]);
+        }
+    }
+    for (; i < count; i += LANES) {
+        floats own = {0}, inputs = {0};
+        int64_t left = count - i < LANES ? count - i : LANES;
+        memcpy(&own, a + i * size, left * size), memcpy(&inputs, x + i, left * 4);
+        uint16_t narrow[2 * LANES];
+        memcpy(narrow, &own, sizeof narrow);
+        sums[0] = MULTIPLY_ADD(type == FLOAT32 ? own : load_as(narrow, 0, type), inputs, sums[0]);
+    }
+    floats lanes = (sums[0] + sums[1]) + (sums[2] + sums[3]);
+    float sum = 0;
+    UNROLLED for (int n = 0; n < LANES; n++) sum += lanes[n];
+    return sum;
+}
+
+INLINE void expand(floats *sums, const char *b, int64_t first, int64_t width, const float *low, int64_t rank, int type) {
+    for (int64_t r = 0; r < rank; r++) {
+        UNROLLED for (int n = 0; n < COLUMNS / LANES; n++) {
+            sums[n] = MULTIPLY_ADD(load_as(b, r * width + first + n * LANES, type), spread(low[r]), sums[n]);
+        }
+    }
+}
+
+// A copy of the function for each type, so that no loop has to ask.
+#define BY_TYPE(type, function, ...)                      \
+    ((type) == FLOAT32   ? function(__VA_ARGS__, FLOAT32) \
+     : (type) == FLOAT16 ? function(__VA_ARGS__, FLOAT16) \
+                         : function(__VA_ARGS__, BFLOAT16))
+
+// `low` is room for x @ a.T, with `stride` for each part. The parts after the first start at `second` and `third`.
+void add_lora(float *y, const float *x, const char *pool, const int32_t *places, const float *scales, float *low,
+              int64_t site, int64_t rows, int64_t inputs, int64_t columns, int64_t parts, int64_t stride,
+              int64_t second, int64_t third) {
+    const int64_t starts[] = {0, second, third, columns};
 #pragma omp parallel
     {
 #pragma omp for collapse(2) schedule(static, 1)
-        for (int64_t first = 0; first < width; first += RANKS) {
-            for (int64_t row = 0; row < rows; row++) {
-                int64_t entry = adapters[row] - 1;
-                for (int64_t r = first; entry >= 0 && r < first + RANKS; r++) {
-                    const float *own = a + (entry * width + r) * inputs;
-                    low[row * width + r] = r % rank < ranks[entry] ? dot(own, x + row * inputs, inputs) : 0;
+        for (int64_t part = 0; part < parts; part++) {
+            for (int64_t team = 0; team < TEAMS; team++) {
+                for (int64_t row = 0; row < rows; row++) {
+                    if (!places[row]) continue;
+                    const char *adapter = pool + (int64_t)places[row] * UNIT;
+                    Entry entry = ((const Entry *)adapter)[site * PARTS + part];
+                    int64_t bytes = inputs * (entry.type == FLOAT32 ? 4 : 2);
+                    for (int64_t first = team * RANKS; first < entry.rank; first += TEAMS * RANKS) {
+                        for (int64_t r = first; r < first + RANKS && r < entry.rank; r++) {
+                            const char *a = adapter + (int64_t)entry.a * UNIT + r * bytes;
+                            low[(row * parts + part) * stride + r] =
+                                BY_TYPE(entry.type, shrink, a, x + row * inputs, inputs);
+                        }
+                    }
                 }
             }
         }
 #pragma omp for collapse(2) schedule(static)
         for (int64_t first = 0; first < columns; first += COLUMNS) {
             for (int64_t row = 0; row < rows; row++) {
-                int64_t entry = adapters[row] - 1;
-                if (entry < 0) continue;
-                const float *share = low + row * width + ((first >= second) + (first >= third)) * rank;
-                int64_t used = (ranks[entry] + LANES - 1) / LANES * LANES;
-                for (int64_t n = first; n < first + COLUMNS; n++) {
-                    float update = dot(b + (entry * columns + n) * rank, share, used);
-                    if (dora_scales) update += dora_scales[entry * columns + n] * y[row * columns + n];
-                    if (biases) update += biases[entry * columns + n];
-                    y[row * columns + n] += update * scales[row];
+                if (!places[row]) continue;
+                const char *adapter = pool + (int64_t)places[row] * UNIT;
+                int64_t part = (first >= second) + (first >= third);
+                int64_t own = first - starts[part], width = starts[part + 1] - starts[part];
+                Entry entry = ((const Entry *)adapter)[site * PARTS + part];
+                if (!entry.rank && !entry.extras) continue;
+                floats sums[COLUMNS / LANES] = {0};
+                const float *share = low + (row * parts + part) * stride;
+                BY_TYPE(entry.type, expand, sums, adapter + (int64_t)entry.b * UNIT, own, width, share, entry.rank);
+                const float *extras = (const float *)(adapter + (int64_t)entry.extras * UNIT) + own;
+                UNROLLED for (int n = 0; n < COLUMNS / LANES; n++) {
+                    floats *out = (floats *)(y + row * columns + first) + n, update = sums[n] * entry.scale;
+                    if (entry.extras) {
+                        update += load(extras + n * LANES) * (update + *out) + load(extras + width + n * LANES);
+                    }
+                    *out += update * scales[row];
                 }
             }
         }

@@ -4,15 +4,16 @@ import torch
 from torch import Tensor
 
 from cogmill.kernels.cpu import library
-from cogmill.kernels.ops import LoraRows, LoraStack
+from cogmill.kernels.ops import LoraRows, LoraSite
 
 
-def add_lora(planes: Tensor, x: Tensor, stack: LoraStack, rows: LoraRows) -> None:
-    (count, columns), (_, width, inputs), (second, third) = library.only_plane(planes), stack.a.shape, stack.boundaries
-    assert x.shape == (count, inputs) and x.dtype == stack.a.dtype == torch.float32
+def add_lora(planes: Tensor, x: Tensor, site: LoraSite, rows: LoraRows) -> None:
+    count, columns = library.only_plane(planes)
+    second, third = site.boundaries(columns)
+    assert len(x) == count and x.dtype == torch.float32
     library.call(
-        "add_lora", y=planes, x=x.contiguous(), a=stack.a, b=stack.b, ranks=stack.ranks, dora_scales=stack.dora_scales,
-        biases=stack.biases, adapters=rows.adapters.contiguous(), scales=rows.scales.contiguous(),
-        low=x.new_empty(count, width), rows=count, inputs=inputs, columns=columns, rank=stack.b.shape[2], width=width,
-        second=second, third=third,
+        "add_lora", y=planes, x=x.contiguous(), pool=rows.pool, places=rows.places.contiguous(),
+        scales=rows.scales.contiguous(), low=x.new_empty(count, len(site.starts), rows.rank), site=site.index,
+        rows=count, inputs=x.shape[1], columns=columns, parts=len(site.starts), stride=rows.rank, second=second,
+        third=third,
     )  # fmt: skip

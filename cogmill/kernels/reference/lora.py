@@ -1,20 +1,21 @@
 """Adapters, chosen row by row and added to the base's product."""
 
+from itertools import pairwise
+
 import torch
 from torch import Tensor
 
-from cogmill.kernels.ops import LoraRows, LoraStack
+from cogmill.kernels.lora_layout import unpack
+from cogmill.kernels.ops import LoraRows, LoraSite
 from cogmill.kernels.reference.common import narrow, rowwise_product, total
 
 
-def add_lora(planes: Tensor, x: Tensor, stack: LoraStack, rows: LoraRows) -> None:
-    rank = stack.b.shape[2]
-    for entry in {adapter - 1 for adapter in rows.adapters.tolist() if adapter}:
-        low = narrow(rowwise_product(x, stack.a[entry]), x.dtype).split(rank, 1)
-        parts = zip(low, stack.b[entry].tensor_split(stack.starts[1:]), strict=True)
-        update = torch.cat([rowwise_product(share, b) for share, b in parts], 1)
-        if stack.dora_scales is not None:
-            update += stack.dora_scales[entry] * total(planes)
-        if stack.biases is not None:
-            update += stack.biases[entry]
-        planes[0] += torch.where(rows.adapters[:, None] == entry + 1, update * rows.scales[:, None], 0)
+def add_lora(planes: Tensor, x: Tensor, site: LoraSite, rows: LoraRows) -> None:
+    for place in set(rows.places.tolist()) - {0}:
+        for part, (start, stop) in enumerate(pairwise((*site.starts, planes.shape[2]))):
+            a, b, scale, extras = unpack(rows.pool, place, site.index, part, x.shape[1], stop - start)
+            own = planes[:, :, start:stop]
+            update = scale * rowwise_product(narrow(rowwise_product(x, a), x.dtype), b.T)
+            if extras is not None:
+                update += extras[0] * (update + total(own)) + extras[1]
+            own[0] += torch.where(rows.places[:, None] == place, update * rows.scales[:, None], 0)

@@ -1,146 +1,204 @@
-"""Adapters inside the CUDA graph. There are programs for every adapter, and those that no row uses leave at once."""
+"""Adapters inside the CUDA graph. A program loops over those that its rows use, so the others cost nothing.
+
+Ranks and places are read from the pool as the kernel runs, so one graph serves every adapter.
+"""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from cogmill.kernels import lora_layout
 from cogmill.kernels.card import card_of
-from cogmill.kernels.ops import LoraRows, LoraStack
-from cogmill.kernels.triton.common import narrow, relay, row_tile, total
+from cogmill.kernels.ops import LoraRows, LoraSite
+from cogmill.kernels.triton.common import dot, narrow, relay, row_tile, total
 from cogmill.kernels.triton.launch import launch
 
 _SPLITS = 8  # of the inputs in a decode step, where `a` is too short to fill the card by its rows alone
 _PROMPT_SPLITS = 16  # the same for every prompt, so that its length changes no sum
+_TEAMS = 4  # programs among which a tile's adapters are dealt, in a decode step
+
+_UNIT, _PARTS, _FIELDS = (tl.constexpr(n) for n in (lora_layout.UNIT, lora_layout.PARTS, lora_layout.FIELDS))
+_A, _B, _RANK = (tl.constexpr(n) for n in (lora_layout.A, lora_layout.B, lora_layout.RANK))
+_SCALE, _EXTRAS = tl.constexpr(lora_layout.SCALE), tl.constexpr(lora_layout.EXTRAS)
+_END = tl.constexpr(2**31 - 1)
 
 
 @triton.jit
-def _rows_of(ADAPTERS: tl.tensor, rows: tl.tensor, BM: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """This program's stack entry, its rows, and which of them use that entry."""
-    entry, m = tl.program_id(2), tl.program_id(1) * BM + tl.arange(0, BM)
-    return entry, m[None, :], (tl.load(ADAPTERS + m, mask=m < rows, other=0) == entry + 1)[None, :]
+def _place_after(places: tl.tensor, place: tl.tensor, steps: tl.tensor) -> tl.tensor:
+    """Of the different values in `places`, the one that comes `steps` after `place`."""
+    for _ in range(steps):
+        place = tl.min(tl.where(places > place, places, _END))
+    return place
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit
+def _entry(POOL: tl.tensor, place: tl.tensor, site: tl.tensor, part: tl.tensor) -> tl.tensor:
+    return POOL + place.to(tl.int64) * (_UNIT // 4) + (site * _PARTS + part) * _FIELDS
+
+
+@triton.jit
+def _halves(place: tl.tensor, offset: tl.tensor) -> tl.tensor:
+    return (place + offset).to(tl.int64) * (_UNIT // 2)
+
+
+@triton.jit(do_not_specialize=["site", "rows"])
 def _shrink(
     X: tl.tensor,
-    A: tl.tensor,
-    RANKS: tl.tensor,
-    ADAPTERS: tl.tensor,
+    POOL: tl.tensor,
+    HALVES: tl.tensor,
+    PLACES: tl.tensor,
     LOW: tl.tensor,
+    site: tl.tensor,
     rows: tl.tensor,
     inputs: tl.tensor,
     share: tl.tensor,
-    RANK: tl.constexpr,
-    WIDTH: tl.constexpr,
+    width: tl.tensor,
+    stride: tl.tensor,
     BR: tl.constexpr,
     BM: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """Planes of x @ a.T. One program: BR of the WIDTH rows of `a`, and `share` inputs."""
-    first_rank, split = tl.program_id(0) % (WIDTH // BR) * BR, tl.program_id(0) // (WIDTH // BR)
-    r, k = (first_rank + tl.arange(0, BR))[:, None], tl.arange(0, 128)
+    """Planes of x @ a.T. One program: `share` inputs of one part, and BR of every 64 rows of `a`."""
+    block, rest = tl.program_id(0) % (64 // BR), tl.program_id(0) // (64 // BR)
+    part, split = rest % (width // stride), rest // (width // stride)
+    m, k = tl.program_id(1) * BM + tl.arange(0, BM), tl.arange(0, 128)
     relay(PDL)
-    entry, m, mine = _rows_of(ADAPTERS, rows, BM)
-    if (tl.max(mine.to(tl.int32)) > 0) & (first_rank % RANK < tl.load(RANKS + entry)):
-        a = A + (entry * WIDTH + r).to(tl.int64) * inputs + k[None, :]
-        acc = tl.zeros((BR, BM), tl.float32)
-        for at in range(split * share, tl.minimum((split + 1) * share, inputs), 128):
-            live = at + k < inputs
-            x = tl.load(X + m * inputs + at + k[:, None], mask=live[:, None] & mine, other=0.0)
-            acc = tl.dot(tl.load(a + at, mask=live[None, :], other=0.0), x, acc)
-        tl.store(LOW + (split * rows + m) * WIDTH + r, acc, mask=mine)
+    places = tl.load(PLACES + m, mask=m < rows, other=0)
+    place = _place_after(places, tl.zeros((), tl.int32), tl.program_id(2) + 1)
+    while place != _END:
+        entry, mine = _entry(POOL, place, site, part), (places == place)[None, :]
+        rank, a = tl.load(entry + _RANK), HALVES + _halves(place, tl.load(entry + _A))
+        for first in range(block * BR, rank, 64):
+            r = (first + tl.arange(0, BR))[:, None]
+            acc = tl.zeros((BR, BM), tl.float32)
+            for at in range(split * share, tl.minimum((split + 1) * share, inputs), 128):
+                live = at + k < inputs
+                x = tl.load(X + m[None, :] * inputs + at + k[:, None], mask=live[:, None] & mine, other=0.0)
+                own = tl.load(a + r * inputs + at + k[None, :], mask=live[None, :] & (r < rank), other=0.0)
+                acc = dot(own, x, acc)
+            tl.store(LOW + (split * rows + m[None, :]) * width + part * stride + r, acc, mask=mine & (r < rank))
+        place = _place_after(places, place, tl.num_programs(2))
 
 
-@triton.jit(do_not_specialize=["splits"])
+@triton.jit(do_not_specialize=["site", "splits"])
 def _sum_planes(
-    LOW: tl.tensor, plane: tl.tensor, splits: tl.tensor, MOST: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr
+    POOL: tl.tensor,
+    PLACES: tl.tensor,
+    LOW: tl.tensor,
+    site: tl.tensor,
+    splits: tl.tensor,
+    stride: tl.tensor,
+    MOST: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """Into the first plane. Without this, each of `_expand`'s many programs for a prompt would read them all."""
-    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    row, part, plane = tl.program_id(0), tl.program_id(1), tl.num_programs(0) * tl.num_programs(1) * stride
     relay(PDL)
-    value = tl.load(LOW + at, mask=at < plane, other=0.0)
-    for split in tl.static_range(1, MOST):
-        value += tl.load(LOW + split * plane + at, mask=(at < plane) & (split < splits), other=0.0)
-    tl.store(LOW + at, value, mask=at < plane)
+    place = tl.load(PLACES + row)
+    rank = tl.load(_entry(POOL, place, site, part) + _RANK, mask=place > 0, other=0)
+    for first in range(0, rank, 64):
+        r = first + tl.arange(0, 64)
+        low = LOW + (row * tl.num_programs(1) + part) * stride + r
+        value = tl.load(low, mask=r < rank, other=0.0)
+        for split in tl.static_range(1, MOST):
+            value += tl.load(low + split * plane, mask=(r < rank) & (split < splits), other=0.0)
+        tl.store(low, value, mask=r < rank)
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["site", "rows", "splits"])
 def _expand(
     LOW: tl.tensor,
-    B: tl.tensor,
-    RANKS: tl.tensor,
-    DORA_SCALES: tl.tensor,
-    BIASES: tl.tensor,
-    ADAPTERS: tl.tensor,
+    POOL: tl.tensor,
+    HALVES: tl.tensor,
+    PLACES: tl.tensor,
     SCALES: tl.tensor,
     PLANES: tl.tensor,
+    site: tl.tensor,
     rows: tl.tensor,
     columns: tl.tensor,
     second: tl.tensor,
     third: tl.tensor,
-    RANK: tl.constexpr,
-    WIDTH: tl.constexpr,
+    width: tl.tensor,
+    stride: tl.tensor,
+    splits: tl.tensor,
     LOW_SPLITS: tl.constexpr,
-    SPLITS: tl.constexpr,
-    BR: tl.constexpr,
     BM: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """One program: 64 columns, all of one part. The parts after the first start at `second` and `third`."""
-    first = tl.program_id(0) * 64
-    n, r = (first + tl.arange(0, 64))[:, None], tl.arange(0, BR)
+    first, m = tl.program_id(0) * 64, tl.program_id(1) * BM + tl.arange(0, BM)
     part = (first >= second).to(tl.int32) + (first >= third).to(tl.int32)
+    start = tl.where(part == 0, 0, tl.where(part == 1, second, third))
+    count = tl.where(part == 0, second, tl.where(part == 1, third, columns)) - start
+    n = (first - start + tl.arange(0, 64))[:, None]
+    y = PLANES + m[None, :] * columns + start + n
     relay(PDL)
-    entry, m, mine = _rows_of(ADAPTERS, rows, BM)
-    if tl.max(mine.to(tl.int32)) > 0:
-        update = tl.zeros((64, BM), tl.float32)
-        for at in range(0, tl.load(RANKS + entry), BR):
-            b = tl.load(B + (entry * columns + n).to(tl.int64) * RANK + at + r[None, :])
-            low = total(LOW + m * WIDTH + part * RANK + at + r[:, None], rows * WIDTH, mine, LOW_SPLITS)
-            update = tl.dot(b, narrow(low, b.dtype), update)
-        y = PLANES + m * columns + n
-        if DORA_SCALES is not None:
-            update += tl.load(DORA_SCALES + entry * columns + n) * total(y, rows * columns, mine, SPLITS)
-        if BIASES is not None:
-            update += tl.load(BIASES + entry * columns + n)
-        scale = tl.load(SCALES + m, mask=mine, other=0.0)
-        tl.store(y, tl.load(y, mask=mine, other=0.0) + update * scale, mask=mine)
+    places = tl.load(PLACES + m, mask=m < rows, other=0)
+    place = _place_after(places, tl.zeros((), tl.int32), tl.program_id(2) + 1)
+    while place != _END:
+        entry, mine = _entry(POOL, place, site, part), (places == place)[None, :]
+        rank, extras = tl.load(entry + _RANK), tl.load(entry + _EXTRAS)
+        b, scale = HALVES + _halves(place, tl.load(entry + _B)), tl.load(entry + _SCALE).to(tl.float32, bitcast=True)
+        if (rank > 0) | (extras > 0):
+            update = tl.zeros((64, BM), tl.float32)
+            for at in range(0, rank, 64):
+                r = at + tl.arange(0, 64)
+                own = tl.load(b + r[None, :] * count + n, mask=(r < rank)[None, :], other=0.0)
+                lows = LOW + m[None, :] * width + part * stride + r[:, None]
+                low = total(lows, rows * width, mine & (r < rank)[:, None], LOW_SPLITS)
+                update = dot(own, narrow(low, own.dtype), update)
+            update *= scale
+            if extras > 0:
+                whole = update
+                for split in range(splits):
+                    whole += tl.load(y + split * rows * columns, mask=mine, other=0.0)
+                words = POOL + (place + extras).to(tl.int64) * (_UNIT // 4) + n
+                update += tl.load(words).to(tl.float32, bitcast=True) * whole
+                update += tl.load(words + count).to(tl.float32, bitcast=True)
+                tl.debug_barrier()  # every thread has read the first plane before any writes it
+            update *= tl.load(SCALES + m[None, :], mask=mine, other=0.0)
+            tl.store(y, tl.load(y, mask=mine, other=0.0) + update, mask=mine)
+        place = _place_after(places, place, tl.num_programs(2))
 
 
-def prefill(planes: Tensor, x: Tensor, stack: LoraStack, rows: LoraRows) -> None:
+def prefill(planes: Tensor, x: Tensor, site: LoraSite, rows: LoraRows) -> None:
     height = 16 if len(x) <= 128 else 64
-    low = _low_rank(x, stack, rows, _PROMPT_SPLITS, height)
+    low = _low_rank(x, site, rows, _PROMPT_SPLITS, 64, height, 1)
     launch(
-        _sum_planes, card_of(x.device), (triton.cdiv(low[0].numel(), 256),),
-        LOW=low, plane=low[0].numel(), splits=len(low), MOST=_PROMPT_SPLITS, BLOCK=256,
+        _sum_planes, card_of(x.device), (len(x), len(site.starts)),
+        POOL=rows.pool.view(torch.int32), PLACES=rows.places, LOW=low, site=site.index, splits=len(low),
+        stride=rows.rank, MOST=_PROMPT_SPLITS, num_warps=1,
     )  # fmt: skip
-    _add_update(planes, low[:1], stack, rows, height)
+    _add_update(planes, low[:1], x.dtype, site, rows, height, 1)
 
 
-def decode(planes: Tensor, x: Tensor, stack: LoraStack, rows: LoraRows) -> None:
-    height = max(16, row_tile(card_of(x.device), len(x)))
-    _add_update(planes, _low_rank(x, stack, rows, _SPLITS, height), stack, rows, height)
+def decode(planes: Tensor, x: Tensor, site: LoraSite, rows: LoraRows) -> None:
+    height, teams = max(16, row_tile(card_of(x.device), len(x))), min(len(x), _TEAMS)
+    _add_update(planes, _low_rank(x, site, rows, _SPLITS, 16, height, teams), x.dtype, site, rows, height, teams)
 
 
-def _low_rank(x: Tensor, stack: LoraStack, rows: LoraRows, splits: int, height: int) -> Tensor:
-    count, (entries, width, inputs), rank = len(x), stack.a.shape, stack.b.shape[2]
-    share, step = triton.cdiv(inputs, 128 * splits) * 128, min(rank, 64)
-    low = torch.empty(triton.cdiv(inputs, share), count, width, dtype=torch.float32, device=x.device)
+def _low_rank(x: Tensor, site: LoraSite, rows: LoraRows, splits: int, ranks: int, height: int, teams: int) -> Tensor:
+    (count, inputs), parts = x.shape, len(site.starts)
+    share = triton.cdiv(inputs, 128 * splits) * 128
+    low = torch.empty(triton.cdiv(inputs, share), count, parts * rows.rank, dtype=torch.float32, device=x.device)
     launch(
-        _shrink, card_of(x.device), (width // step * len(low), triton.cdiv(count, height), entries),
-        X=x, A=stack.a, RANKS=stack.ranks, ADAPTERS=rows.adapters, LOW=low, rows=count, inputs=inputs, share=share,
-        RANK=rank, WIDTH=width, BR=step, BM=height,
+        _shrink, card_of(x.device), (64 // ranks * parts * len(low), triton.cdiv(count, height), teams),
+        X=x, POOL=rows.pool.view(torch.int32), HALVES=rows.pool.view(x.dtype), PLACES=rows.places, LOW=low,
+        site=site.index, rows=count, inputs=inputs, share=share, width=low.shape[2], stride=rows.rank, BR=ranks,
+        BM=height,
     )  # fmt: skip
     return low
 
 
-def _add_update(planes: Tensor, low: Tensor, stack: LoraStack, rows: LoraRows, height: int) -> None:
-    (splits, count, columns), (entries, _, rank), (second, third) = planes.shape, stack.b.shape, stack.boundaries
+def _add_update(
+    planes: Tensor, low: Tensor, dtype: torch.dtype, site: LoraSite, rows: LoraRows, height: int, teams: int
+) -> None:
+    splits, count, columns = planes.shape
+    second, third = site.boundaries(columns)
     launch(
-        _expand, card_of(low.device), (columns // 64, triton.cdiv(count, height), entries),
-        LOW=low, B=stack.b, RANKS=stack.ranks, DORA_SCALES=stack.dora_scales, BIASES=stack.biases,
-        ADAPTERS=rows.adapters, SCALES=rows.scales, PLANES=planes, rows=count, columns=columns, second=second,
-        third=third, RANK=rank, WIDTH=low.shape[2], LOW_SPLITS=len(low),
-        SPLITS=0 if stack.dora_scales is None else splits, BR=min(rank, 64), BM=height, num_stages=1,
+        _expand, card_of(low.device), (columns // 64, triton.cdiv(count, height), teams),
+        LOW=low, POOL=rows.pool.view(torch.int32), HALVES=rows.pool.view(dtype), PLACES=rows.places,
+        SCALES=rows.scales, PLANES=planes, site=site.index, rows=count, columns=columns, second=second, third=third,
+        width=low.shape[2], stride=rows.rank, splits=splits, LOW_SPLITS=len(low), BM=height, num_stages=1,
     )  # fmt: skip

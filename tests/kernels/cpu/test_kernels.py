@@ -8,7 +8,7 @@ from functools import cache
 import pytest
 import torch
 from safetensors.torch import save_file
-from support import pocket
+from support import adapters, pocket
 
 from bench.synthetic import gptq_matrix
 from cogmill.formats.quantizers import gptq
@@ -23,7 +23,7 @@ from cogmill.kernels.cpu import norm as norm_cpu
 from cogmill.kernels.cpu import rope as rotate_cpu
 from cogmill.kernels.kv_cache import PAGE, KVCache
 from cogmill.kernels.layout import Permutation, permuted
-from cogmill.kernels.ops import Heads, LoraRows, LoraStack, Scoring
+from cogmill.kernels.ops import Heads, Scoring
 from cogmill.kernels.reference import activation as gate
 from cogmill.kernels.reference import attention, lora, norm
 from cogmill.kernels.reference import rope as rotate
@@ -106,25 +106,19 @@ def test_step_attention(kernels, heads, kv_heads, size, window):
         assert torch.equal(attend(module), torch.cat([attend(module, slice(n, n + 1)) for n in range(len(positions))]))
 
 
-@pytest.mark.parametrize(
-    ("rank", "starts", "dora"), [(16, (0,), False), (32, (0, 128), True), (128, (0, 64, 256), False)]
-)
-def test_add_lora(kernels, rank, starts, dora):
-    a, b, ranks = torch.randn(3, len(starts), rank, 333), torch.randn(3, 384, rank), [rank, 0, 5]
-    for entry, own in enumerate(ranks):
-        a[entry, :, own:] = b[entry, :, own:] = 0
-    dora_scales, biases = torch.randn(2, 3, 384) if dora else (None, None)
-    stack = LoraStack(a.flatten(1, 2) / 18, b, torch.tensor(ranks).int(), starts, dora_scales, biases)
-    adapters, scales = torch.tensor([1, 0, 3, 2, 1]).int(), torch.tensor([1, 1, 2, 1, -0.5])
-    x, base = torch.randn(5, 333), torch.randn(1, 5, 384)
+@pytest.mark.parametrize("case", adapters.CASES)
+def test_add_lora(kernels, case):
+    site, rows, formula = adapters.random_pool(*case, 333, [torch.float16, torch.float32, torch.bfloat16])
+    x, base = torch.randn(7, 333), torch.randn(1, 7, 384)
 
-    def add(module, rows=slice(None)):
-        planes = base[:, rows].clone()
-        module.add_lora(planes, x[rows], stack, LoraRows(adapters[rows], scales[rows]))
+    def add(module, n=None):
+        own = slice(None) if n is None else slice(n, n + 1)
+        module.add_lora(planes := base[:, own].clone(), x[own], site, rows if n is None else adapters.one_row(rows, n))
         return planes
 
-    assert pocket.error(add(lora_cpu) - base, add(lora) - base) < 1e-5
-    assert torch.equal(add(lora_cpu), torch.cat([add(lora_cpu, slice(n, n + 1)) for n in range(5)], 1))
+    for module in (lora, lora_cpu):
+        assert pocket.error((add(module) - base)[0], formula(x, base[0])) < 1e-5
+    assert torch.equal(add(lora_cpu), torch.cat([add(lora_cpu, n) for n in range(7)], 1))
     assert torch.equal(add(lora_cpu)[:, 1], base[:, 1])
 
 

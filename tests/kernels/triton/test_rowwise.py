@@ -2,11 +2,12 @@
 
 import pytest
 import torch
+from support import adapters
 from support.pocket import error
 
 from cogmill.kernels.kv_cache import KVCache
 from cogmill.kernels.layout import Permutation
-from cogmill.kernels.ops import Heads, LoraRows, LoraStack
+from cogmill.kernels.ops import Heads
 from cogmill.kernels.reference import activation as gate
 from cogmill.kernels.reference import lora, norm
 from cogmill.kernels.reference import rope as rotate
@@ -59,22 +60,14 @@ def test_rotate(gpu, step, size, normed):
 
 
 @both_routes
-@pytest.mark.parametrize(
-    ("rank", "starts", "dora"), [(16, (0,), False), (32, (0, 128), True), (128, (0, 128, 256), False)]
-)
-def test_add_lora(gpu, step, rank, starts, dora):
-    a, b = torch.randn(3, len(starts), rank, 328, device=gpu) / 18, torch.randn(3, 384, rank, device=gpu)
-    ranks = [rank, 0, 5]
-    for entry, own in enumerate(ranks):
-        a[entry, :, own:] = b[entry, :, own:] = 0
-    dora_scales, biases = torch.randn(2, 3, 384, device=gpu) if dora else (None, None)
-    stack = LoraStack(
-        a.half().flatten(1, 2), b.half(), torch.tensor(ranks, device=gpu).int(), starts, dora_scales, biases
-    )
-    rows = LoraRows(torch.tensor([1, 0, 3, 2, 1], device=gpu).int(), torch.tensor([1, 1, 2, 1, -0.5], device=gpu))
-    x, base = torch.randn(5, 328, device=gpu).half(), torch.randn(2, 5, 384, device=gpu)
-    got, want = base.clone(), base.clone()
-    getattr(lora_triton, step)(got, x, stack, rows)
-    lora.add_lora(want, x, stack, rows)
+@pytest.mark.parametrize("case", adapters.CASES)
+def test_add_lora(gpu, step, case):
+    site, rows, _ = adapters.random_pool(*case, 328, [torch.float16], gpu)
+    x, base = torch.randn(7, 328, device=gpu).half(), torch.randn(2, 7, 384, device=gpu)
+    got, want, alone = base.clone(), base.clone(), base[:, 4:5].clone()
+    getattr(lora_triton, step)(got, x, site, rows)
+    lora.add_lora(want, x, site, rows)
     assert error(total(got) - total(base), total(want) - total(base)) < 2e-4
     assert torch.equal(got[:, 1], base[:, 1])
+    getattr(lora_triton, step)(alone, x[4:5].clone(), site, adapters.one_row(rows, 4))
+    assert torch.equal(alone, got[:, 4:5])
