@@ -25,11 +25,11 @@ def call(function: str, /, **arguments: Tensor | int | float | None) -> None:
     """By the names in the C source. A tensor is its address, an integer int64_t, a float double, and None 0 or NULL."""
     values: list[object] = []
     for name in _parameters(function):
-        if isinstance(value := arguments.pop(name), Tensor):
+        if isinstance(value := arguments[name], Tensor):  # it stays in the dict, which may be all that keeps it alive
             assert value.is_contiguous()
             value = value.data_ptr()
         values.append(ctypes.c_double(value) if isinstance(value, float) else ctypes.c_int64(value or 0))
-    assert not arguments
+    assert len(values) == len(arguments)
     getattr(library(), function)(*values)
 
 
