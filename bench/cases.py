@@ -103,13 +103,13 @@ def gpu_memory(subject: Subject, rate: float) -> Figures:
 
 
 def storages(value: Any) -> Iterator[tuple[int, int]]:
-    """The address and size of every tensor in a model, apart from its adapters'."""
+    """The address and size of every tensor in a model, apart from the notes for adapters, which stay on the host."""
     if isinstance(value, Tensor):
         yield value.untyped_storage().data_ptr(), value.untyped_storage().nbytes()
     elif isinstance(value, list | tuple):
         yield from (storage for item in value for storage in storages(item))
     elif type(value).__module__.startswith("cogmill"):
-        yield from storages([item for name, item in vars(value).items() if name != "_lora"])
+        yield from storages([item for name, item in vars(value).items() if name not in ("target", "targets")])
 
 
 def host_time(subject: Subject) -> Figures:

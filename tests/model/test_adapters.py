@@ -1,16 +1,15 @@
 """Adapters of every kind against PEFT, and the refusal of those that cannot be applied."""
 
-import peft
 import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
 from support import oracle, pocket
+from support.oracle import trained
 from support.pocket import ANSWERS, GREEDY, HELLO, POCKET
 
 from cogmill import LLM, InputError, ModelError
 
-PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 ENDS = ["embed_tokens", "lm_head"]
 KINDS = {
     "some modules of one layer": {"target_modules": ["v_proj", "down_proj"], "layers_to_transform": [1]},
@@ -25,15 +24,6 @@ KINDS = {
     "saved norms": {"modules_to_save": ["input_layernorm", "norm"]},
     "trained rows": {"trainable_token_indices": [5, 300]},
 }
-
-
-def trained(model, folder, **settings):
-    adapted = peft.get_peft_model(model, peft.LoraConfig(**{"r": 4, "target_modules": PROJECTIONS, **settings}))
-    for parameter in adapted.parameters():
-        if parameter.requires_grad:
-            parameter.data = (parameter.data + 0.05 * torch.randn_like(parameter)).half().float()
-    adapted.save_pretrained(folder)
-    return adapted.eval()
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning")

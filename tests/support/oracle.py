@@ -2,6 +2,7 @@
 
 import shutil
 
+import peft
 import torch
 import transformers
 
@@ -18,6 +19,7 @@ SMALL = {
     "bos_token_id": 1,
     "eos_token_id": 2,
 }
+PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 
 
 def random_model(folder, family="Llama", dtype=torch.float16, **settings):
@@ -42,3 +44,12 @@ def logits(model, ids):
 
 def random_ids(count):
     return torch.randint(3, 640, (count,)).tolist()
+
+
+def trained(model, folder, **settings):
+    adapted = peft.get_peft_model(model, peft.LoraConfig(**{"r": 4, "target_modules": PROJECTIONS, **settings}))
+    for parameter in adapted.parameters():
+        if parameter.requires_grad:
+            parameter.data = (parameter.data + 0.05 * torch.randn_like(parameter)).half().float()
+    adapted.save_pretrained(folder)
+    return adapted.eval()

@@ -73,7 +73,7 @@ def graphed(gpu, monkeypatch):
 
 
 def test_graphs_change_no_bit(gpu, graphed, monkeypatch, tmp_path):
-    """Padded rows, shared buffers and a step in flight, against the same kernels launched one by one."""
+    """Padded rows, shared buffers, a step in flight and a late adapter, against kernels launched one by one."""
     shape = Shape(hidden=128, inner=128, layers=2, heads=2, kv_heads=1, vocabulary=512)
     model, ids = write_model(tmp_path / "model", shape, "gptq"), list(range(300, 309))
     loras = {"lora": write_adapter(tmp_path / "lora", model, 8)}
@@ -81,7 +81,9 @@ def test_graphs_change_no_bit(gpu, graphed, monkeypatch, tmp_path):
 
     def answers(capturable):
         use(monkeypatch, lambda *args: replace(backend.triton_backend(*args), capturable=capturable))
-        with LLM(model, loras=loras, device=gpu.type, max_batch=4, max_seq_len=64, speculation="off") as llm:
+        at_start = {} if capturable else loras
+        with LLM(model, loras=at_start, device=gpu.type, max_batch=4, max_seq_len=64, speculation="off") as llm:
+            llm.add_lora("lora", loras["lora"])
             llm._runtime.runs_ahead = True
             settings = {"seed": 1, "max_new_tokens": 3, "min_new_tokens": 3, "logprobs": 1, "echo": True}
             streams = [llm.stream(prompt, lora=lora, **settings) for prompt, lora in requests]
