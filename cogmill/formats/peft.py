@@ -144,7 +144,7 @@ class Adapter:
 
     def rank(self, module: str) -> int:
         """0 for a module with no LoRA matrices."""
-        return self.tensors[self.keys[module]["a"]].shape[0] if self.has(module, "a") else 0
+        return self.tensors[self.keys[self._stored(module)]["a"]].shape[0] if self.has(module, "a") else 0
 
     def token_rows(self, module: str) -> list[int]:
         """The rows of the embedding or the head that this module's `rows` tensor replaces."""

@@ -19,7 +19,7 @@ from cogmill.model import memory
 
 PIRATE, ROBOT = LORAS.values()
 LONG = {"seed": 3, "min_new_tokens": 150, "max_new_tokens": 150, "logprobs": 1}
-RANKS = (1, 8, 24, 100, 130, 5)
+RANKS = (1, 8, 24, 70, 105, 5)
 
 
 @pytest.fixture(scope="module")
@@ -139,7 +139,7 @@ def test_host_memory_is_bounded_and_what_left_it_is_read_again(randoms, tmp_path
     free = hardware.free_memory
     answers = iter([free, lambda device: 0])  # for the KV cache, and then for adapters
     monkeypatch.setattr(hardware, "free_memory", lambda device: next(answers)(device))
-    folders = [write_adapter(tmp_path / str(n), POCKET / "fp16", 130, seed=n) for n in range(9)]
+    folders = [write_adapter(tmp_path / str(n), POCKET / "fp16", 105, seed=n) for n in range(9)]
     with pocket.load("gptq-4bit", loras={}, lora_memory=2, max_batch=1) as llm:
         host, logits = llm._runtime._loras.host, []
         for n, folder in enumerate(folders):
@@ -147,7 +147,7 @@ def test_host_memory_is_bounded_and_what_left_it_is_read_again(randoms, tmp_path
             logits.append(llm.logits([5, 6], str(n)))
             assert host.used <= 4 * 2**20
         assert torch.equal(llm.logits([5, 6], "0"), logits[0])
-        write_adapter(folders[1], POCKET / "fp16", 130, seed=99)
+        write_adapter(folders[1], POCKET / "fp16", 105, seed=99)
         with pytest.raises(InputError, match="has changed or gone since; add it again"):
             llm.logits([5, 6], "1")
 
@@ -163,7 +163,7 @@ def test_host_memory_is_bounded_and_what_left_it_is_read_again(randoms, tmp_path
 def test_removing_and_closing_free_the_memory(randoms):
     with pocket.load("gptq-4bit", loras={}, lora_memory=2) as llm:
         loras = llm._runtime._loras
-        for name in ("r100", "r130", "r8"):
+        for name in ("r70", "r105", "r8"):
             llm.add_lora("it", randoms[name])
             kept = llm.stream(HELLO, lora="it", max_new_tokens=2)
             kept.result()

@@ -11,7 +11,7 @@ from torch import Tensor
 from cogmill.kernels import lora_layout
 from cogmill.kernels.card import card_of
 from cogmill.kernels.ops import LoraRows, LoraSite
-from cogmill.kernels.triton.common import dot, narrow, relay, row_tile, total
+from cogmill.kernels.triton.common import dot, narrow, relay, total
 from cogmill.kernels.triton.launch import launch
 
 _SPLITS = 8  # of the inputs in a decode step, where `a` is too short to fill the card by its rows alone
@@ -170,12 +170,13 @@ def prefill(planes: Tensor, x: Tensor, site: LoraSite, rows: LoraRows) -> None:
         POOL=rows.pool.view(torch.int32), PLACES=rows.places, LOW=low, site=site.index, splits=len(low),
         stride=rows.rank, MOST=_PROMPT_SPLITS, num_warps=1,
     )  # fmt: skip
-    _add_update(planes, low[:1], x.dtype, site, rows, height, 1)
+    _add_update(planes, low[:1], x.dtype, site, rows, min(height, 32), 1)
 
 
 def decode(planes: Tensor, x: Tensor, site: LoraSite, rows: LoraRows) -> None:
-    height, teams = max(16, row_tile(card_of(x.device), len(x))), min(len(x), _TEAMS)
-    _add_update(planes, _low_rank(x, site, rows, _SPLITS, 16, height, teams), x.dtype, site, rows, height, teams)
+    """Tiles of 16 rows, since a taller one has more adapters to take in turn, and `_expand` would spill."""
+    teams = min(len(x), _TEAMS)
+    _add_update(planes, _low_rank(x, site, rows, _SPLITS, 16, 16, teams), x.dtype, site, rows, 16, teams)
 
 
 def _low_rank(x: Tensor, site: LoraSite, rows: LoraRows, splits: int, ranks: int, height: int, teams: int) -> Tensor:

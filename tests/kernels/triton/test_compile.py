@@ -58,7 +58,8 @@ def test_the_size_of_a_batch_does_not_pick_the_matrix_instruction(compiled, capa
     kernels = json.loads(compiled[capability].stdout)["kernels"]
     products = [kernel for kernel in kernels if kernel["name"] in ("_packed", "_plain", "_shrink", "_expand")]
     assert len({kernel["constants"]["BM"] for kernel in products}) >= 4
-    assert len({tuple(kernel["instructions"]) for kernel in products}) == 1
+    for ranks in (None, "16", "64"):  # `_shrink` has one tile for prompts and one for decoding, whatever the batch
+        assert len({tuple(one["instructions"]) for one in products if one["constants"].get("BR") == ranks}) == 1
 
 
 def test_a_load_compiles_on_threads_all_that_its_steps_launch():
