@@ -109,8 +109,7 @@ class NativeRuntime:
         config, context = model.config, self.capacity.context
         rope = Rope(config.rope, config.rotary_dim, context, options.rope_scale, options.rope_alpha, self._device)
         rows = max(options.max_batch, options.verified_rows)
-        return Forward(model, backend, rope, self.capacity, rows, tokens, options.cache_bits, self._loras.pool
-        )
+        return Forward(model, backend, rope, self.capacity, rows, tokens, options.cache_bits, self._loras.pool)
 
 
 def _draft_checkpoint(options: LoadOptions, tokenizer: Tokenizer) -> Checkpoint | None:

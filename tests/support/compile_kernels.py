@@ -59,7 +59,9 @@ def run_steps(folder, adapter, prompts):
     pool, lora = LoraPool(2**20, 256, HostCache(0), backend), None
     if adapters:
         lora = Lora(size=1, digest=b"", packed=torch.zeros(64, dtype=torch.uint8), sites=range(model.sites))
-    forward = Forward(model, backend, Rope(config.rope, config.head_dim, 1024, None, None, cpu), capacity, 32, 0, pool=pool)
+    forward = Forward(
+        model, backend, Rope(config.rope, config.head_dim, 1024, None, None, cpu), capacity, 32, 0, pool=pool
+    )
     runner = ModelRunner(forward, 32, 32)
     for lengths in prompts:
         scheduler = Scheduler(capacity, lambda jobs, rows, full: [[5] * (job.length == 21) for job in jobs], pool)
