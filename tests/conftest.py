@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ if not CUDA:
     os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined, so before any is imported
 for name in [name for name in os.environ if name.startswith("COGMILL_") or name == "COG_WEIGHTS"]:
     del os.environ[name]
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job would ignore it
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
