@@ -49,6 +49,9 @@ ASSISTANT:""",
         min_p: float = Input(description="Drop tokens below this share of the top one.", default=0.0, ge=0, le=1),
         presence_penalty: float = Input(description="Taken off each token already used.", default=0.0, ge=-2, le=2),
         frequency_penalty: float = Input(description="Taken off a token for each use.", default=0.0, ge=-2, le=2),
+        replicate_weights: Optional[str] = Input(
+            description="An adapter to fetch and apply: the URL of a zip or tar, or a Hugging Face id.", default=None
+        ),
         json_schema: Optional[str] = Input(description="A JSON schema, as text, for the answer.", default=None),
         regex: Optional[str] = Input(description="A pattern that the whole answer must match.", default=None),
         enable_thinking: Optional[bool] = Input(

@@ -27,7 +27,7 @@ import cogmill
 from cogmill.errors import ModelError
 from cogmill.progress import log_to_stderr
 from cogmill.serving.cog.files import from_data_url, hand_back
-from cogmill.serving.cog.inputs import DEFAULT_ADAPTER, translate
+from cogmill.serving.cog.inputs import DEFAULT_ADAPTER, params_of, translate
 from cogmill.serving.request_log import RequestRecord
 
 if TYPE_CHECKING:
@@ -60,9 +60,13 @@ def warmed(options: Mapping[str, Any]) -> "LLM":
         for lora in (None, *llm.loras):
             llm.generate([0], max_new_tokens=2, lora=lora)
     finally:
-        with contextlib.suppress(OSError):  # a read-only mount, or a file system that has no owners
-            hand_back(Path.cwd())
+        _hand_back()
     return llm
+
+
+def _hand_back() -> None:
+    with contextlib.suppress(OSError):  # a read-only mount, or a file system that has no owners
+        hand_back(Path.cwd())
 
 
 def prediction(llm: "LLM", inputs: Mapping[str, Any], record_metric: Callable[[str, Any], None]) -> Any:
@@ -107,7 +111,20 @@ def _with_adapter(
     llm: "LLM", inputs: Mapping[str, Any], record: RequestRecord, poll: Callable[[], None]
 ) -> Iterator[Mapping[str, Any]]:
     """The inputs, with `replicate_weights` loaded for the block and named in `lora`."""
-    yield inputs
+    if not inputs.get("replicate_weights"):
+        yield inputs
+        return
+    from cogmill.serving.cog.weights import callers_adapter, callers_source
+
+    params_of(inputs, [])  # a mistake should not wait for the download
+    source = callers_source(llm, inputs["replicate_weights"])
+    record.lora = str(source)
+    try:
+        with callers_adapter(llm, source, poll) as name:
+            poll()
+            yield {**inputs, "replicate_weights": None, "lora": name}
+    finally:
+        _hand_back()
 
 
 def _paced(

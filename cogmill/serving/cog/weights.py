@@ -2,17 +2,26 @@
 
 import logging
 import os
-from collections.abc import Mapping
+import threading
+import weakref
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
+from cogmill.errors import InputError
 from cogmill.formats.sources.locate import is_adapter, on_hub
+from cogmill.formats.sources.untrusted.downloads import Downloads
+from cogmill.formats.sources.untrusted.sources import Archive, HubId, parse_source
 from cogmill.options import LoadOptions, options_from_environment, variable
 from cogmill.serving.cog.inputs import DEFAULT_ADAPTER
 
 if TYPE_CHECKING:
-    pass
+    from cogmill.llm import LLM
 
 log = logging.getLogger(__name__)
+
+_downloads = weakref.WeakKeyDictionary["LLM", Downloads]()  # users' copies of predict.py hold only the model
+_lock = threading.Lock()
 
 
 def cog_options(flags: Mapping[str, Any] | None = None, weights: str | None = None) -> dict[str, Any]:
@@ -30,3 +39,18 @@ def cog_options(flags: Mapping[str, Any] | None = None, weights: str | None = No
     if revision is not None:
         weights = f"{weights.partition('@')[0]}@{values.pop('revision')}"
     return values | {"loras": values["loras"] | {DEFAULT_ADAPTER: weights}}
+
+
+def callers_source(llm: "LLM", text: str) -> Archive | HubId:
+    if llm.runtime != "native":
+        message = f"replicate_weights needs the native runtime; {llm.runtime} takes adapters only at start"
+        raise InputError(message, "replicate_weights")
+    return parse_source(text, llm.options.lora_hosts, "replicate_weights")
+
+
+def callers_adapter(llm: "LLM", source: Archive | HubId, poll: Callable[[], None]) -> AbstractContextManager[str]:
+    """Gives the name by which requests in the block can use it. `poll` raises to leave a download."""
+    with _lock:
+        if llm not in _downloads:
+            _downloads[llm] = Downloads(llm.options)
+    return _downloads[llm].opened(source, llm.borrow_lora, poll)

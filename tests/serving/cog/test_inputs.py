@@ -91,7 +91,7 @@ def test_inputs_that_would_be_lost_are_refused(llm, inputs, message):
 
 
 def test_the_newer_inputs_come_last_and_a_form_may_leave_them_empty(llm):
-    assert list(PROPERTIES)[-4:] == "frequency_penalty json_schema regex enable_thinking".split()  # noqa: SIM905
+    assert list(PROPERTIES)[-5:] == "frequency_penalty replicate_weights json_schema regex enable_thinking".split()  # noqa: SIM905
     assert translated(llm, replicate_weights="", json_schema="", regex="").params == Params()
 
 

@@ -225,3 +225,4 @@ def test_gguf_through_cog_weights(tmp_path):
     with cog_server(log=tmp_path / "log", environment=os.environ | {"COG_WEIGHTS": str(POCKET / "gguf")}) as gguf:
         assert text(gguf, **GREEDY) == ANSWERS[HELLO]["base"]
         assert text(gguf, **GREEDY, lora="pirate") == ANSWERS[HELLO]["lora-pirate"]
+        assert "needs the native runtime" in predict(gguf, replicate_weights="not fetched")["error"]

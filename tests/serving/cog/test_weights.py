@@ -1,13 +1,16 @@
 """`COG_WEIGHTS` as an adapter, and `replicate_weights` through Cog's real server."""
 
+import json
 import os
+import re
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support import pocket
-from support.file_server import contents, file_server, tar, zipped
-from support.pocket import ANSWERS, GREEDY, HELLO
+from support.file_server import Held, contents, file_server, redirect, tar, zipped
+from support.pocket import ANSWERS, GREEDY, HELLO, POCKET
 
-from bench.cog_client import cog_server, post
+from bench.cog_client import cancel, cog_server, events, is_running, post
 
 PIRATE, ROBOT = contents("lora-pirate"), contents("lora-robot")
 SAYS = {name.removeprefix("lora-"): answer for name, answer in ANSWERS[HELLO].items()}
@@ -57,3 +60,101 @@ def test_the_adapter_of_cog_weights_applies_where_no_other_is_named(server):
     assert text(server) == SAYS["pirate"]
     assert text(server, use_lora=True) == text(server, lora="lora-robot") == SAYS["robot"]
     assert text(server, lora_scale=0) == SAYS["base"]
+
+
+def test_a_zip_a_tar_and_a_hub_id(server, files):
+    for source, name in {f"{files.url}/robot.zip": "robot", f"{files.url}/pirate.tar.gz": "pirate"}.items():
+        assert text(server, replicate_weights=source) == SAYS[name]
+    assert text(server, replicate_weights="test/robot") == SAYS["robot"]
+    files.seen.clear()
+    assert text(server, replicate_weights=f"{files.url}/robot.zip", lora_scale=0) == SAYS["base"]
+    assert files.seen == [] and text(server) == SAYS["pirate"]
+
+
+def test_a_fetched_adapter_draws_what_the_same_one_loaded_at_start_does(server, files):
+    story = {"prompt": pocket.STORY, "temperature": 1.5, "seed": 3, "min_tokens": 60, "max_tokens": 60}
+    fetched = text(server, **story, replicate_weights=f"{files.url}/robot.zip")
+    assert fetched == text(server, **story, lora="lora-robot") != text(server, **story)
+
+
+def test_no_log_has_the_signature_and_the_callers_has_no_path(server, files):
+    files.files["/new.zip"] = zipped(PIRATE | {"adapter_config.json": PIRATE["adapter_config.json"] + b"\n"})
+    reply = predict(server, replicate_weights=f"{files.url}/new.zip?sig=swordfish")
+    assert f" lora={files.url}/new.zip " in reply["logs"] and "downloads" not in reply["logs"]
+    assert "swordfish" not in reply["logs"] + server.log.read_text()
+
+
+def test_a_bad_adapter_fails_its_prediction_alone_and_leaves_nothing(server, files):
+    def with_config(**changes):
+        return zipped(PIRATE | {"adapter_config.json": json.dumps(json.loads(PIRATE["adapter_config.json"]) | changes)})
+
+    files.files |= {"/rank": with_config(r=300), "/shapes": with_config(r=3), "/kind": with_config(peft_type="IA3")}
+    files.files["/cut"] = zipped(PIRATE | {"adapter_model.safetensors": PIRATE["adapter_model.safetensors"][:-9]})
+    files.files["/template"] = zipped(PIRATE | {"tokenizer_config.json": '{"chat_template": 7}'})
+    files.routes["/away"] = redirect(f"http://localhost:{files.server_port}/robot.zip")
+    before = kept(server)
+    for source, message in {
+        "/rank": "a rank of 300; the limit is 256",
+        "/shapes": "/shapes: adapter_model.safetensors: .* trained on another base",
+        "/kind": "peft_type='IA3'",
+        "/cut": "damaged or cut short",
+        "/template": "chat_template should be text",
+        "/away": "localhost, which is not in lora_hosts",
+        "/missing": "HTTP 404",
+    }.items():
+        final = list(events(server.url, {"replicate_weights": f"{files.url}{source}?sig=swordfish"}))[-1][1]
+        assert final["status"] == "failed" and re.search(message, final["error"]), final
+        assert not re.search(f"swordfish|{server.log.parent.name}", final["error"] + final["logs"])
+        assert final["logs"].endswith(" outcome=refused\n")
+    assert kept(server) == before and text(server) == SAYS["pirate"]
+
+
+@pytest.mark.parametrize(
+    ("inputs", "message"),
+    [
+        ({"lora": "lora-robot"}, "replicate_weights and lora each choose"),
+        ({"use_lora": True}, "replicate_weights and use_lora each choose"),
+        ({"min_tokens": 9, "max_tokens": 3}, "9 is above"),
+        ({"replicate_weights": str(POCKET / "lora-robot")}, "should be the http or https URL"),
+    ],
+)
+def test_a_mistake_is_refused_before_any_download(server, files, inputs, message):
+    files.seen.clear()
+    assert message in predict(server, **{"replicate_weights": f"{files.url}/robot.zip?unseen", **inputs})["error"]
+    assert files.seen == []
+
+
+@pytest.mark.parametrize("name", ["loras/lora-robot", "test/secret"])
+def test_a_hub_id_is_no_path_and_is_lent_no_token(server, name):
+    assert f"{name} is not a public repository" in predict(server, replicate_weights=name)["error"]
+
+
+def test_a_slow_download_and_a_cancel_hold_up_nobody(server, files):
+    files.routes["/slow.zip"] = held = Held(zipped(ROBOT))
+    files.seen.clear()
+    with ThreadPoolExecutor(4) as pool:
+        try:
+            replies = [pool.submit(predict, server, "slow-0", replicate_weights=f"{files.url}/slow.zip")]
+            assert held.asked.wait(60)
+            replies += [
+                pool.submit(predict, server, f"slow-{n}", replicate_weights=f"{files.url}/slow.zip") for n in "123"
+            ]
+            pocket.eventually(lambda: all(is_running(server.url, f"slow-{n}") for n in range(4)))
+            assert text(server) == text(server, replicate_weights=f"{files.url}/pirate.tar.gz?quick") == SAYS["pirate"]
+            cancel(server.url, "slow-0")
+            assert replies[0].result()["status"] == "canceled" and not any(reply.done() for reply in replies[1:])
+        finally:
+            held.go.set()
+        assert ["".join(reply.result()["output"]) for reply in replies[1:]] == [SAYS["robot"]] * 3
+    assert [path for path, _ in files.seen].count("/slow.zip") == 1
+
+
+def test_a_cancel_ends_a_download_that_nobody_else_wants(server, files):
+    files.routes["/unwanted.zip"] = held = Held(zipped(ROBOT))
+    before = kept(server)
+    with ThreadPoolExecutor(1) as pool:
+        reply = pool.submit(predict, server, "unwanted", replicate_weights=f"{files.url}/unwanted.zip")
+        assert held.asked.wait(60)
+        cancel(server.url, "unwanted")
+        assert reply.result()["status"] == "canceled" and held.dropped.wait(60)
+    pocket.eventually(lambda: kept(server) == before)

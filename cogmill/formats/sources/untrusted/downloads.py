@@ -1,6 +1,7 @@
 """Callers' adapters as folders: each is fetched once, however many ask for it at once."""
 
 import hashlib
+import re
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -12,7 +13,7 @@ from typing import TypeVar
 
 from huggingface_hub import constants
 
-from cogmill.errors import BusyError, CogmillError, ModelError
+from cogmill.errors import CogmillError, InputError, ModelError, printable
 from cogmill.formats.sources.untrusted import contents
 from cogmill.formats.sources.untrusted.sources import Archive, HubCommit, HubId
 from cogmill.formats.sources.untrusted.store import Entry, Store
@@ -51,21 +52,31 @@ class Downloads:
 
         `poll` is called now and then during a download, and raises to leave it.
         """
+        with self._without_paths(source), ExitStack() as stack:
+            entry, refused = self._entry(source, poll), False
+            stack.callback(lambda: entry.release(discard=refused))
+            try:
+                value = stack.enter_context(use(entry.path / _FOLDER))
+            except (InputError, ModelError):
+                refused = True
+                raise
+            yield value
+
+    @contextmanager
+    def _without_paths(self, source: Archive | HubId) -> Iterator[None]:
+        """The readers of files name them by their paths, and the caller knows them by their source."""
         try:
-            entry = self._cached(source) or self._awaited(source, poll)
+            yield
+        except CogmillError as error:
+            folder = rf"{re.escape(printable(str(self._store.root)))}/[.\w]+/{_FOLDER}(/?)"
+            error.args = (re.sub(folder, lambda found: f"{source}: " if found[1] else str(source), str(error)),)
+            raise
+
+    def _entry(self, source: Archive | HubId, poll: Callable[[], None]) -> Entry:
+        try:
+            return self._cached(source) or self._awaited(source, poll)
         except OSError as error:
             raise ModelError(f"{source} could not be stored ({error.strerror})") from None
-        refused = False
-        try:
-            with ExitStack() as stack:
-                try:
-                    value = stack.enter_context(use(entry.path / _FOLDER))
-                except CogmillError as error:
-                    refused = not isinstance(error, BusyError)
-                    raise _without_paths(error, entry, source) from None
-                yield value
-        finally:
-            entry.release(discard=refused)
 
     def _cached(self, source: Archive | HubId) -> Entry | None:
         if isinstance(source, Archive):
@@ -112,9 +123,9 @@ class Downloads:
             files.fill(folder, entry, transfer)
             contents.make_safetensors(folder, entry.grow)
             entry.publish(_key(files))
-        except Exception as error:
+        except Exception:
             entry.release()
-            raise _without_paths(error, entry, source) if isinstance(error, CogmillError) else error from None
+            raise
         return entry
 
     def _look_up(self, source: HubId, transfer: Transfer) -> HubCommit:
@@ -132,10 +143,3 @@ def _release(outcome: Future[Entry]) -> None:
 
 def _key(files: Archive | HubCommit) -> str:
     return hashlib.sha256(files.identity.encode()).hexdigest()
-
-
-def _without_paths(error: CogmillError, entry: Entry, source: Archive | HubId) -> CogmillError:
-    """The readers of files name them by their paths, and the caller knows them by their source."""
-    folder, message = entry.path / _FOLDER, str(error)
-    error.args = (message.replace(f"{folder}/", f"{source}: ").replace(str(folder), str(source)),)
-    return error
