@@ -80,7 +80,8 @@ def read_settings(folder: Path) -> QuantizationConfig:
     methods = {method: source.path for source in sources for method in _methods(source)}
     if methods.keys() != {"gptq", "exl2"}:  # these two are read alike
         _agree("the quantizer", {f"quant_method={method!r}": path for method, path in methods.items()})
-    method, formats, merged, found = next(iter(methods), None), {}, dict[str, Any](), dict[str, Any]()
+    method, formats = next(iter(methods), None), dict[str, Path]()
+    merged, found = dict[str, Any](), dict[str, Any]()
     for source in (source for source in sources if source.content):
         found |= _READERS[method or "gptq"](source)
         formats |= dict.fromkeys(found.pop("formats", ()), source.path)

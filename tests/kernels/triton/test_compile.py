@@ -16,6 +16,7 @@ from cogmill import hardware
 LAUNCHED = {
     name
     for path in (ROOT / "cogmill/kernels/triton").glob("*.py")
+    if path.stem not in ("experts", "routing")
     for name in re.findall(r"\blaunch\(\s*(_\w+),", path.read_text())
 } - {"_capped"}  # compiled with the other architectures' kernels
 CAPABILITIES = [80, 86, 89, 90, 100]

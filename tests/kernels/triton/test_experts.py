@@ -1,0 +1,85 @@
+from dataclasses import replace
+
+import pytest
+import torch
+from support.mixtures import COUNT, KINDS, mixture, step
+from support.pocket import error
+
+from cogmill.kernels.experts import Router, stack_experts
+from cogmill.kernels.reference import experts as reference
+from cogmill.kernels.tiles import TiledLayout
+from cogmill.kernels.triton import experts as kernels
+from cogmill.kernels.triton.routing import route
+
+WITH_SHARED = Router(2, normalize=False, shared_column=64)
+
+
+@pytest.fixture(autouse=True)
+def _spoilt_buffers(monkeypatch):
+    """A value that is read before it is written ruins the result."""
+
+    def spoilt(tensor, *shape, dtype=None, device=None):
+        dtype = dtype or tensor.dtype
+        return tensor.new_full(shape, torch.nan if dtype.is_floating_point else 127, dtype=dtype, device=device)
+
+    monkeypatch.setattr(torch.Tensor, "new_empty", spoilt)
+
+
+@pytest.mark.parametrize(
+    ("rows", "count", "top_k", "height", "normalize"),
+    [(1, 128, 8, 8, True), (25, 12, 6, 8, False), (70, 2, 2, 64, True)],
+)
+def test_every_choice_is_in_one_tile_of_its_expert(gpu, rows, count, top_k, height, normalize):
+    logits, router = torch.randn(2, rows, 256, device=gpu).round(decimals=1), Router(top_k, normalize)  # with ties
+    routes = route(logits, router, count, height, block=128)
+    chosen, weights = reference.route(logits.sum(0)[:, :count], router)
+    assert torch.equal(routes.chosen.long(), chosen) and error(routes.weights, weights) < 1e-6
+    tiles = zip(routes.owners.tolist(), routes.pairs.tolist(), strict=True)
+    placed = [(pair, owner) for owner, pairs in tiles if owner != -1 for pair in pairs if pair != -1]
+    assert sorted(placed) == list(enumerate(chosen.flatten().tolist()))
+    assert (routes.owners >= 0).sum() == (-(-chosen.flatten().bincount() // height)).sum()
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_logits_that_are_not_finite_still_choose_real_experts(gpu):
+    logits = torch.tensor([torch.nan, torch.inf, -torch.inf], device=gpu)[None, :, None].repeat(1, 1, 128)
+    assert route(logits, Router(3, normalize=True), 5, 8, block=128).chosen.tolist() == [[0, 1, 2]] * 3
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(("mix", "rows"), [(kernels.decode, 1), (kernels.prefill, 4)], ids=["decode", "prefill"])
+def test_a_mixture_matches_its_reference(tmp_path, gpu, kind, mix, rows):
+    experts = stack_experts(TiledLayout(torch.half), mixture(tmp_path, gpu, kind))
+    x, logits, shared = step(rows + 1, experts, torch.half)
+    arguments = x[1:], logits[:, 1:].contiguous(), WITH_SHARED, experts, shared[:, 1:].contiguous()
+    assert error(mix(*arguments), reference.mix(*arguments)) < 1e-3
+
+
+@pytest.mark.parametrize("kind", ["plain", "4-bit"])
+def test_an_expert_with_more_rows_than_a_tile_holds(tmp_path, gpu, kind):
+    experts = stack_experts(TiledLayout(torch.bfloat16), mixture(tmp_path, gpu, kind))
+    x, logits, _ = step(19, experts, torch.bfloat16)
+    logits[:, :, 3] = 9
+    arguments = x, logits, Router(1, normalize=True), experts, None
+    assert error(kernels.decode(*arguments), reference.mix(*arguments)) < 5e-3
+
+
+def test_a_step_uses_nothing_of_the_other_experts(tmp_path, gpu):
+    matrices = mixture(tmp_path, gpu, "fp8")
+    spoilt = [[replace(matrix, scales=matrix.scales * torch.nan) for matrix in expert] for expert in matrices]
+    whole, part = (stack_experts(TiledLayout(torch.half), each) for each in (matrices, [*matrices[:2], *spoilt[2:]]))
+    x, logits, _ = step(1, whole, torch.half)  # which takes the first two
+    want, got = (kernels.decode(x, logits, Router(2, normalize=True), experts, None) for experts in (whole, part))
+    assert torch.equal(got, want) and whole.count == COUNT
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("mix", [kernels.decode, kernels.prefill], ids=["decode", "prefill"])
+def test_a_row_has_the_same_bits_in_any_batch(tmp_path, kind, mix):
+    experts = stack_experts(TiledLayout(torch.half), mixture(tmp_path, torch.device("cuda"), kind))
+    x, logits, shared = step(500, experts, torch.half)
+    want = mix(x, logits, WITH_SHARED, experts, shared)
+    for count in (1, 9, 17, 33, 200):
+        planes = (each[:, -count:].contiguous() for each in (logits, shared))
+        assert torch.equal(mix(x[-count:], next(planes), WITH_SHARED, experts, next(planes)), want[:, -count:])
