@@ -1,4 +1,4 @@
-"""Mixed requests against Cog's real server: adapters, cancels, stalls and bad input. Exits with 1 on any fault."""
+"""Mixed requests against real servers: cancels, stalls, bad input and changing adapters. Exits with 1 on any fault."""
 
 import argparse
 import contextlib
@@ -8,12 +8,14 @@ import sys
 import tempfile
 import time
 from collections import Counter
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import requests
 
+from bench import soak_adapters
 from bench.cog_client import TIMEOUT, Server, cancel, cancelled_at_once, cog_server, events, is_running, post, unread
 
 POCKET = Path(__file__).parents[1] / "tests/fixtures/pocket"
@@ -120,6 +122,7 @@ def main() -> int:
     parser.add_argument("--warm-up", type=int, default=1000, help="requests until every thread's heap has grown")
     parser.add_argument("--clients", type=int, default=32)
     args = parser.parse_args()
+    rounds = [range(-args.warm_up, 0), range(1, args.requests + 1)]
 
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(args.clients) as pool:
         Path(folder, "loras").mkdir()
@@ -128,19 +131,27 @@ def main() -> int:
         flags = ("--model", POCKET / "gptq-4bit", "--max-seq-len", CONTEXT, "--cache-tokens", CONTEXT)
         with cog_server(*flags, log=Path(folder, "log")) as server:
             alone = [(inputs, "".join(post(server.url, inputs).json()["output"])) for inputs in seeded_inputs(48)]
-            outcomes: Counter[tuple[str, bool]] = Counter()
-            rests = []
-            for numbers in (range(-args.warm_up, 0), range(1, args.requests + 1)):
+            outcomes, rests = Counter[tuple[str, bool]](), []
+            for numbers in rounds:
                 outcomes.update(pool.map(lambda number: visit(server.url, number, alone), numbers))
                 rests.append(at_rest(server))
+        passed = judge("Cog", KINDS, outcomes, rests, "pages in use")
+        halves = [numbers[::2] for numbers in rounds]  # most of these visits are two requests
+        changing = soak_adapters.run(POCKET / "gptq-4bit", Path(folder), pool, halves)
+        return int(not (judge("Changing adapters", soak_adapters.KINDS, *changing, "adapters listed") and passed))
 
-    (memory_before, pages_before), (memory_after, pages_after) = rests
-    for kind in KINDS:
-        print(f"{kind}: {outcomes[kind, True]} right, {outcomes[kind, False]} wrong")
-    print(f"resident memory: {memory_before / 2**20:.0f} MiB after warm-up, {memory_after / 2**20:.0f} MiB at the end")
-    print(f"pages in use: {pages_before} after warm-up, {pages_after} at the end")
-    wrong = any(not right for _, right in outcomes)
-    return int(wrong or pages_before + pages_after > 0 or memory_after > memory_before * (1 + GROWTH))
+
+def judge(
+    title: str, kinds: Iterable[str], outcomes: Counter[tuple[str, bool]], rests: list[tuple[int, int]], left: str
+) -> bool:
+    (memory_before, left_before), (memory_after, left_after) = rests
+    print(title)
+    for kind in kinds:
+        print(f"  {kind}: {outcomes[kind, True]} right, {outcomes[kind, False]} wrong")
+    print(f"  resident memory: {memory_before / 2**20:.0f} MiB after warm-up, {memory_after / 2**20:.0f} at the end")
+    print(f"  {left}: {left_before} after warm-up, {left_after} at the end")
+    all_right = all(right for _, right in outcomes)
+    return all_right and left_before + left_after == 0 and memory_after <= memory_before * (1 + GROWTH)
 
 
 if __name__ == "__main__":
