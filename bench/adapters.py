@@ -1,4 +1,4 @@
-"""What adapters cost when there are many: memory, the rate of a stream, and the wait for one that is not in the pool."""
+"""What many adapters cost: memory, the rate of a stream, and the wait for one that is not in the pool."""
 
 import json
 import shutil
@@ -75,7 +75,9 @@ def _variant(first: Path, n: int) -> Path:
     """Another content, with no more on the disk than its config."""
     if n:
         config = json.loads((first / "adapter_config.json").read_text())
-        shutil.copytree(first, folder := first.with_name(str(n)), copy_function=lambda old, new: Path(new).symlink_to(old))
+        shutil.copytree(
+            first, folder := first.with_name(str(n)), copy_function=lambda old, new: Path(new).symlink_to(old)
+        )
         (folder / "adapter_config.json").unlink()
         (folder / "adapter_config.json").write_text(json.dumps(config | {"lora_alpha": config["r"] + n / _MANY}))
     return first.with_name(str(n))

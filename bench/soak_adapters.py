@@ -88,7 +88,11 @@ def run(
     flags = ("--api", "openai", "--model", model, "--allow-lora-updates", "--lora-memory", 3)
     with contextlib.closing(Server(*flags, log=scratch / "openai.log")) as server:
         server.wait_for("/health", "ok")
-        soak, outcomes, rests = AdapterSoak(server, model.name, answers, weights.parent), Counter[tuple[str, bool]](), []
+        soak, outcomes, rests = (
+            AdapterSoak(server, model.name, answers, weights.parent),
+            Counter[tuple[str, bool]](),
+            [],
+        )
         for numbers in rounds:
             outcomes.update(pool.map(soak.visit, numbers))
             rests.append(soak.at_rest())

@@ -33,12 +33,16 @@ class Entry:
 
 
 class Catalog:
-    def __init__(self, runtime: Runtime, loras: Loras, sandbox: Sandbox) -> None:
-        self._runtime, self._sandbox, self._lock = runtime, sandbox, threading.RLock()
+    def __init__(self, runtime: Runtime, loras: Loras) -> None:
+        self._runtime, self._lock = runtime, threading.RLock()
+        # A borrowed adapter may be a caller's, whose template must not keep the operator's waiting.
+        self.sandboxes = self._sandbox, self._callers_sandbox = Sandbox(), Sandbox()
         base = runtime.served[None]
-        self._base = Entry(base, Preparer(base.tokenizer, sandbox, runtime))
+        self._base = Entry(base, Preparer(base.tokenizer, self._sandbox, runtime))
         # These two are replaced, and never changed, so that readers need no lock.
-        self.named = {name: self._entry(runtime.served[name], path) for name, path in loras.paths.items()}
+        self.named = {
+            name: self._entry(runtime.served[name], path, self._sandbox) for name, path in loras.paths.items()
+        }
         self.errors = loras.errors
         self._borrowed: dict[str, Entry] = {}
         self._borrowers: Counter[str] = Counter()
@@ -56,7 +60,7 @@ class Catalog:
         raise InputError(f"lora={brief(name)} is not loaded; the adapters are: {listed or 'none'}", "lora")
 
     def add(self, name: str, path: Path) -> None:
-        entry = self._entry(self._runtime.read_lora(path), path)
+        entry = self._entry(self._runtime.read_lora(path), path, self._sandbox)
         with self._lock:
             old, self.named = self.named.get(name), self.named | {name: entry}
             self._retire(name, old)
@@ -73,7 +77,8 @@ class Catalog:
         stamp = [
             (str(file), s.st_size, s.st_mtime_ns, s.st_ctime_ns) for file in adapter_files(path) for s in [file.stat()]
         ]
-        entry = self._remembered.get(key := tuple(stamp)) or self._entry(self._runtime.read_lora(path), path)
+        entry = self._remembered.get(key := tuple(stamp))
+        entry = entry or self._entry(self._runtime.read_lora(path), path, self._callers_sandbox)
         name = _BORROWED + hashlib.sha256(repr(entry.identity).encode()).hexdigest()[:32]
         with self._lock:
             self._remembered[key] = self._borrowed[name] = entry
@@ -93,13 +98,13 @@ class Catalog:
         """One in which each name keeps today's meaning, whatever is added or removed later."""
         return copy.copy(self)
 
-    def _entry(self, served: ServedModel, path: Path) -> Entry:
+    def _entry(self, served: ServedModel, path: Path, sandbox: Sandbox) -> Entry:
         identity = []
         for file in adapter_files(path):
             with file.open("rb") as content:
                 identity.append(hashlib.file_digest(content, "sha256").hexdigest())
         shares = served.tokenizer is self._base.served.tokenizer
-        preparer = self._base.preparer if shares else Preparer(served.tokenizer, self._sandbox, self._runtime)
+        preparer = self._base.preparer if shares else Preparer(served.tokenizer, sandbox, self._runtime)
         return Entry(served, preparer, path, tuple(identity))
 
     def _retire(self, name: str, old: Entry | None) -> None:

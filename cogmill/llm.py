@@ -61,9 +61,9 @@ class LLM:
         self.context_length, self.max_batch = self._runtime.capacity.context, self._runtime.capacity.max_batch
 
         hardware.release_threads()  # from here on, the arithmetic runs on the engine's thread
-        self._engine, sandbox = Engine(self._runtime), Sandbox()
-        self._close = weakref.finalize(self, _release, self._engine, sandbox)
-        self._catalog = Catalog(self._runtime, loras, sandbox)
+        self._catalog = Catalog(self._runtime, loras)
+        self._engine = Engine(self._runtime)
+        self._close = weakref.finalize(self, _release, self._engine, self._catalog.sandboxes)
         log.info(
             "Loaded %s in %.1f s with the %s runtime (%s). Context: %d tokens. Adapters: %s.",
             *(self.name, time.monotonic() - started, self.runtime, self._runtime.description),
@@ -280,9 +280,10 @@ def _row(number: int, prompt: Any, own: Any, shared: Mapping[str, Any]) -> Row:
         return Row(f"prompts[{number}]", prompt, error)
 
 
-def _release(engine: Engine, sandbox: Sandbox) -> None:
+def _release(engine: Engine, sandboxes: Iterable[Sandbox]) -> None:
     engine.close()
-    sandbox.close()
+    for sandbox in sandboxes:
+        sandbox.close()
     if torch.cuda.is_initialized():
         gc.collect()  # the exllamas' models are full of cycles
         torch.cuda.empty_cache()

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from cogmill.errors import CogmillError, InputError, ModelError
 from cogmill.formats.config import HEAD, read_rope
-from cogmill.formats.quantizers import exl2, layout_of
+from cogmill.formats.quantizers import exl2, layout_of, title
 from cogmill.formats.quantizers.settings import read_settings
 from cogmill.formats.sources.locate import ModelFiles
 from cogmill.formats.tensors import Tensors
@@ -40,7 +40,8 @@ class ExLlamaV2Runtime(SerialRuntime):
             read_settings(files.folder),
             load_tokenizer(files.folder),
         )
-        layout = layout_of(tensors)
+        if (layout := layout_of(tensors)) not in ("exl2", "gptq", "plain"):
+            raise ModelError(f"{files.folder}: exllamav2 cannot read {title(layout, settings)} weights; native can")
         check_gptq(tensors, settings, "exllamav2")
         for_library, text_config = rewritten(files.folder, settings)
         check_build(options, device)
