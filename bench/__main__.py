@@ -23,6 +23,7 @@ from cogmill.formats.sources.locate import locate_model
 from cogmill.options import LoadOptions, cache_home
 
 T = TypeVar("T")
+_LAYOUTS = ("gptq", "exl2", "awq", "fp8")
 
 
 def arguments() -> argparse.Namespace:
@@ -31,6 +32,12 @@ def arguments() -> argparse.Namespace:
         "--model", action="append", default=[], help="your own, in place of random ones; may be repeated"
     )
     parser.add_argument("--shape", choices=synthetic.SHAPES, help="of the random models [7b on CUDA, else toy]")
+    parser.add_argument(
+        "--layout",
+        action="append",
+        choices=synthetic.LAYOUTS,
+        help=f"of the random models; may be repeated [{', '.join(_LAYOUTS)}; for a mixture, the first alone]",
+    )
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--repeats", type=int, default=5, help="timed runs after a warm-up; the median counts")
     parser.add_argument("--skip", action="append", default=[], choices=[*PEERS, "host", "cog"])
@@ -44,8 +51,8 @@ def arguments() -> argparse.Namespace:
     args = parser.parse_args()
     if args.draft_model and not args.speculation:
         parser.error("--draft-model needs --speculation")
-    if args.speculation and (args.shape or args.chart):
-        parser.error("--speculation takes neither --shape nor --chart")
+    if args.speculation and (args.shape or args.layout or args.chart):
+        parser.error("--speculation takes none of --shape, --layout and --chart")
     return args
 
 
@@ -63,7 +70,8 @@ def subjects(args: argparse.Namespace) -> Iterator[Subject]:
         files = locate_model(name, LoadOptions())
         yield Subject(files.name.rpartition("/")[2], files, args.device)
     shape = args.shape or ("7b" if args.device == "cuda" else "toy")
-    for layout in ("gptq", "exl2") if args.shape or not args.model else ():
+    layouts = args.layout or (_LAYOUTS[:1] if synthetic.SHAPES[shape].experts else _LAYOUTS)
+    for layout in layouts if args.shape or args.layout or not args.model else ():
         folder = args.work / f"{shape}-{layout}"
         if not (folder / "lora/adapter_config.json").exists():  # written last
             apart(synthetic.write_model, folder, synthetic.SHAPES[shape], layout)
@@ -144,6 +152,8 @@ def main() -> None:
         record = {"hardware": machine, "versions": versions, "repeats": args.repeats, "results": results}
         args.output.write_text(json.dumps(record, indent=1, ensure_ascii=False))
     report.show(results)
+    if args.device == "cuda":
+        report.show_targets(results, machine)
     if args.chart:
         report.chart(results, machine, args.chart)
 

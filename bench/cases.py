@@ -17,6 +17,8 @@ from torch import Tensor
 
 from bench import cog_client
 from bench.engines import CONTEXT, PEERS, Cogmill, Engine, Subject, prompt
+from bench.report import BANDWIDTH
+from cogmill.model.experts import Mixture
 
 Figures = dict[str, float]
 
@@ -95,10 +97,12 @@ def gpu_memory(subject: Subject, rate: float) -> Figures:
     torch.cuda.synchronize()
     bandwidth = 100 * source.nbytes / (time.perf_counter() - started)
     read = sum(dict(storages([model.layers, model.head])).values())  # a token reads one row of the embedding
+    for mlp in (layer.mlp for layer in model.layers if isinstance(layer.mlp, Mixture)):  # and only its own experts
+        read -= round(sum(dict(storages(mlp.experts)).values()) * (1 - mlp.router.top_k / mlp.experts.count))
     file = sum(path.stat().st_size for path in subject.files.weights)
     return {
         "weights in memory over the file": weights / file,
-        "share of copy bandwidth, one stream": rate * read / bandwidth,
+        BANDWIDTH: rate * read / bandwidth,
     }
 
 

@@ -8,6 +8,7 @@ import importlib.util
 import random
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -111,21 +112,25 @@ class _Forward(Engine):
         self.forward(torch.tensor([prompt(length)])).argmax().item()
 
 
+def in_transformers(folder: Path, files: Sequence[Path], dtype: torch.dtype) -> Any:
+    """The model, on the dequantized weights."""
+    import transformers
+
+    checkpoint, config = Checkpoint(folder, files), transformers.AutoConfig.from_pretrained(folder).get_text_config()
+    vars(config).pop("quantization_config", None)
+    weights = {
+        name: checkpoint.tensors.read(name) for name in checkpoint.tensors if name.endswith((".weight", ".bias"))
+    }
+    weights |= {f"{name}.weight": dense(checkpoint.matrix(name, torch.device("cpu"))) for name in checkpoint.outlines}
+    kind = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    return kind.from_pretrained(None, config=config, state_dict=weights, dtype=dtype).eval()
+
+
 class Transformers(_Forward):
     """In bfloat16, on the dequantized weights."""
 
     def __init__(self, subject: Subject) -> None:
-        import transformers
-
-        checkpoint = Checkpoint(subject.files.folder, subject.files.weights)
-        config = transformers.AutoConfig.from_pretrained(subject.files.folder)
-        vars(config).pop("quantization_config", None)
-        self._model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
-        plain = {
-            name: checkpoint.tensors.read(name) for name in checkpoint.tensors if name.endswith((".weight", ".bias"))
-        }
-        matrices = {f"{name}.weight": dense(checkpoint.matrix(name, torch.device("cpu"))) for name in checkpoint.shapes}
-        self._model.load_state_dict(plain | matrices, strict=False)
+        self._model = in_transformers(subject.files.folder, subject.files.weights, torch.bfloat16)
         self._device = self._model.to(subject.device).device
 
     def start(self, streams: int) -> None:
@@ -250,5 +255,6 @@ def peers_for(subject: Subject) -> list[str]:
         return ["llama-cpp-python"]
     if subject.device == "cpu":
         return ["transformers"]
-    layout = Checkpoint(subject.files.folder, subject.files.weights).layout
-    return ["exllamav2", "exllama"] if layout == "gptq" else ["exllamav2"]
+    checkpoint = Checkpoint(subject.files.folder, subject.files.weights)
+    able = {"gptq": ["exllamav2", "exllama"], "exl2": ["exllamav2"], "plain": ["exllamav2"]}
+    return [] if checkpoint.config.mixture else able.get(checkpoint.layout, [])

@@ -23,6 +23,9 @@ class Shape:
     heads: int
     kv_heads: int
     vocabulary: int
+    # With experts it is a Qwen3-MoE, whose heads have 128 channels, and `inner` is one expert's width.
+    experts: int = 0
+    top_k: int = 0
 
 
 SHAPES = {
@@ -30,7 +33,20 @@ SHAPES = {
     "7b": Shape(4096, 11008, 32, 32, 32, 32000),
     "8b": Shape(4096, 14336, 32, 32, 8, 128256),
     "70b": Shape(8192, 28672, 80, 64, 8, 32000),
+    "toy-moe": Shape(256, 128, 2, 2, 1, 512, experts=8, top_k=2),
+    "30b-a3b": Shape(2048, 768, 48, 32, 4, 151936, experts=128, top_k=8),
 }
+QUANTIZATION_CONFIGS = {
+    "gptq": {"quant_method": "gptq", "bits": 4, "group_size": 128, "desc_act": True},
+    "awq": {"quant_method": "awq", "bits": 4, "group_size": 128, "version": "gemm", "zero_point": True},
+    "compressed-tensors": {
+        "quant_method": "compressed-tensors",
+        "format": "pack-quantized",
+        "config_groups": {"group_0": {"targets": ["Linear"], "weights": {"num_bits": 4, "group_size": 128}}},
+    },
+    "fp8": {"quant_method": "fp8", "weight_block_size": [128, 128]},
+}
+LAYOUTS = (*QUANTIZATION_CONFIGS, "exl2", "float16", "bfloat16")
 
 # About 4 bits on average, and uneven in the way that exllamav2's converter makes it.
 EXL2_MIXES: dict[str, Mix] = {
@@ -69,6 +85,28 @@ def gptq_matrix(inputs: int, outputs: int, bits: int, group: int, order: Tensor 
     }
 
 
+def awq_matrix(inputs: int, outputs: int, group: int) -> dict[str, Tensor]:
+    like = gptq_matrix(inputs, outputs, 4, group, None)
+    zeros = like["qzeros"] + 0x11111111  # the order of random columns does not matter
+    return {"qweight": _words(inputs, outputs // 8), "qzeros": zeros, "scales": like["scales"]}
+
+
+def compressed_matrix(inputs: int, outputs: int, group: int) -> dict[str, Tensor]:
+    like = gptq_matrix(inputs, outputs, 4, group, None)
+    return {
+        "weight_packed": like["qweight"].T.contiguous(),
+        "weight_scale": like["scales"].T.contiguous().bfloat16(),
+        "weight_shape": torch.tensor([outputs, inputs]),
+    }
+
+
+def fp8_matrix(inputs: int, outputs: int) -> dict[str, Tensor]:
+    """In blocks of 128 by 128, with codes of up to 30."""
+    codes = _words(outputs, -(-inputs // 4)).view(torch.uint8)[:, :inputs] & 0xDF
+    scales = (0.5 + torch.rand(-(-outputs // 128), -(-inputs // 128))) * _SPREAD / 9 / inputs**0.5
+    return {"weight": codes.contiguous().view(torch.float8_e4m3fn), "weight_scale_inv": scales}
+
+
 def exl2_matrix(inputs: int, outputs: int, mix: Mix, order: Tensor) -> dict[str, Tensor]:
     table: list[int] = []
     row = packed = 0
@@ -89,7 +127,7 @@ def exl2_matrix(inputs: int, outputs: int, mix: Mix, order: Tensor) -> dict[str,
 
 
 def write_model(folder: Path, shape: Shape, layout: str, seed: int = 0) -> Path:
-    """`layout` is `gptq` (4 bits, group 128, act-order), `exl2`, `float16` or `bfloat16`."""
+    """`layout` is one of LAYOUTS. A router is never quantized, and only EXL2 quantizes the head."""
     torch.manual_seed(seed)
     folder.mkdir(parents=True, exist_ok=True)
     _write_config(folder, shape, layout)
@@ -101,26 +139,29 @@ def write_model(folder: Path, shape: Shape, layout: str, seed: int = 0) -> Path:
     for module, (inputs, outputs) in config.matrices().items():
         kind = module.rpartition(".")[2]
         order = orders[kind] = orders[_SHARES_INPUT[kind]] if kind in _SHARES_INPUT else torch.randperm(inputs)
-        if layout == "exl2":
+        if layout == "exl2" and kind in EXL2_MIXES:
             parts = exl2_matrix(inputs, outputs, EXL2_MIXES[kind], order)
-        elif layout == "gptq" and kind != "lm_head":
+        elif layout not in QUANTIZATION_CONFIGS or not kind.endswith("_proj"):
+            spread = _SPREAD if kind.endswith("_proj") else 2
+            parts = {"weight": (torch.randn(outputs, inputs) * spread / inputs**0.5).to(dtype)}
+        elif layout == "gptq":
             parts = gptq_matrix(inputs, outputs, 4, 128, order)
+        elif layout == "fp8":
+            parts = fp8_matrix(inputs, outputs)
         else:
-            parts = {
-                "weight": (torch.randn(outputs, inputs) * (2 if kind == "lm_head" else _SPREAD) / inputs**0.5).to(dtype)
-            }
+            parts = (awq_matrix if layout == "awq" else compressed_matrix)(inputs, outputs, 128)
         tensors |= {f"{module}.{suffix}": tensor for suffix, tensor in parts.items()}
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     return folder
 
 
 def write_adapter(folder: Path, model: Path, rank: int, seed: int = 0) -> Path:
-    """A LoRA on all seven projections."""
+    """A LoRA on every projection but the experts'."""
     torch.manual_seed(seed)
     folder.mkdir(parents=True, exist_ok=True)
     tensors = {}
     for module, (inputs, outputs) in read_config(model).matrices().items():
-        if module != "lm_head":
+        if module.endswith("_proj") and ".experts." not in module:
             tensors[f"base_model.model.{module}.lora_A.weight"] = (torch.randn(rank, inputs) / inputs**0.5).half()
             tensors[f"base_model.model.{module}.lora_B.weight"] = (torch.randn(outputs, rank) * 0.1 / rank**0.5).half()
     save_file(tensors, folder / "adapter_model.safetensors")
@@ -148,8 +189,18 @@ def _write_config(folder: Path, shape: Shape, layout: str) -> None:
         "bos_token_id": 1,
         "eos_token_id": 2,
     }
-    if layout == "gptq":
-        config["quantization_config"] = {"quant_method": "gptq", "bits": 4, "group_size": 128, "desc_act": True}
+    if shape.experts:
+        config |= {
+            "architectures": ["Qwen3MoeForCausalLM"],
+            "model_type": "qwen3_moe",
+            "head_dim": 128,
+            "moe_intermediate_size": shape.inner,
+            "num_experts": shape.experts,
+            "num_experts_per_tok": shape.top_k,
+            "norm_topk_prob": True,
+        }
+    if layout in QUANTIZATION_CONFIGS:
+        config["quantization_config"] = QUANTIZATION_CONFIGS[layout]
     (folder / "config.json").write_text(json.dumps(config))
 
 
