@@ -6,6 +6,7 @@ from operator import mul
 from typing import Protocol
 from weakref import WeakKeyDictionary
 
+from cogmill.engine.job import Job
 from cogmill.engine.lookup import HitRate, Lookup
 from cogmill.engine.scheduler import Sequence
 
@@ -70,19 +71,33 @@ class Drafter:
         drafts, candidates = [], []
         for n, sequence in enumerate(sequences):
             count = min(self.most, sequence.limit - sequence.length - 1)
-            tokens, chances = self.source.guess(sequence, count) if count > 0 else ([], [])
+            tokens, chances = self._guess(sequence, count) if count > 0 else ([], [])
             drafts.append(tokens)
             candidates += [(chance, depth, n) for depth, chance in enumerate(accumulate(chances, mul), 1)]
         candidates.sort(key=lambda candidate: (-candidate[0], candidate[1]))  # each after those that it needs
         del candidates[self.rows - rows :]
         if self.costs is not None:
-            del candidates[_worthwhile(candidates, sequences, rows, self.costs) :]
+            del candidates[_worthwhile(candidates, drafts, sequences, rows, self.costs) :]
         depths = {n: depth for _, depth, n in candidates}
         return [tokens[: depths.get(n, 0)] for n, tokens in enumerate(drafts)]
 
+    def _guess(self, sequence: Sequence, count: int) -> tuple[list[int], list[float]]:
+        """Text that a grammar forces is certain. The source goes on from it, unless it had guessed otherwise."""
+        tokens, chances = self.source.guess(sequence, count)
+        guide = sequence.guide if isinstance(sequence, Job) else None
+        if guide is None or not (forced := guide.forced()[sequence.in_flight :][:count]):
+            return tokens, chances
+        if any(token not in (own, ON_DEVICE) for token, own in zip(tokens, forced, strict=False)):
+            tokens, chances = [], []
+        return forced + tokens[len(forced) :], [1.0] * len(forced) + chances[len(forced) :]
+
 
 def _worthwhile(
-    candidates: list[tuple[float, int, int]], sequences: list[Sequence], rows: int, costs: StepCosts
+    candidates: list[tuple[float, int, int]],
+    drafts: list[list[int]],
+    sequences: list[Sequence],
+    rows: int,
+    costs: StepCosts,
 ) -> int:
     """How many of the candidates, likeliest first, give the most expected tokens for the step's cost."""
     tokens, cost = float(len(sequences)), 1 + (rows - 1) * costs.row + sum(s.length for s in sequences) * costs.context
@@ -91,7 +106,7 @@ def _worthwhile(
         tokens, cost, deepest = (
             tokens + chance,
             cost + costs.row + sequences[n].length * costs.context,
-            max(deepest, depth),
+            max(deepest, drafts[n][:depth].count(ON_DEVICE)),
         )
         if (rate := tokens / (cost + costs.verifying + deepest * costs.draft_step)) > best:
             best, count = rate, taken

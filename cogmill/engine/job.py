@@ -13,6 +13,7 @@ from cogmill.engine.scheduler import Sequence
 from cogmill.errors import EngineError
 from cogmill.result import FinishReason
 from cogmill.sampling import Sampling
+from cogmill.sampling.guide import Guide
 
 
 class Score(NamedTuple):
@@ -63,6 +64,12 @@ class Job(Sequence):
     notify: Callable[[bool], object] | None = None  # called after each event, with whether it was the last
     over: threading.Event = field(default_factory=threading.Event)  # no more events will come
     times: Times = field(default_factory=Times)
+    guide: Guide | None = field(init=False)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        constraint = self.sampling.constraint
+        self.guide = None if constraint is None else Guide(constraint, self.sampling)
 
     def send(self, event: Event) -> None:
         if isinstance(event, Drawn):

@@ -20,6 +20,7 @@ from cogmill.kernels.sampler_state import FAILED
 log = logging.getLogger(__name__)
 
 STALL_SECONDS = 600.0  # a step that takes longer is taken for a hung device
+_NO_TOKEN = "the model's logits hold NaN or infinity, or leave no token to draw"
 
 
 class Runner(Protocol):
@@ -132,7 +133,8 @@ class Engine:
             # A sequence that ends in the earlier step has a row in the later one too. That row's token is dropped.
             if in_flight is not None:
                 self._deliver(in_flight)
-            in_flight = launched
+            if (in_flight := launched) is not None:
+                in_flight.finish_launch()
             if step is not None and launched is not None and (step.drafts or not runner.runs_ahead):
                 self._deliver(launched)  # the next step depends on how many drafts were accepted
                 in_flight = None
@@ -157,12 +159,14 @@ class Engine:
                 continue
             if isinstance(event, Drawn) and event.token == FAILED:
                 self._drop(job)
-                event = EngineError("the model's logits hold NaN or infinity, or leave no token to draw")
+                event = EngineError((job.guide and job.guide.failure) or _NO_TOKEN)
             elif isinstance(event, Drawn):
                 finish = self._scheduler.record(job, event.token, after_draft=event.after_draft)
                 if finish:
                     self._drop(job)
                     event = event._replace(finish=finish)
+                elif job.guide is not None:
+                    job.guide.advance(event.token)
             job.send(event)
 
     def _drop(self, job: Job) -> None:

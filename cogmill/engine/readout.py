@@ -14,6 +14,16 @@ _IMPOSSIBLE = -9999.0  # stands for a log-probability of -inf, which JSON cannot
 class Readout:
     def __init__(self) -> None:
         self._pending: list[Callable[[], list[tuple[Job, Event]]]] = []
+        self._deferred: list[Callable[[], None]] = []
+
+    def defer(self, work: Callable[[], None]) -> None:
+        """Leave a part of the launch until the step before has been delivered."""
+        self._deferred.append(work)
+
+    def finish_launch(self) -> None:
+        """It must come before the next step's launch, which reads this one's tokens and overwrites its logits."""
+        while self._deferred:
+            self._deferred.pop(0)()
 
     def collect(self) -> list[tuple[Job, Event]]:
         return [event for finish in self._pending for event in finish()]

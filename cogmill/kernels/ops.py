@@ -162,11 +162,19 @@ class MakeDecodeAttention(Protocol):
 
 class Draw(Protocol):
     def __call__(
-        self, logits: Tensor, state: SamplerState, seq_ids: Tensor, positions: Tensor, depths: Tensor
+        self,
+        logits: Tensor,
+        state: SamplerState,
+        seq_ids: Tensor,
+        positions: Tensor,
+        depths: Tensor,
+        masks: Tensor | None = None,
     ) -> Tensor:
         """int32 [rows]: the token for each of `positions`, or FAILED. A row whose seq_id is -1 is skipped.
 
         A row draws as if the first `depth` of its sequence's drafts were in the history. No state changes.
+        `masks` is int32 [rows, vocabulary / 32], with a bit for each token that a row may draw. It takes the place of
+        the state's `min_position`.
         """
 
 

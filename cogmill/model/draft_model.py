@@ -35,13 +35,15 @@ class DraftModel:
             )
             return
 
-        passes: list[list[Row]] = [[] for _ in range(max(map(len, step.drafts.values()), default=0))]
+        deepest = max((drafts.count(ON_DEVICE) for drafts in step.drafts.values()), default=0)
+        passes: list[list[Row]] = [[] for _ in range(deepest)]
         for job, start, stop, _ in step.pieces:
             computed = min(self._computed[job.seq_id], start)  # the rest were drafts, and were rejected
-            if count := len(step.drafts.get(job, ())):
-                rows = rows_of(Piece(job, computed, stop, True), self.forward.rope, [ON_DEVICE] * (count - 1))
-                passes[0] += rows[: stop - computed]  # with those of any steps that had no drafts
-                for later, row in zip(passes[1:], rows[stop - computed :], strict=False):
+            if ON_DEVICE in (drafts := step.drafts.get(job, [])):
+                rows = rows_of(Piece(job, computed, stop, True), self.forward.rope, drafts[:-1])
+                known = stop - computed + drafts.index(ON_DEVICE)  # with any forced text, and steps that had no drafts
+                passes[0] += rows[:known]
+                for later, row in zip(passes[1:], rows[known:], strict=False):
                     later.append(row)
                 computed += len(rows)
             self._computed[job.seq_id] = computed

@@ -6,6 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from cogmill.engine.guided import GuidedDraws
 from cogmill.engine.job import Job
 from cogmill.engine.readout import Readout
 from cogmill.engine.scheduler import Step
@@ -33,20 +34,28 @@ class ModelRunner:
             self.sampler.assign(job.seq_id, job.sampling, job.tokens, job.prompt_length)
         if self.draft_model is not None:
             self.draft_model.launch(step)
-        rows, jobs, readout = list[Row](), list[Job](), Readout()
+        rows, drawing, readout = list[Row](), list[tuple[int, Job]](), Readout()
+        guided = GuidedDraws(self.sampler, step)
         for piece in step.pieces:
-            rows += rows_of(piece, self.forward.rope, step.drafts.get(piece.sequence, ()))
-            jobs += [piece.sequence] * (len(rows) - len(jobs))
-        drawing = [(n, job) for n, (row, job) in enumerate(zip(rows, jobs, strict=True)) if row.draws]
+            drafts = step.drafts.get(job := piece.sequence, [])
+            rows += rows_of(piece._replace(draws=False) if job in guided.held else piece, self.forward.rope, drafts)
+            if piece.draws:
+                drawing += [(n, job) for n in range(len(rows) - 1 - len(drafts), len(rows))]
         adapted = any(piece.sequence.lora is not None for piece in step.pieces)
         if step.prefill:
-            self._prefill(step, rows, drawing, adapted, readout)
+            self._prefill(step, rows, drawing, adapted, readout, guided)
         else:
-            readout.add_draws(drawing, *(self.verify if step.drafts else self.decode)(rows, adapted))
+            guided.add_draws(readout, drawing, *(self.verify if step.drafts else self.decode)(rows, adapted))
         return readout
 
     def _prefill(
-        self, step: Step[Job], rows: list[Row], drawing: list[tuple[int, Job]], adapted: bool, readout: Readout
+        self,
+        step: Step[Job],
+        rows: list[Row],
+        drawing: list[tuple[int, Job]],
+        adapted: bool,
+        readout: Readout,
+        guided: GuidedDraws,
     ) -> None:
         forward, device, row = self.forward, self.forward.backend.device, 0
         spans = [Span(piece.start, piece.stop, piece.sequence.pages) for piece in step.pieces]
@@ -60,7 +69,7 @@ class ModelRunner:
             fields = fields_on(device, [rows[n] for n in last])
             logits = forward.logits(hidden[to_device(last, torch.int64, device)], fields, adapted)
             tokens = self.sampler.draw_and_commit(logits, fields[DRAW_SEQ_ID], fields[NEXT_POSITION])
-            readout.add_draws([(n, job) for n, (_, job) in enumerate(drawing)], logits, tokens)
+            guided.add_draws(readout, [(n, job) for n, (_, job) in enumerate(drawing)], logits, tokens)
 
 
 def _decode(forward: Forward, sampler: Sampler, fields: Tensor, adapted: bool) -> Sequence[Tensor]:

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cogmill.engine.guided import GuidedDraws
 from cogmill.engine.job import Job
 from cogmill.engine.pages import pages_for
 from cogmill.engine.readout import Readout
@@ -89,9 +90,10 @@ class SerialRuntime(ABC):
         if every_row:
             readout.add_prompt(job, start, logits)
         if draws:
-            last = logits[-1:] if every_row else logits
-            tokens = self._sampler.draw_and_commit(last, self._seq_ids, self._position.fill_(stop))
-            readout.add_draws([(0, job)], last, tokens)
+            last, guided = logits[-1:] if every_row else logits, GuidedDraws(self._sampler, step)
+            seq_ids = self._seq_ids.fill_(-1 if guided.held else 0)
+            tokens = self._sampler.draw_and_commit(last, seq_ids, self._position.fill_(stop))
+            guided.add_draws(readout, [(0, job)], last, tokens)
         return readout
 
     def _begin(self, job: Job) -> None:

@@ -5,16 +5,27 @@ import math
 import struct
 from collections import Counter
 from collections.abc import Sequence
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from cogmill.kernels.backend import Backend
 from cogmill.kernels.sampler_state import FLOATS, INTS, MAX_DRAFTS, NEVER, SamplerState
 from cogmill.kernels.transfer import to_device
+from cogmill.sampling.lexicon import Mask
 from cogmill.sampling.settings import Sampling
 
 _COLDEST = 1e-10  # a lower temperature would overflow float32, and changes nothing
+
+
+class MaskedRow(NamedTuple):
+    row: int  # of the step's logits
+    seq_id: int
+    position: int
+    depth: int
+    mask: Mask
 
 
 class Sampler:
@@ -42,6 +53,21 @@ class Sampler:
 
     def draw_and_commit(self, logits: Tensor, seq_ids: Tensor, positions: Tensor) -> Tensor:
         return self._backend.sampler.draw_and_commit(logits, self.state, seq_ids, positions)
+
+    def draw_masked(self, logits: Tensor, rows: Sequence[MaskedRow]) -> tuple[Tensor, Tensor]:
+        """Draw and commit for some rows of `logits`. Returns those rows, and their tokens."""
+        count, words = len(rows), -(-self._vocabulary // 32)
+        column = -(-count // 4) * 4  # each starts on a 16-byte boundary, or Triton would compile the kernels again
+        packed = np.zeros(4 * column + count * words, np.int32)  # so that one copy takes it all
+        packed[: 4 * column].reshape(4, column)[:, :count].T[:] = [row[:4] for row in rows]
+        for own, row in zip(packed[4 * column :].reshape(count, words), rows, strict=True):
+            own[: len(row.mask)] = row.mask[:words]
+        fields, masks = to_device(packed, torch.int32, self._backend.device).split([4 * column, count * words])
+        chosen, seq_ids, positions, depths = fields.view(4, column)[:, :count]
+        logits = logits.index_select(0, chosen)
+        tokens = self._backend.sampler.draw(logits, self.state, seq_ids, positions, depths, masks.view(count, words))
+        self.commit(tokens, seq_ids, positions, depths)
+        return logits, tokens
 
     def set_drafts(self, seq_ids: Tensor, depths: Tensor, tokens: Tensor) -> None:
         """A depth of 0 is no draft, and lands in a column that nothing reads."""
@@ -85,6 +111,9 @@ class Sampler:
         min_position = dict.fromkeys(sampling.first_tokens or (), 0)
         if params.min_new_tokens:
             min_position |= dict.fromkeys(sampling.end_ids, min(prompt_length + params.min_new_tokens, NEVER))
+        if sampling.constraint is not None and sampling.constraint.markers.binds:  # only a mask lets it end
+            min_position |= dict.fromkeys(sampling.end_ids, NEVER)
+        min_position |= dict.fromkeys(sampling.banned, NEVER)
         self._write(state.min_position[seq_id], prompt_length + 1 if healing else 0, min_position)
         state.min_position[seq_id, sampling.vocabulary :].fill_(NEVER)
 

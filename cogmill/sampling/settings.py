@@ -4,6 +4,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from cogmill.request import Params
+from cogmill.sampling.constraints import Constraint
 
 
 @dataclass(frozen=True)
@@ -15,3 +16,5 @@ class Sampling:
     end_ids: Collection[int]
     vocabulary: int  # ids from here on are the model's padding, and have no text
     first_tokens: Sequence[int] | None = None  # token healing: what the first token must be one of
+    constraint: Constraint | None = None
+    banned: Collection[int] = ()  # never drawn

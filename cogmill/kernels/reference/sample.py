@@ -18,9 +18,13 @@ from cogmill.kernels.sampler_state import FAILED, SamplerState
 # A row takes a few dozen small operations, for which NumPy's overhead is a fraction of PyTorch's.
 
 
-def draw(logits: Tensor, state: SamplerState, seq_ids: Tensor, positions: Tensor, depths: Tensor) -> Tensor:
+def draw(
+    logits: Tensor, state: SamplerState, seq_ids: Tensor, positions: Tensor, depths: Tensor, masks: Tensor | None = None
+) -> Tensor:
     tokens = [
-        FAILED if seq_id < 0 else _draw(_row(logits, row), state, seq_id, position, depth)
+        FAILED
+        if seq_id < 0
+        else _draw(_row(logits, row), state, seq_id, position, depth, None if masks is None else _row(masks, row))
         for row, (seq_id, position, depth) in enumerate(_lists(seq_ids, positions, depths))
     ]
     return torch.from_numpy(np.array(tokens, np.int32)).to(logits.device)
@@ -57,7 +61,14 @@ def _cells(tensor: Tensor) -> Any:
     return tensor.numpy() if tensor.is_cpu else tensor
 
 
-def _draw(logits: NDArray[np.float32], state: SamplerState, seq_id: int, position: int, depth: int) -> int:
+def _draw(
+    logits: NDArray[np.float32],
+    state: SamplerState,
+    seq_id: int,
+    position: int,
+    depth: int,
+    mask: NDArray[np.int32] | None,
+) -> int:
     temperature, top_p, log_min_p, repetition, presence, frequency = _row(state.float_params, seq_id).tolist()
     top_k, repetition_range, *key = _row(state.int_params, seq_id).tolist()
     bias, last_seen, counts = (_row(table, seq_id) for table in (state.bias, state.last_seen, state.counts))
@@ -73,7 +84,12 @@ def _draw(logits: NDArray[np.float32], state: SamplerState, seq_id: int, positio
     if presence or frequency:
         drawn = np.flatnonzero(counts > 0)
         scores[drawn] -= presence + frequency * counts[drawn]
-    scores[_row(state.min_position, seq_id) > position] = -np.inf
+    if mask is None:
+        scores[_row(state.min_position, seq_id) > position] = -np.inf
+    else:
+        np.putmask(
+            scores, np.unpackbits(~mask.view(np.uint8), count=len(scores), bitorder="little").view(bool), -np.inf
+        )
     if not math.isfinite(top := scores.max()):
         return FAILED
     if temperature == 0:

@@ -1,6 +1,6 @@
 """Sampling with no sort, in three kernels.
 
-1. Across the vocabulary: apply the penalties, and note the largest score in every 128.
+1. Across the vocabulary: apply the penalties and any mask, and note the largest score in every 128.
 2. Across the vocabulary: list the few tokens that could pass the cuts.
 3. One program a row: find each cut exactly, by bisection over that list, and draw.
 
@@ -62,6 +62,7 @@ def _score(
     COUNTS: tl.tensor,
     BIAS: tl.tensor,
     MIN_POSITION: tl.tensor,
+    MASKS: tl.tensor,
     DRAFTS: tl.tensor,
     DEPTHS: tl.tensor,
     SEQ_IDS: tl.tensor,
@@ -101,7 +102,12 @@ def _score(
         )
         score += tl.load(BIAS + at, live, 0.0)
         score = tl.where(score == score, score, float("inf"))  # a maximum would pass over NaN
-        score = tl.where(live & (tl.load(MIN_POSITION + at, live, 0) <= position), score, float("-inf"))
+        if MASKS is None:
+            allowed = tl.load(MIN_POSITION + at, live, 0) <= position
+        else:
+            words = tl.load(MASKS + row * ((VOCABULARY + 31) // 32) + (token >> 5), live, 0)
+            allowed = ((words >> (token & 31)) & 1) != 0
+        score = tl.where(live & allowed, score, float("-inf"))
         tl.store(SCORES + row * VOCABULARY + token, score, mask=live)
         tl.store(PEAKS + row * tl.num_programs(0) * (BLOCK // 128) + group, tl.max(score, 1))
         tl.store(TALLY + row * 2 + tl.arange(0, 2), 0, mask=block == 0)
@@ -300,8 +306,10 @@ def _commit(
         counts = (depth > 0) & (tl.load(DRAFTS + seq_id * (1 + column.MAX_DRAFTS) + depth) == token)
 
 
-def draw(logits: Tensor, state: SamplerState, seq_ids: Tensor, positions: Tensor, depths: Tensor) -> Tensor:
-    return _sample(logits, state, seq_ids, positions, depths)
+def draw(
+    logits: Tensor, state: SamplerState, seq_ids: Tensor, positions: Tensor, depths: Tensor, masks: Tensor | None = None
+) -> Tensor:
+    return _sample(logits, state, seq_ids, positions, depths, masks)
 
 
 def commit(tokens: Tensor, state: SamplerState, seq_ids: Tensor, positions: Tensor, depths: Tensor) -> None:
@@ -313,14 +321,16 @@ def commit(tokens: Tensor, state: SamplerState, seq_ids: Tensor, positions: Tens
 
 
 def draw_and_commit(logits: Tensor, state: SamplerState, seq_ids: Tensor, positions: Tensor) -> Tensor:
-    return _sample(logits, state, seq_ids, positions, None)
+    return _sample(logits, state, seq_ids, positions, None, None)
 
 
 def _history(state: SamplerState) -> dict[str, Tensor | None]:
     return {"LAST_SEEN": state.last_seen, "COUNTS": state.counts, "LAST_TOKEN": state.last_token}
 
 
-def _sample(logits: Tensor, state: SamplerState, seq_ids: Tensor, positions: Tensor, depths: Tensor | None) -> Tensor:
+def _sample(
+    logits: Tensor, state: SamplerState, seq_ids: Tensor, positions: Tensor, depths: Tensor | None, masks: Tensor | None
+) -> Tensor:
     """Without `depths`, the last kernel commits too."""
     commit_to, drafts = (_history(state), None) if depths is None else (dict.fromkeys(_history(state)), state.drafts)
     rows, vocabulary, card = len(logits), state.bias.shape[1], card_of(logits.device)
@@ -340,8 +350,8 @@ def _sample(logits: Tensor, state: SamplerState, seq_ids: Tensor, positions: Ten
     launch(
         _score, card, (blocks, rows),
         **shared, LOGITS=logits, LAST_SEEN=state.last_seen, COUNTS=state.counts, BIAS=state.bias,
-        MIN_POSITION=state.min_position, DRAFTS=drafts, DEPTHS=depths, SCORES=scores, stride=logits.stride(0),
-        BLOCK=_BLOCK,
+        MIN_POSITION=state.min_position, MASKS=masks, DRAFTS=drafts, DEPTHS=depths, SCORES=scores,
+        stride=logits.stride(0), BLOCK=_BLOCK,
     )  # fmt: skip
     launch(
         _shortlist, card, (blocks, rows), **shared, SCORES=scores, LISTED=listed, IDS=ids, GROUPS=groups, BLOCK=_BLOCK

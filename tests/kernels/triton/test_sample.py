@@ -1,5 +1,6 @@
 import random
 
+import numpy as np
 import pytest
 import torch
 
@@ -7,6 +8,7 @@ from cogmill.kernels.backend import reference_backend, triton_backend
 from cogmill.kernels.sampler_state import FAILED
 from cogmill.request import Params
 from cogmill.sampling import Sampler, Sampling
+from cogmill.sampling.sampler import MaskedRow
 
 
 def samplers(gpu, seq_ids, vocabulary):
@@ -106,3 +108,23 @@ def test_a_drafted_row_draws_what_its_own_step_would_and_a_rejected_one_leaves_n
         drafting.commit(tokens, seq_ids, 2 + depths, depths)
         drafting.state.drafts.zero_()
         assert tokens[:3].tolist() == want and len(set(want)) > 1 and alike(drafting, stepwise)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_mask_acts_before_the_cuts_and_an_empty_one_fails(gpu, seed):
+    rng, vocabulary = random.Random(seed), 2500 if gpu.type == "cpu" else 151936
+    logits = torch.randn(5, vocabulary + 60, device=gpu) * 4
+    allowed = torch.rand(4, vocabulary) < torch.tensor([[0.5], [0.002], [0], [0]])
+    allowed[2, [31, vocabulary - 1]] = True  # a word's sign bit, and the last word
+    masks = [np.packbits(np.pad(row.numpy(), (0, 96 - vocabulary % 32)), bitorder="little") for row in allowed]
+    rows = [MaskedRow(4 - n, n, 5, 0, mask.view(np.int32)) for n, mask in enumerate(masks)]
+    *both, unmasked = *samplers(gpu, 4, vocabulary), samplers(gpu, 4, vocabulary)[1]
+    for seq_id in range(4):
+        sampling = Sampling(random_sampling(rng, vocabulary).params, seq_id, (), vocabulary)
+        for sampler in (*both, unmasked):
+            sampler.assign(seq_id, sampling, [1, 2, 3, 4, 5], 4)
+    seq_ids = torch.arange(4, device=gpu).int()
+    left = logits.flip(0)[:4, :vocabulary].masked_fill(~allowed.to(gpu), -torch.inf)
+    want = unmasked.draw_and_commit(left, seq_ids, torch.full_like(seq_ids, 5)).tolist()
+    assert [sampler.draw_masked(logits, rows)[1].tolist() for sampler in both] == [want, want]
+    assert want[2] in (31, vocabulary - 1) and want[3] == FAILED and alike(*both) and alike(both[0], unmasked)

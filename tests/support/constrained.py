@@ -1,0 +1,52 @@
+"""Schemas, and requests whose thoughts and triggers are given outright, since the pocket model's template has none."""
+
+import json
+from dataclasses import replace
+from functools import cache
+
+import jsonschema
+
+from cogmill import Params
+from cogmill.sampling import grammars
+from cogmill.sampling.constraints import Compiler
+from cogmill.stream import Stream
+
+
+def record(**properties):
+    return {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
+
+
+PERSON = record(
+    name_of_the_person={"type": "string", "maxLength": 8},
+    age_in_years={"type": "integer", "minimum": 0, "maximum": 120},
+    favourite_animal={"enum": ["red fox", "🦙", "世界"]},
+)
+TREE = {
+    "$defs": {
+        "node": record(v={"type": "boolean"}, kids={"type": "array", "items": {"$ref": "#/$defs/node"}, "maxItems": 1})
+    },
+    "$ref": "#/$defs/node",
+}
+compiler_for = cache(Compiler)
+
+
+def check(text, schema):
+    jsonschema.validate(json.loads(text), schema, format_checker=jsonschema.FormatChecker())
+
+
+def closers(pieces, bias):
+    """A `logit_bias` under which random JSON soon ends."""
+    return {n: bias for n, piece in enumerate(pieces) if piece in (b'"', b"}", b"]", b",", b"</s>")}
+
+
+def stream(llm, prompt, *, lark=None, thoughts=None, triggers=(), banned=(), **params):
+    job, source = llm._prepare(prompt, params := Params.parse(params))
+    grammar = lark and grammars.Grammar(lark, "grammar")
+    constraint = grammar and compiler_for(source.tokenizer).compile(grammar, params, job.end_ids, thoughts, triggers)
+    return Stream(
+        llm._engine, replace(job, sampling=replace(job.sampling, constraint=constraint, banned=banned)), source
+    )
+
+
+def lark(schema, before=""):
+    return f"start: {before} value\nvalue: {grammars.json_rule(schema, 'json_schema')}"
