@@ -30,7 +30,7 @@ def test_prompts_and_steps_match_transformers_and_peft(tmp_path, device, case):
     base, ids = families.write(tmp_path / "base", case), oracle.random_ids(70)
     adapted = families.adapted(tmp_path / "base", tmp_path / "lora")
     assert pocket.error(oracle.logits(adapted, ids), oracle.logits(base, ids)) > 0.03
-    with LLM(tmp_path / "base", loras={"it": tmp_path / "lora"}, device=device) as llm:
+    with LLM(tmp_path / "base", loras={"it": tmp_path / "lora"}, device=device, speculation="off") as llm:
         assert "plain PyTorch" not in llm._runtime.description or not shutil.which("gcc")
         assert max(families.errors(llm, base, ids)) < bound(device)
         assert max(families.errors(llm, adapted, ids, "it")) < bound(device)
@@ -69,7 +69,7 @@ def test_other_kinds_of_adapter(tmp_path, device, case, settings):
     """In float16, since an adapted embedding is rounded to the type of the base's."""
     base, ids = families.write(tmp_path / "base", case, torch.float16), oracle.random_ids(20)
     adapted = families.adapted(tmp_path / "base", tmp_path / "lora", **settings)
-    with LLM(tmp_path / "base", loras={"it": tmp_path / "lora"}, device=device) as llm:
+    with LLM(tmp_path / "base", loras={"it": tmp_path / "lora"}, device=device, speculation="off") as llm:
         assert max(families.errors(llm, adapted, ids, "it") + families.errors(llm, base, ids)) < bound(device)
 
 
@@ -138,7 +138,7 @@ def test_gptq_with_act_order(tmp_path, device, case):
         plain, lambda tensors: {k: weights[k] if k in weights else checkpoint.tensors.read(k) for k in tensors}
     )
     adapted, ids = families.adapted(plain, tmp_path / "lora"), oracle.random_ids(20)
-    with LLM(folder, loras={"it": tmp_path / "lora"}, device=device) as llm:
+    with LLM(folder, loras={"it": tmp_path / "lora"}, device=device, speculation="off") as llm:
         errors = families.errors(llm, families.load(plain), ids) + families.errors(llm, adapted, ids, "it")
     assert max(errors) < bound(device)
 

@@ -1,14 +1,16 @@
 """Small random models of the families beyond Llama's, with awkward sizes, and transformers' answers for them."""
 
 import shutil
+from unittest import mock
 
 import peft
 import torch
 import transformers
 
+from cogmill.engine.readout import Readout
 from support import oracle, pocket
 
-_GEMMA = {"head_dim": 40, "query_pre_attn_scalar": 23, "sliding_window": 11}
+_GEMMA = {"head_dim": 40, "query_pre_attn_scalar": 23, "sliding_window": 3}
 _CAPS = {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}
 _GEMMA3 = _GEMMA | {
     "layer_types": ["sliding_attention", "full_attention"],
@@ -23,22 +25,22 @@ _LONGROPE = {
     "short_factor": [1 + n / 20 for n in range(9)],
     "long_factor": [1.0 + n for n in range(9)],
 }
-_QWEN_MOE = {"moe_intermediate_size": 72, "num_experts": 5, "use_sliding_window": True, "sliding_window": 11}
+_QWEN_MOE = {"moe_intermediate_size": 72, "num_experts": 5, "use_sliding_window": True, "sliding_window": 3}
 CASES = {
     "gemma2": ("Gemma2", _GEMMA | _CAPS),
     "gemma2, head size 256, no caps": ("Gemma2", _GEMMA | dict.fromkeys(_CAPS) | {"head_dim": 256, "vocab_size": 650}),
     "gemma3": ("Gemma3", _GEMMA3),
-    "phi3": ("Phi3", {"sliding_window": 11, "pad_token_id": 0}),
+    "phi3": ("Phi3", {"sliding_window": 3, "pad_token_id": 0}),
     "phi4-mini": (
         "Phi3",
         {
             "rope_parameters": _LONGROPE,
-            "original_max_position_embeddings": 16,
+            "original_max_position_embeddings": 4,
             "tie_word_embeddings": True,
             "pad_token_id": 0,
         },
     ),
-    "mixtral": ("Mixtral", {"num_local_experts": 3, "sliding_window": 11}),
+    "mixtral": ("Mixtral", {"num_local_experts": 3, "sliding_window": 3}),
     "qwen2moe": ("Qwen2Moe", _QWEN_MOE | {"num_experts_per_tok": 2, "shared_expert_intermediate_size": 136}),
     "qwen3moe": ("Qwen3Moe", _QWEN_MOE | {"num_experts_per_tok": 3, "norm_topk_prob": True, "mlp_only_layers": [0]}),
 }
@@ -92,10 +94,20 @@ def adapted(base, folder, **settings):
 
 
 def errors(llm, model, ids, lora=None, steps=3):
-    """Of the logits for a prompt, and of the log-probabilities in the decode steps that follow it."""
-    count = {"min_new_tokens": steps + 1, "max_new_tokens": steps + 1}
-    done = llm.generate(ids, **pocket.GREEDY, **count, logprobs=20, lora=lora)
-    want = oracle.logits(model, ids + done.token_ids[:-1])
-    decoded = zip(done.logprobs[1:], want[len(ids) :].log_softmax(1), strict=True)
-    pairs = torch.tensor([(other.logprob, row[other.id]) for token, row in decoded for other in token.top])
-    return pocket.error(llm.logits(ids, lora), want[: len(ids)]), pocket.error(*pairs.T)
+    """Of the logits for a prompt, and of those in the decode steps that follow it."""
+    runner, prompt, decoded = llm._runtime._runner, [], []
+
+    def add_prompt(readout, job, start, logits, add=Readout.add_prompt):
+        prompt.append(logits[:, :vocabulary].cpu().clone())
+        add(readout, job, start, logits)
+
+    def decode(*arguments, step=runner.decode):
+        results = step(*arguments)
+        decoded.append(results[0][0, :vocabulary].cpu().clone())
+        return results
+
+    vocabulary, count = model.config.vocab_size, {"min_new_tokens": steps + 1, "max_new_tokens": steps + 1}
+    with mock.patch.object(runner, "decode", decode), mock.patch.object(Readout, "add_prompt", add_prompt):
+        done = llm.generate(ids, **pocket.GREEDY, **count, echo=True, logprobs=1, lora=lora)
+    want = oracle.logits(model, ids + done.token_ids[-steps - 1 : -1]).split(len(ids))
+    return pocket.error(torch.cat(prompt), want[0]), pocket.error(torch.stack(decoded[:steps]), want[1])

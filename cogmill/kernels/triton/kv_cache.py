@@ -34,4 +34,5 @@ def key_scale(page: tl.tensor, t: tl.tensor, head: tl.tensor, PAGE: tl.constexpr
 
 @triton.jit
 def encode(x: tl.tensor, scale: tl.tensor) -> tl.tensor:
-    return tl.floor(x / tl.maximum(scale, 1e-37) + 0.5).to(tl.int8)
+    """Adding 1.5 * 2^23 rounds to the nearest integer, and leaves it in the low bits."""
+    return (x / tl.maximum(scale, 1e-37) + 12582912.0).to(tl.int32, bitcast=True).to(tl.int8)

@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 from support.pocket import error
@@ -25,11 +27,12 @@ def paged(lengths, kv_heads, size, device):
     return KVCache(cache.to(device)), table.int().to(device), contents
 
 
-def by_definition(queries, content, window):
+def by_definition(queries, content, window, scale=None, cap=None):
     """The queries are those of the sequence's last positions."""
     keys, values = content.double().repeat_interleave(queries.shape[1] // content.shape[2], 2).unbind(1)
     age = torch.arange(len(keys) - len(queries), len(keys))[:, None] - torch.arange(len(keys))
-    scores = torch.einsum("qhd,khd->hqk", queries.double().cpu(), keys) / queries.shape[2] ** 0.5
+    scores = torch.einsum("qhd,khd->hqk", queries.double().cpu(), keys) * (scale or queries.shape[2] ** -0.5)
+    scores = cap * (scores / cap).tanh() if cap else scores
     scores[:, (age < 0) | (age >= (window or len(keys)))] = -torch.inf
     return torch.einsum("hqk,khd->qhd", scores.softmax(2), values)
 
@@ -97,3 +100,60 @@ def test_the_call_to_pytorchs_flash_kernel_fits_its_schema():
             attention_flash.torch_flash(q, kv, kv, attention_flash.Packing(starts, starts, 5, 12), 0.125, -1).shape
             == q.shape
         )
+
+
+def in_type(cache, table, contents, dtype, bits):
+    """The same tokens in another kind of cache, whose other slots hold garbage, and what that cache makes of them."""
+    other = KVCache.allocate(len(cache.data) // PAGE, cache.kv_heads, cache.head_dim, dtype, table.device, bits)
+    (other.data if bits == 16 else other.scales).fill_(torch.nan)
+    held = []
+    for pages, content in zip(table.cpu(), contents, strict=True):
+        slots = (pages[:, None] * PAGE + torch.arange(PAGE)).flatten()[: len(content)].to(table.device)
+        other.write(slots, *content.to(table.device, dtype).unbind(1))
+        held.append(torch.stack(other.read(slots), 1).cpu())
+        assert error(held[-1], content) < 0.01
+    return other, held
+
+
+OTHER_KINDS = pytest.mark.parametrize(
+    ("size", "dtype", "bits", "scoring"),
+    [
+        (256, torch.bfloat16, 16, Scoring(0.1, 70, 2.0)),
+        (100, torch.float16, 16, Scoring(30.0, None, 50.0)),  # products that overflow an exponential
+        (64, torch.float16, 8, Scoring(0.125)),
+        (40, torch.bfloat16, 8, Scoring(0.3, 70, 3.0)),
+    ],
+)
+ROUNDING = {torch.float16: 1e-3, torch.bfloat16: 8e-3}
+
+
+@OTHER_KINDS
+def test_step_attention_with_a_cap_or_an_8_bit_cache(gpu, size, dtype, bits, scoring):
+    lengths = [1, 65, 200]
+    cache, table, contents = paged(lengths, 2, size, gpu)
+    contents[1][:, 1] *= 1e-3  # values whose scales are below float16's normal range
+    cache, contents = in_type(cache, table, contents, dtype, bits)
+    queries, positions = torch.randn(3, 6, size, device=gpu).to(dtype), torch.tensor(lengths, device=gpu).int() - 1
+    for module in (attention, attention_triton):
+        got = module.DecodeAttention(positions, table)(queries, cache, scoring, None)
+        for row, q, content in zip(got, queries, contents, strict=True):
+            want = by_definition(q[None], content, scoring.window, scoring.scale, scoring.cap)
+            assert error(row, want.flatten()) < ROUNDING[dtype]
+
+
+@OTHER_KINDS
+def test_prompt_attention_with_a_cap_or_an_8_bit_cache(gpu, size, dtype, bits, scoring):
+    ranges = [(0, 5), (64, 200)]
+    cache, table, contents = paged([stop for _, stop in ranges], 1, size, gpu)
+    cache, contents = in_type(cache, table, contents, dtype, bits)
+    spans = [Span(start, stop, pages.tolist()) for (start, stop), pages in zip(ranges, table, strict=True)]
+    queries = [torch.randn(stop - start, 2, size, device=gpu).to(dtype) for start, stop in ranges]
+    pairs = zip(queries, contents, strict=True)
+    want = torch.cat([by_definition(q, content, scoring.window, scoring.scale, scoring.cap) for q, content in pairs])
+    flash = partial(attention_flash.PrefillAttention, flash=flash_by_its_manual if gpu.type == "cpu" else None)
+    for make in (attention.PrefillAttention, flash):
+        got = make(spans, gpu)(torch.cat(queries), cache, scoring, None)
+        assert error(got, want.flatten(1)) < ROUNDING[dtype]
+        if scoring.cap:  # a row has the same bits when the pages before it were cached
+            rest = make([Span(128, 150, spans[1].pages)], gpu)(queries[1][64:86], cache, scoring, None)
+            assert torch.equal(rest, got[69:91])

@@ -1,4 +1,4 @@
-"""The norm, the activation, RoPE and adapters: each kernel aweightt its reference."""
+"""The norm, the activation, RoPE and adapters: each kernel against its reference."""
 
 import pytest
 import torch
@@ -38,6 +38,26 @@ def test_add_norm(gpu, step, splits, permuted):
 
 
 @both_routes
+@pytest.mark.parametrize("saved", [False, True])
+def test_add_norm_with_a_norm_on_the_update(gpu, step, saved):
+    residual, planes = torch.randn(3, 200, device=gpu), 50 * torch.randn(2, 3, 256, device=gpu)
+    adapters, update_weight = torch.tensor([2, 0, 1], device=gpu).int(), torch.rand(3 if saved else 1, 200, device=gpu)
+    arguments = planes, torch.rand(1, 200, device=gpu), adapters, 1e-5, None, torch.bfloat16, update_weight
+    update = torch.rms_norm(planes.sum(0)[:, :200], [200], eps=1e-5) * update_weight[adapters if saved else 0]
+    ours, theirs = residual.clone(), residual.clone()
+    assert error(getattr(norm_triton, step)(ours, *arguments), norm.add_norm(theirs, *arguments)) < 1e-3
+    assert max(error(ours, residual + update), error(theirs, residual + update)) < 1e-6
+
+
+@both_routes
+def test_gate_with_gelu(gpu, step):
+    planes = 4 * torch.randn(1, 3, 768, device=gpu)
+    want = torch.nn.functional.gelu(planes[0, :, :300], approximate="tanh") * planes[0, :, 384:684]
+    for op in (getattr(gate_triton, step), gate.gate):
+        assert error(op(planes, 300, torch.float32, "gelu_pytorch_tanh"), want) < 1e-6
+
+
+@both_routes
 def test_gate_saturates_where_float16_ends(gpu, step):
     planes = torch.randn(2, 3, 768, device=gpu)
     planes[0, 2, 0], planes[0, 2, 384], planes[0, 2, 1] = 900, -900, -900
@@ -47,16 +67,24 @@ def test_gate_saturates_where_float16_ends(gpu, step):
 
 
 @both_routes
-@pytest.mark.parametrize(("size", "normed"), [(64, False), (100, False), (32, True)])
-def test_rotate(gpu, step, size, normed):
+@pytest.mark.parametrize(
+    ("size", "pairs", "normed", "bits"),
+    [(64, 32, False, 16), (100, 50, False, 16), (32, 16, True, 16), (100, 17, True, 16), (128, 48, False, 8)],
+)
+def test_rotate(gpu, step, size, pairs, normed, bits):
     weight = torch.rand(2, size, device=gpu) if normed else None
     heads = Heads(3, key_column=384, value_column=512, norm_weight=weight, eps=1e-6)
-    planes, cos_sin = torch.randn(2, 3, 640, device=gpu), torch.randn(3, 2, size // 2, device=gpu)
+    planes, cos_sin = torch.randn(2, 3, 640, device=gpu), torch.randn(3, 2, pairs, device=gpu)
+    planes[:, 1, 512:] = 0  # a head with no largest channel
     slots = torch.tensor([70, 2, 5], dtype=torch.int32, device=gpu)
-    caches = [torch.ones(128, 2, 1, size, dtype=torch.half, device=gpu) for _ in range(2)]
-    got = getattr(rotate_triton, step)(planes, heads, cos_sin, slots, KVCache(caches[0]))
-    assert error(got, rotate.rotate(planes, heads, cos_sin, slots, KVCache(caches[1]))) < 1e-4
-    assert error(caches[0], caches[1]) < 1e-4
+    ours, theirs = (KVCache.allocate(2, 1, size, torch.half, gpu, bits).blank() for _ in range(2))
+    got = getattr(rotate_triton, step)(planes, heads, cos_sin, slots, ours)
+    assert error(got, rotate.rotate(planes, heads, cos_sin, slots, theirs)) < 1e-4
+    if bits == 16:
+        assert error(ours.data, theirs.data) < 1e-4
+    else:  # a card's division is not exact, so a tie may fall the other way
+        assert error(ours.scales, theirs.scales) < 1e-4
+        assert (ours.data.int() - theirs.data.int()).abs().sum() <= (3 if gpu.type == "cuda" else 0)
 
 
 @both_routes
