@@ -70,15 +70,15 @@ def cpu_backend() -> Backend:
 
 
 def triton_backend(device: torch.device, dtype: torch.dtype) -> Backend:
-    from cogmill.kernels.triton import activation, attention, flash, lora, matmul, norm, rope, sample
+    from cogmill.kernels.triton import activation, attention, experts, flash, lora, matmul, norm, rope, sample
 
-    decode = Ops(matmul.decode, lora.decode, norm.decode, activation.decode, rope.decode, experts.mix)
+    decode = Ops(matmul.decode, lora.decode, norm.decode, activation.decode, rope.decode, experts.decode)
     backend = Backend(
         description="Triton kernels, and plain attention for prompts",
         device=device,
         dtype=dtype,
         layout=TiledLayout(dtype),
-        prefill=Ops(matmul.prefill, lora.prefill, norm.prefill, activation.prefill, rope.prefill, experts.mix),
+        prefill=Ops(matmul.prefill, lora.prefill, norm.prefill, activation.prefill, rope.prefill, experts.prefill),
         decode=decode,
         head=replace(decode, multiply=matmul.head),
         decode_attention=attention.DecodeAttention,

@@ -1,16 +1,14 @@
 """Gemma, Phi, the mixtures and the 8-bit cache on the CUDA path: its layouts, types, kernels and graphs."""
 
-import contextlib
 from dataclasses import replace
 
 import pytest
 import torch
-from support import families, oracle, pocket, second_device
+from support import families, oracle
 
 from cogmill import LLM
 from cogmill.kernels import backend
 from cogmill.kernels.triton import flash
-from cogmill.model import graphs, kernel_check
 from cogmill.runtimes import native
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
