@@ -149,15 +149,15 @@ class LLM:
             self._engine.cancel(job)
         return logits
 
-    def tokenize(self, prompt: Prompt, lora: str | None = None) -> list[int]:
-        """The ids that the model would be given, BOS included."""
+    def tokenize(self, prompt: Prompt, lora: str | None = None, params: Params | None = None) -> list[int]:
+        """The ids that the model would be given, BOS included. `params` brings tools and the template's variables."""
         entry = self._catalog[lora]
-        return entry.preparer.encoder.encode(prompt, entry.served.vocabulary)
+        return entry.preparer.encoder.encode(prompt, entry.served.vocabulary, None, params)
 
-    def prompt_ids(self, prompt: Prompt, lora: str | None = None) -> list[int]:
+    def prompt_ids(self, prompt: Prompt, lora: str | None = None, params: Params | None = None) -> list[int]:
         """`tokenize` for a prompt that is about to be run. One past the context raises `ContextLengthError` early."""
         entry = self._catalog[lora]
-        return entry.preparer.encoder.encode(prompt, entry.served.vocabulary, self.context_length)
+        return entry.preparer.encoder.encode(prompt, entry.served.vocabulary, self.context_length, params)
 
     def detokenize(self, tokens: Sequence[int], lora: str | None = None, *, special: bool = False) -> str:
         """Special tokens are left out, unless `special` asks for their spellings."""

@@ -52,7 +52,7 @@ def test_imports_point_one_way():
 
 
 def test_the_keywords_that_editors_offer_are_the_fields():
-    assert list(ParamsKeywords.__annotations__) == list(Params.model_fields)
+    assert list(ParamsKeywords.__annotations__) == [*Params.model_fields, *Params.other_names]
     assert ["model", *LoadKeywords.__annotations__] == list(LoadOptions.model_fields)
 
 

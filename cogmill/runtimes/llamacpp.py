@@ -129,6 +129,8 @@ class GgufTokenizer(Tokenizer):
         self.bos_id = bos if bos >= 0 and lib.llama_vocab_get_add_bos(vocab) else None
         self.template_tokens = {key: self._spelling(n) for key, n in (("bos_token", bos), ("eos_token", eos)) if n >= 0}
         self.chat_template = header.chat_template
+        tool_template = header.metadata.get("tokenizer.chat_template.tool_use")
+        self.tool_template = tool_template if isinstance(tool_template, str) else None
         self.adds_space = b"".join(map(self.piece, self._encode("a", special=False))) == b" a"
 
     def encode_parts(self, parts: Sequence[str | int], markers: frozenset[str] = NO_MARKERS) -> list[int]:
