@@ -27,6 +27,7 @@ T = TypeVar("T")
 
 _ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(@\S+)?")
 _SMALL_FILES = ["*.json", "tokenizer.model", "chat_template.jinja"]
+_TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"  # the one small file that is wanted from a subfolder
 _HEADER_BYTES = 32 * 2**20  # a GGUF header holds the vocabulary
 _TIMEOUT = 10
 _PAUSES = (1, 3)  # seconds before each further try; the library itself resumes a file when a connection drops
@@ -124,8 +125,10 @@ class Repository:
         """Fetch the small files. Returns their folder, and the names of all the files that can be had."""
         if not self.offline:
             info = self._explained(lambda: hf.model_info(self.name, revision=self.revision, timeout=_TIMEOUT))
-            self._commit = info.sha
-            return self._fetch(_SMALL_FILES, literal=False), [file.rfilename for file in info.siblings or ()]
+            self._commit, names = info.sha, [file.rfilename for file in info.siblings or ()]
+            if _TOOL_TEMPLATE in names:
+                self._fetch([_TOOL_TEMPLATE])
+            return self._fetch(_SMALL_FILES, literal=False), names
         folder = self._fetch(_SMALL_FILES, literal=False)
         return folder, [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
 

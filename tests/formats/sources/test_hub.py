@@ -45,6 +45,13 @@ def test_only_weights_that_are_fetched_have_a_bar_and_only_on_a_terminal(server,
     assert shown() == ""
 
 
+def test_the_template_for_tools_comes_from_its_subfolder(server):
+    wanted = "additional_chat_templates/tool_use.jinja"
+    server.repositories["test/pocket"]["main"] |= {wanted: b"x", "other/config.json": b"{}"}
+    folder, _ = Repository("test/pocket").model(None)
+    assert (folder / wanted).read_bytes() == b"x" and not (folder / "other").exists()
+
+
 def test_a_variant_on_a_branch(server):
     with LLM("test/pocket", revision="exl2") as first, LLM("test/pocket@exl2") as second:
         assert first.files.weights == second.files.weights and first.files.weights[0].name == "output.safetensors"
