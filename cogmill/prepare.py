@@ -2,17 +2,29 @@
 
 import secrets
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from cogmill.engine.job import Job
 from cogmill.errors import InputError
 from cogmill.request import Params, Prompt
 from cogmill.runtimes.base import Runtime, ServedModel
-from cogmill.sampling import Sampling
+from cogmill.sampling import Sampling, calls, grammars
+from cogmill.sampling.constraints import Compiler, Constraint
+from cogmill.sampling.markers import Thoughts, Trigger
 from cogmill.stream import Source
+from cogmill.text.layout import Layout
 from cogmill.text.length import too_long
 from cogmill.text.prompts import PromptEncoder, checked_ids, is_chat
 from cogmill.text.sandbox import Sandbox
 from cogmill.text.tokenizer import Tokenizer
+
+
+class _Plan(NamedTuple):
+    ids: list[int]
+    end_ids: frozenset[int]
+    drops_space: bool
+    layout: Layout
+    constraint: Constraint | None
 
 
 class Preparer:
@@ -21,19 +33,11 @@ class Preparer:
     def __init__(self, tokenizer: Tokenizer, sandbox: Sandbox, runtime: Runtime) -> None:
         self.tokenizer, self.encoder = tokenizer, PromptEncoder(tokenizer, sandbox)
         self._runtime, self._context = runtime, runtime.capacity.context
+        self._compiler = Compiler(tokenizer)
 
     def checked(self, served: ServedModel, prompt: Prompt, params: Params, known: Sequence[int] | None) -> list[int]:
         """The ids of a request that this model can take."""
-        if params.lora_scale != 1 and not served.scalable:
-            message = f"lora_scale={params.lora_scale} cannot apply to {params.lora!r}, which replaces whole tensors"
-            raise InputError(message, "lora_scale")
-        checked_ids(list(params.logit_bias), served.vocabulary, "logit_bias")
-        ids = self.encoder.encode(prompt if known is None else list(known), served.vocabulary, self._context, params)
-        if not ids:
-            raise InputError("the prompt has no tokens, so there is nothing to continue", "prompt")
-        if len(ids) + min(params.max_new_tokens, 1) > self._context:
-            raise too_long(len(ids), self._context)
-        return ids
+        return self._plan(served, prompt, params, known).ids
 
     def prepare(
         self,
@@ -44,8 +48,8 @@ class Preparer:
         model: str,
         owner: object,
     ) -> tuple[Job, Source]:
-        ids, tokenizer, end_ids = self.checked(served, prompt, params, known), self.tokenizer, self.encoder.end_ids
-        text = ""
+        ids, end_ids, drops_space, layout, constraint = self._plan(served, prompt, params, known)
+        text, tokenizer = "", self.tokenizer
         if params.echo:
             text = (
                 prompt if isinstance(prompt, str) else tokenizer.decode(ids[ids[0] == tokenizer.bos_id :], special=True)
@@ -57,16 +61,48 @@ class Preparer:
         seed = secrets.randbits(31) if params.seed is None else params.seed  # Cog's command line reads int32
         scored = params.echo and params.logprobs is not None
         kind = None if scored else self._runtime.prefix_kind(len(ids))
+        vocabulary = min(served.vocabulary, len(tokenizer.pieces))
         job = Job(
             tokens=ids,
             limit=max(len(ids) + 1, min(len(ids) + params.max_new_tokens, self._context)),
             end_ids=end_ids,
             salt=None if kind is None else repr((served.digest, params.lora_scale, kind)).encode(),
-            sampling=Sampling(params, seed, end_ids, min(served.vocabulary, len(tokenizer.pieces)), first_tokens),
+            sampling=Sampling(params, seed, end_ids, vocabulary, first_tokens, constraint, layout.banned),
             adapter=served.index,
             lora=None if served.weights is None else served.weights(),
             vocabulary=served.vocabulary,
             prompt_output="scores" if scored else None,
         )
-        drops_space = tokenizer.adds_space and is_chat(prompt) and not params.echo
-        return job, Source(model, tokenizer, text, len(healed), owner, drops_space)
+        has_parts = (layout.thoughts is not None or layout.calls is not None) and not params.echo
+        return job, Source(model, tokenizer, text, len(healed), owner, drops_space, layout if has_parts else None)
+
+    def _plan(self, served: ServedModel, prompt: Prompt, params: Params, known: Sequence[int] | None) -> _Plan:
+        if params.lora_scale != 1 and not served.scalable:
+            message = f"lora_scale={params.lora_scale} cannot apply to {params.lora!r}, which replaces whole tensors"
+            raise InputError(message, "lora_scale")
+        checked_ids(list(params.logit_bias), served.vocabulary, "logit_bias")
+        checked_ids(params.stop_token_ids, served.vocabulary, "stop_token_ids")
+        if known is None:
+            ids = self.encoder.encode(prompt, served.vocabulary, self._context, params)
+        else:
+            ids = self.encoder.encode(list(known), served.vocabulary, self._context)
+        if not ids:
+            raise InputError("the prompt has no tokens, so there is nothing to continue", "prompt")
+        if len(ids) + min(params.max_new_tokens, 1) > self._context:
+            raise too_long(len(ids), self._context)
+
+        end_ids = frozenset(params.stop_token_ids).union(() if params.ignore_eos else self.encoder.end_ids)
+        begins_text = is_chat(prompt) and not (params.echo or params.continue_final_message)
+        drops_space, layout = self.tokenizer.adds_space and begins_text, self.encoder.layout(prompt, ids, params)
+        grammar, triggers, constraint = grammars.of(params), list[Trigger](), None
+        if layout.calls is not None:
+            grammar, family = calls.grammar_of(layout.calls, layout, grammar), layout.calls.family
+            if not layout.constrained:
+                triggers = [Trigger(layout.marker(text), at_start=family.bare) for text in family.triggers]
+        if grammar is not None:
+            thoughts = None
+            if layout.thoughts is not None:
+                opening, closing = map(layout.marker, layout.thoughts)
+                thoughts = Thoughts(opening, closing, layout.opened)
+            constraint = self._compiler.compile(grammar, params, end_ids, thoughts, triggers, drops_space)
+        return _Plan(ids, end_ids, drops_space, layout, constraint)

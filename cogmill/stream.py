@@ -2,6 +2,7 @@
 
 import codecs
 import weakref
+from array import array
 from collections.abc import Callable
 from dataclasses import dataclass
 from queue import Empty
@@ -12,6 +13,8 @@ from cogmill.engine.loop import Engine
 from cogmill.errors import EngineError
 from cogmill.result import Chunk, Completion, FinishReason, TokenLogprob
 from cogmill.text.decoder import Decoder
+from cogmill.text.layout import Layout
+from cogmill.text.parser import Parser
 from cogmill.text.stops import Stops
 from cogmill.text.tokenizer import Tokenizer
 
@@ -29,6 +32,7 @@ class Source:
     healed_bytes: int  # the start of the first token that was already in the prompt
     owner: object  # kept alive, so that `LLM(...).stream(...)` does not lose its engine
     drops_space: bool = False  # the answer is a text of its own, which SentencePiece begins with a space
+    layout: Layout | None = None  # if the answer may hold thoughts or calls
 
 
 class Stream:
@@ -36,14 +40,20 @@ class Stream:
 
     def __init__(self, engine: Engine, job: Job, source: Source) -> None:
         self._engine, self._job, self._source, self._params = engine, job, source, job.sampling.params
-        self._decoder = Decoder(source.tokenizer, source.healed_bytes)
-        self._stops = Stops(self._params.stop, source.tokenizer)
+        special = not self._params.skip_special_tokens
+        self._decoder = Decoder(source.tokenizer, source.healed_bytes, special=special)
+        self._stops = Stops(self._params.stop, source.tokenizer, special=special)
+        self._parser = None
+        if source.layout is not None:
+            # The prompt is in it, so that one seed does not give every turn of a conversation the same ids.
+            salt = array("Q", [job.sampling.seed, *job.tokens] if source.layout.calls else []).tobytes()
+            self._parser = Parser(source.layout, self._decoder.piece, salt)
         self._drops_space = source.drops_space
         self._prompt_scores: list[Score] = []
         self._texts: list[str] = []
         self._ids: list[int] = []
         self._logprobs: list[TokenLogprob] = []
-        self._sent_texts = self._sent_ids = self._characters = 0
+        self._sent_texts = self._sent_ids = self._characters = self._reasoning_tokens = 0
         self._healed_characters = 0  # the end of the echoed prompt, with which the first new token begins
         self.seed, self.prompt_tokens, self.completion_tokens = job.sampling.seed, job.prompt_length, 0
         self.steps, self.times = 0, job.times
@@ -140,12 +150,23 @@ class Stream:
             text, self._drops_space = text.removeprefix(" "), False
         self._characters += len(text)
         armed = self.completion_tokens > self._params.min_new_tokens
-        self._texts.append(self._stops.push(drawn.token, text, armed=armed))
+        if self._parser is not None:
+            self._parser.note(None if drawn.finish == "stop" else drawn.token, text)
+            armed = armed and not (self._params.stop and self._parser.in_calls())  # a stop string never cuts a call
+        self._pass(self._stops.push(drawn.token, text, armed=armed))
         if self._stops.stopped:
             self._finish("stop")
         elif drawn.finish:
-            self._texts.append(self._stops.flush())
+            self._pass(self._stops.flush())
             self._finish(drawn.finish)
+
+    def _pass(self, text: str) -> None:
+        self._texts.append(text)
+        if self._parser is not None:
+            was_thinking = self._parser.thinking
+            self._parser.advance(len(text))
+            if was_thinking or self._parser.thinking:
+                self._reasoning_tokens = self.completion_tokens
 
     def _echo(self) -> None:
         text, tokenizer = self._source.prompt_text, self._source.tokenizer
@@ -173,10 +194,12 @@ class Stream:
         return TokenLogprob(token, piece(token), score.logprob, offset, top)
 
     def _finish(self, reason: FinishReason) -> None:
+        text = "".join(self._texts)
+        reasoning, content, calls = (None, text, []) if self._parser is None else self._parser.end()
         self.completion = Completion(
-            text="".join(self._texts),
+            text=text,
             token_ids=self._ids,
-            finish_reason=reason,
+            finish_reason="tool_calls" if calls and reason == "stop" else reason,
             seed=self.seed,
             prompt_tokens=self.prompt_tokens,
             completion_tokens=self.completion_tokens,
@@ -184,12 +207,18 @@ class Stream:
             model=self._source.model,
             steps=self.steps,
             cached_tokens=self.cached_tokens,
+            reasoning=reasoning,
+            content=content,
+            tool_calls=calls,
+            reasoning_tokens=self._reasoning_tokens,
         )
         self.close()
 
     def _unsent(self) -> Chunk | None:
         text, self._sent_texts = "".join(self._texts[self._sent_texts :]), len(self._texts)
-        if not text:
+        text, reasoning, content, calls = (text, "", text, []) if self._parser is None else self._parser.new()
+        if not text and not calls:
             return None
         start, self._sent_ids = self._sent_ids, len(self._ids)
-        return Chunk(text, self._ids[start:], None if self._params.logprobs is None else self._logprobs[start:])
+        logprobs = None if self._params.logprobs is None else self._logprobs[start:]
+        return Chunk(text, self._ids[start:], logprobs, reasoning, content, calls)

@@ -5,7 +5,7 @@ import tokenizers
 from support import pocket
 from support.pocket import GREEDY, HELLO
 
-from cogmill import LLM
+from cogmill import LLM, InputError, Params
 
 
 @pytest.fixture
@@ -54,3 +54,29 @@ def test_no_stop_ends_the_text_before_the_minimum(saying):
 
 def test_whole_characters_a_leading_space_and_a_real_replacement_character(saying):
     assert saying(["▁a", "<0xE4>", "<0xB8>", "<0x96>", "\ufffd", "<0xF0>"]) == ([" a", "世", "\ufffd"], "length")
+
+
+def test_more_end_tokens_and_fewer(llm):
+    ids = llm.generate(HELLO, **GREEDY).token_ids
+    early = llm.generate(HELLO, **GREEDY, stop_token_ids=[ids[2]])
+    assert (early.text, early.token_ids, early.finish_reason) == (" I am", ids[:3], "stop")
+    assert llm.generate(HELLO, **GREEDY, stop_token_ids=[ids[2]], min_new_tokens=3).completion_tokens > 3
+    endless = llm.generate(HELLO, **GREEDY, ignore_eos=True, max_tokens=len(ids) + 2)
+    assert (endless.token_ids[:-2], endless.finish_reason) == (ids, "length") and "</s>" not in endless.text
+    with pytest.raises(InputError, match="stop_token_ids holds 640"):
+        llm.generate(HELLO, stop_token_ids=[640])
+
+
+def test_special_tokens_can_be_printed_and_still_stop_the_text(llm):
+    params = {**GREEDY, "skip_special_tokens": False, "max_tokens": 60}
+    whole = llm.generate(HELLO, **params).text
+    assert whole == llm.generate(HELLO, **GREEDY).text  # the one that ends the text is not part of it
+    assert llm.generate(HELLO, **params, ignore_eos=True).text.startswith(f"{whole}</s>")
+    assert llm.generate(HELLO, **params, ignore_eos=True, stop=["</s>", "<s>x"]).text == whole
+
+
+def test_other_engines_spellings_of_two_parameters():
+    assert Params.parse({"max_tokens": 3, "top_k": -1}) == Params(max_new_tokens=3, top_k=0)
+    assert Params.parse({"max_tokens": 3, "max_new_tokens": 3}).max_new_tokens == 3
+    with pytest.raises(InputError, match="max_new_tokens=4 and max_tokens=3 disagree"):
+        Params.parse({"max_tokens": 3, "max_new_tokens": 4})

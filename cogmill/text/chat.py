@@ -1,71 +1,157 @@
 """A model's chat template: from messages to text, in which only the template's own markers count as tokens."""
 
 import contextlib
-import io
+import json
 import re
 import secrets
 from collections.abc import Callable
+from functools import cached_property
 from itertools import pairwise
+from typing import Any, NamedTuple
 
 from cogmill.errors import InputError
+from cogmill.request import Params
+from cogmill.text import families
+from cogmill.text.messages import (
+    for_template,
+    uses_tools,
+    with_calls_as_text,
+    with_results_as_text,
+    with_tools_as_text,
+)
 from cogmill.text.sandbox import Sandbox
 from cogmill.text.tokenizer import NO_MARKERS, Tokenizer, any_of, split
+from cogmill.text.variables import variables, wants_thoughts
+from cogmill.text.veil import ESCAPED_VEIL, VEIL, Veil
 
-# Put inside a spelling in a message, it hides the spelling until the text has been split. No valid text holds it.
-_VEIL = "\udc80"
 _OTHER_SURROGATES = re.compile("[\ud800-\udc7f\udc81-\udfff]")
+
+
+class ToolSupport(NamedTuple):
+    """What a template writes, when it is given tools and a conversation that uses them."""
+
+    family: families.Family | None
+    tools: bool
+    calls: bool
+    results: bool
 
 
 class Chat:
     """A marker is an added token that the template writes but that is not special, like DeepSeek's for the user."""
 
-    def __init__(self, tokenizer: Tokenizer, sandbox: Sandbox) -> None:
-        self._tokenizer, self._sandbox = tokenizer, sandbox
-        answer, source = secrets.token_hex(8), tokenizer.chat_template or ""
-        turns = [("user", "a"), ("assistant", answer), ("user", "b")]
-        ongoing, ended = self._probe(turns, prompting=True), self._probe(turns[:2], prompting=False)
+    def __init__(self, tokenizer: Tokenizer, sandbox: Sandbox, template: str | None) -> None:
+        self._tokenizer, self._sandbox, self._template = tokenizer, sandbox, template
+        answer, source = secrets.token_hex(8), template or ""
+        turns = [_turn("user", "a"), _turn("assistant", answer), _turn("user", "b")]
+        ongoing, ended = self._probe(turns), self._probe(turns[:2], add_generation_prompt=False)
 
         # Many configs forget to list the token that closes an answer as an end. Harmony has another for past answers.
         past, last = self._closer(ongoing, answer), self._closer(ended, answer)
         self.end_ids = (tokenizer.end_ids - (past & tokenizer.guessed_end_ids)) | (last or past)
+        self.thoughts = next((pair for pair in families.THOUGHTS if any(mark in source for mark in pair)), None)
 
-        instructed = self._probe([("system", "c"), *turns], prompting=True) if tokenizer.added else ""
-        self._markers = _markers(tokenizer, source, "\n".join([ongoing, ended, instructed]).replace(answer, ""))
-        self._ids = tokenizer.special | {marker: tokenizer.added[marker] for marker in self._markers}
-        self._any_token = any_of(self._ids)
+        instructed = self._probe([_turn("system", "c"), *turns]) if tokenizer.added else ""
+        written = "\n".join([ongoing, ended, instructed, *(self.thoughts or ())]).replace(answer, "")
+        self._markers = _markers(tokenizer, source, written)
+        self.ids = tokenizer.special | {marker: tokenizer.added[marker] for marker in self._markers}
+        self._any_token = any_of(self.ids)
         # A template must see the `</think>` in a past answer, to drop the thoughts before it.
-        unread = {marker for marker in self._markers if not _reads(source, marker)}
-        self._in_answers = any_of(unread), any_of(unread | tokenizer.special.keys())
-        self._in_others = any_of(self._markers), self._any_token
+        read = {marker for marker in self.ids if _reads(source, marker)} & {*self._markers, *(self.thoughts or ())}
+        self._veil, self._answer_veil = Veil(self.ids.keys()), Veil(self.ids.keys() - read)
+        # The answer that is to be continued may be in the middle of its thoughts.
+        self._open_answer_veil = Veil(self.ids.keys() - read - set(self.thoughts or ()))
 
-    def render(self, messages: list[dict[str, str]]) -> tuple[str, Callable[[str], list[int]]]:
+    @cached_property
+    def tool_support(self) -> ToolSupport:
+        name, key, told, value, result = (f"x{secrets.token_hex(4)}" for _ in range(5))  # as long as Mistral's ids
+        parameters = {"type": "object", "properties": {key: {"type": "string", "description": "d"}}, "required": [key]}
+        tools = [{"type": "function", "function": {"name": name, "description": told, "parameters": parameters}}]
+        call = {"id": "a" * 9, "type": "function", "function": {"name": name, "arguments": {key: value}}}
+        turns = [_turn("user", "a"), _turn("assistant", "", tool_calls=[call])]
+        turns.append(_turn("tool", result, name=name, tool_call_id=call["id"]))
+        text = self._probe(turns, tools=tools) or self._probe(turns[:1], tools=tools)
+        family = families.recognise(text, name, key) if told in text else None
+        # A template that knows nothing of tools may still print a result, as the words of the assistant.
+        return ToolSupport(family, told in text, value in text, value in text and result in text)
+
+    def render(self, messages: list[dict[str, Any]], params: Params) -> tuple[str, Callable[[str], list[int]]]:
         """The conversation as text, and the function that encodes that text or a slice of it."""
-        veiled, forged = [], False
-        for message in messages:
-            markers, tokens = self._in_answers if message["role"] == "assistant" else self._in_others
-            fields = {key: text for key, text in message.items() if key != "role"}
-            veiled.append(message | {key: _veiled(text, tokens) for key, text in fields.items()})
-            forged = forged or any(map(markers.search, fields.values()))
+        if params.continue_final_message and (messages[-1]["role"] != "assistant" or "tool_calls" in messages[-1]):
+            message = "continue_final_message needs a last message that is the assistant's, and has no tool_calls"
+            raise InputError(message, "continue_final_message")
+        given = variables(params, self._source(), thinks=self.thoughts is not None)
+        given = {name: self._veil.value(value, "chat_template_kwargs") for name, value in given.items()}
+        tools = self._veil.value(self._tools(params), "tools")
+        if tools or uses_tools(messages):
+            support = self.tool_support
+            messages = self._veiled(for_template(messages, support.family), params)
+            if not support.calls:
+                messages = with_calls_as_text(messages)
+            if not support.results:
+                messages = with_results_as_text(messages)
+            if tools and not support.tools:
+                messages, tools = with_tools_as_text(messages, tools), None
+        else:
+            messages = self._veiled(messages, params)
+        if tools:
+            given["tools"] = tools
+
+        text = self._continued(messages, given) if params.continue_final_message else self._run(messages, **given)
+        if self.thoughts and text.rstrip().endswith(self.thoughts[0]) and wants_thoughts(params) is False:
+            text += f"\n{self.thoughts[1]}\n\n"  # the template has no switch, and opens the thoughts regardless
+        forged = VEIL in text
 
         def encode(text: str) -> list[int]:
             # Otherwise the template's markers are left to the library, which has rules of its own for matching them.
-            parts = split(text, self._any_token, self._ids) if forged else self._tokenizer.split(text)
-            parts = [part.replace(_VEIL, "") if isinstance(part, str) else part for part in parts]
+            parts = split(text, self._any_token, self.ids) if forged else self._tokenizer.split(text)
+            parts = [part.replace(VEIL, "") if isinstance(part, str) else part for part in parts]
             return self._tokenizer.encode_parts(parts, self._markers if forged else NO_MARKERS)
 
-        return self._run(veiled, prompting=True), encode
+        return text, encode
 
-    def _run(self, messages: list[dict[str, str]], *, prompting: bool) -> str:
-        tokenizer = self._tokenizer
-        if tokenizer.chat_template is None:
+    def _tools(self, params: Params) -> list[dict[str, Any]]:
+        """A model that is shown tools will try to call them, so under `none` it is shown none."""
+        tools: list[dict[str, Any]] = [] if params.tool_choice == "none" else json.loads(params.tools or "[]")
+        for key, empty in {"description": "", "parameters": {"type": "object", "properties": {}}}.items():
+            for tool in tools if f".{key}" in self._source() else ():  # Hermes' template fails without them
+                tool["function"].setdefault(key, empty)
+        return tools
+
+    def _veiled(self, messages: list[dict[str, Any]], params: Params) -> list[dict[str, Any]]:
+        veiled = []
+        for n, message in enumerate(messages, 1):
+            continued = params.continue_final_message and n == len(messages)
+            in_answer = self._open_answer_veil if continued else self._answer_veil
+            content = (in_answer if message["role"] == "assistant" else self._veil).text(message["content"])
+            others = {key: self._veil.value(message[key], "messages") for key in message.keys() - {"role", "content"}}
+            veiled.append(message | others | {"content": content})
+        return veiled
+
+    def _continued(self, messages: list[dict[str, Any]], given: dict[str, Any]) -> str:
+        """The text up to the end of the last message's content."""
+        end, last = secrets.token_hex(8), messages[-1]
+        text = self._run(
+            [*messages[:-1], last | {"content": last["content"] + end}], add_generation_prompt=False, **given
+        )
+        if end not in text:
+            message = "continue_final_message cannot apply: this model's chat template leaves the last message out"
+            raise InputError(message, "continue_final_message")
+        return text.partition(end)[0]
+
+    def _source(self) -> str:
+        if self._template is None:
             raise InputError("this model has no chat template: give the prompt as a string in its format", "messages")
-        variables = {"messages": messages, "add_generation_prompt": prompting, "tools": None}
-        text = self._sandbox.render(tokenizer.chat_template, tokenizer.template_tokens | variables)
-        return _OTHER_SURROGATES.sub("?", text)
+        return self._template
 
-    def _probe(self, turns: list[tuple[str, str]], *, prompting: bool) -> str:
+    def _run(self, messages: list[dict[str, Any]], /, **given: Any) -> str:
+        no_tools: list[Any] | None = [] if self._template == self._tokenizer.tool_template else None
+        usual = {"messages": messages, "add_generation_prompt": True, "tools": no_tools}
+        text = self._sandbox.render(self._source(), self._tokenizer.template_tokens | usual | given)
+        return _OTHER_SURROGATES.sub("?", text).replace(ESCAPED_VEIL, VEIL)
+
+    def _probe(self, messages: list[dict[str, Any]], **given: Any) -> str:
         with contextlib.suppress(InputError):  # no template, or a faulty one: requests that need it will be told
-            return self._run([{"role": role, "content": content} for role, content in turns], prompting=prompting)
+            return self._run(messages, **given)
         return ""
 
     def _closer(self, text: str, answer: str) -> set[int]:
@@ -75,6 +161,10 @@ class Chat:
             for before, token in pairwise(self._tokenizer.split(text))
             if isinstance(before, str) and before.rstrip().endswith(answer) and isinstance(token, int)
         }
+
+
+def _turn(role: str, content: str, **fields: Any) -> dict[str, Any]:
+    return {"role": role, "content": content, **fields}
 
 
 def _markers(tokenizer: Tokenizer, source: str, written: str) -> frozenset[str]:
@@ -91,11 +181,3 @@ def _reads(source: str, marker: str) -> bool:
     """Whether the template searches text for the marker, as in `'</think>' in content` or `.split('</think>')`."""
     literal = rf"""['"](?:\s|\\n)*{re.escape(marker)}(?:\s|\\n)*['"]"""
     return re.search(rf"{literal}\s+(?:not\s+)?in\b|\w\(\s*{literal}\s*[,)]", source) is not None
-
-
-def _veiled(text: str, pattern: re.Pattern[str]) -> str:
-    veiled, done = io.StringIO(newline=""), 0  # `pattern.sub` would hold a list of a million fragments
-    while match := pattern.search(text, done):
-        veiled.write(text[done : match.start() + 1] + _VEIL)
-        done = match.start() + 1
-    return veiled.getvalue() + text[done:]

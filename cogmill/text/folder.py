@@ -48,6 +48,7 @@ def load_tokenizer(folder: Path, model_folder: Path | None = None) -> Tokenizer:
     fallback = {"bos_token": starts, "eos_token": ends}
     tokenizer.template_tokens = {k: tokenizer.decode(v[:1], special=True) for k, v in fallback.items() if v} | roles
     tokenizer.chat_template = _chat_template(folder, config)
+    tokenizer.tool_template = _chat_template(folder, config, "tool_use")
     return tokenizer
 
 
@@ -56,6 +57,7 @@ def for_adapter(base: Tokenizer, folder: Path) -> Tokenizer:
     config, roles = _settings(folder)
     own = base.with_template(_chat_template(folder, config))
     if own is not base:  # its template may close a turn with another `eos_token`
+        own.tool_template = _chat_template(folder, config, "tool_use")
         own.template_tokens = base.template_tokens | {
             role: name for role, name in roles.items() if name in base.special
         }
@@ -104,14 +106,18 @@ def _token_ids(folder: Path, key: str, size: int, files: tuple[str, ...]) -> lis
     return ids
 
 
-def _chat_template(folder: Path, config: dict[str, Any]) -> str | None:
-    if (folder / "chat_template.jinja").exists():
-        return read_text(folder / "chat_template.jinja")
+def _chat_template(folder: Path, config: dict[str, Any], name: str = "default") -> str | None:
+    file = folder / ("chat_template.jinja" if name == "default" else f"additional_chat_templates/{name}.jinja")
+    if file.exists():
+        return read_text(file)
     template = config.get("chat_template") or read_json(folder / "chat_template.json", optional=True).get(
         "chat_template"
     )
     if isinstance(template, list):  # several, by name
-        template = next((t.get("template") for t in template if isinstance(t, dict) and t.get("name") == "default"), 0)
+        named = (one.get("template") for one in template if isinstance(one, dict) and one.get("name") == name)
+        template = next(named, 0 if name == "default" else None)
+    elif name != "default":
+        return None
     if template is not None and not isinstance(template, str):
         raise ModelError(f"{folder / 'tokenizer_config.json'}: chat_template should be text, or a list with a default")
     return template

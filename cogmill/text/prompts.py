@@ -1,6 +1,8 @@
 """From a prompt in any of its three forms to token ids."""
 
+import json
 from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from numbers import Integral
 from typing import Any
 
@@ -8,17 +10,20 @@ from cogmill import limits
 from cogmill.errors import InputError, brief
 from cogmill.request import Params, Prompt
 from cogmill.text.chat import Chat
+from cogmill.text.layout import Layout, layout_of
 from cogmill.text.length import refuse_if_far_past, too_long
+from cogmill.text.messages import checked_messages
 from cogmill.text.sandbox import Sandbox
 from cogmill.text.tokenizer import Tokenizer, any_of
 
-_ROLES = ("system", "user", "assistant")
+_DEFAULTS = Params()
+_OF_TEMPLATES = ("tools", "chat_template_kwargs", "continue_final_message", "reasoning_effort")
 
 
 class PromptEncoder:
     def __init__(self, tokenizer: Tokenizer, sandbox: Sandbox) -> None:
-        self.tokenizer = tokenizer
-        self._chat = Chat(tokenizer, sandbox)
+        self.tokenizer, self._sandbox = tokenizer, sandbox
+        self._chat = Chat(tokenizer, sandbox, tokenizer.chat_template)
         self.end_ids = self._chat.end_ids
         # This decides whether Cog and batch files wrap a prompt, and so what its cache key is. It must not grow.
         self.formatted = any_of(tokenizer.special.keys() - tokenizer.listed_only)
@@ -30,9 +35,7 @@ class PromptEncoder:
 
         A prompt that is longer than `context` is refused, at little cost however long it is.
         """
-        for name in list(Params.model_fields)[18:]:
-            if params is not None and getattr(params, name) != Params.model_fields[name].default:
-                raise InputError(f"{name} is not supported", name)
+        _check_form(prompt, params := params or _DEFAULTS)
         ids: Sequence[Any]
         if isinstance(prompt, str):
             limits.check_text(prompt, "prompt")
@@ -43,13 +46,26 @@ class PromptEncoder:
                 f"prompt should be a string, a list of token ids or a list of messages, not {kind}", "prompt"
             )
         elif is_chat(prompt):
-            ids = self._encoded(*self._chat.render(checked_messages(prompt)), context)
+            ids = self._encoded(*self._chat_for(params).render(checked_messages(prompt), params), context)
         else:
             limits.check(len(prompt), limits.PROMPT_BYTES, "token ids", "prompt")
             ids = prompt
         if context is not None and len(ids) > context:
             raise too_long(len(ids), context)
         return checked_ids(ids, vocabulary, "prompt")
+
+    def layout(self, prompt: Prompt, ids: Sequence[int], params: Params) -> Layout:
+        """Of the answer to a prompt that has these ids."""
+        _check_form(prompt, params)
+        return layout_of(self._chat_for(params), self.tokenizer, params, ids, of_messages=is_chat(prompt))
+
+    def _chat_for(self, params: Params) -> Chat:
+        return self._chat if params.tools is None else self._tool_chat
+
+    @cached_property
+    def _tool_chat(self) -> Chat:
+        template = self.tokenizer.tool_template
+        return self._chat if template is None else Chat(self.tokenizer, self._sandbox, template)
 
     def _encoded(self, text: str, encode: Callable[[str], list[int]], context: int | None) -> list[int]:
         if context is not None:
@@ -70,34 +86,10 @@ def checked_ids(ids: Sequence[Any], vocabulary: int, param: str) -> list[int]:
     return list(map(int, ids))
 
 
-def checked_messages(messages: Sequence[Any]) -> list[dict[str, str]]:
-    limits.check(len(messages), limits.MESSAGES, "entries", "messages")
-    checked, size = [], 0
-    for n, message in enumerate(messages):
-        where = f"messages[{n}]"
-        if not isinstance(message, Mapping):
-            raise InputError(f"{where} should be an object with a role and content, not {brief(message)}", "messages")
-        fields = {key: value for key, value in message.items() if value is not None and value != []}
-        if unknown := fields.keys() - {"role", "content", "name"}:
-            raise InputError(f"{where} has {brief(next(iter(unknown)))}, which is not supported", "messages")
-        if fields.get("role") == "developer":  # OpenAI's newer name
-            fields["role"] = "system"
-        if fields.get("role") not in _ROLES:
-            role = brief(fields.get("role"))
-            raise InputError(f"{where} has the role {role}; the roles are {', '.join(_ROLES)}", "messages")
-        if isinstance(fields.get("content"), list):
-            fields["content"] = "\n".join(_text_of(part, where) for part in fields["content"])
-        for key in ("content", *fields.keys() & {"name"}):
-            if not isinstance(fields.get(key), str):
-                raise InputError(f"{where}.{key} should be text, not {brief(fields.get(key))}", "messages")
-            size += limits.check_text(fields[key], "messages")
-        limits.check(size, limits.PROMPT_BYTES, "bytes or more", "messages")
-        checked.append(fields)
-    return checked
-
-
-def _text_of(part: Any, where: str) -> str:
-    kind = part.get("type") if isinstance(part, Mapping) else part
-    if kind != "text" or not isinstance(part, Mapping) or not isinstance(part.get("text"), str):
-        raise InputError(f"{where} has a part of type {brief(kind)}; only text parts are supported", "messages")
-    return str(part["text"])
+def _check_form(prompt: Prompt, params: Params) -> None:
+    for name in () if is_chat(prompt) else _OF_TEMPLATES:
+        if value := getattr(params, name):
+            # Cog's `enable_thinking` arrives as a variable, and its caller knows it by that name.
+            named = f"{brief(next(iter(json.loads(value))))} in {name}" if name == "chat_template_kwargs" else name
+            message = f"{named} acts through the chat template, which this prompt does not go through; give messages"
+            raise InputError(message, name)

@@ -9,10 +9,11 @@ _SHIFT, _UNSHIFT = dict(enumerate(_SURROGATES)), dict.fromkeys(_SURROGATES)
 
 
 class Stops:
-    """A request's stop strings. One that spells out a special token also matches that token, which is never printed."""
+    """A request's stop strings. One that spells out a special token also matches that token, printed or not."""
 
-    def __init__(self, stops: Sequence[str], tokenizer: Tokenizer) -> None:
-        spelt = [parts for stop in stops if (parts := tokenizer.split(stop)) != [stop]]
+    def __init__(self, stops: Sequence[str], tokenizer: Tokenizer, *, special: bool = False) -> None:
+        """`special` says that special tokens are printed, so that their text is matched like any other."""
+        spelt = [parts for stop in stops if not special and (parts := tokenizer.split(stop)) != [stop]]
         self._stand_ins = {n: f"<{n}>".translate(_SHIFT) for parts in spelt for n in parts if isinstance(n, int)}
         marked = ["".join(p if isinstance(p, str) else self._stand_ins[p] for p in parts) for parts in spelt]
         self._printed, self._marked = StopMatcher(stops), StopMatcher(marked)
@@ -52,7 +53,7 @@ class StopMatcher:
             if found:
                 self._held, self.stopped = "", True
                 return text[: min(found)]
-        cut = min((_start_of_partial(text, stop) for stop in self._stops), default=len(text))
+        cut = min((start_of_partial(text, stop) for stop in self._stops), default=len(text))
         self._held = text[cut:]
         return text[:cut]
 
@@ -62,7 +63,7 @@ class StopMatcher:
         return held
 
 
-def _start_of_partial(text: str, stop: str) -> int:
+def start_of_partial(text: str, stop: str) -> int:
     """Where the longest end of `text` begins that is a proper prefix of `stop`."""
     at = text.find(stop[0], max(0, len(text) - len(stop) + 1))
     while at >= 0 and not stop.startswith(text[at:]):

@@ -33,6 +33,7 @@ class Tokenizer(ABC):
     bos_id: int | None  # only if prompts should begin with it
     adds_space: bool  # whether encoding puts a space before the text, as SentencePiece does
     chat_template: str | None = None
+    tool_template: str | None = None  # in place of that one for requests with tools, if the model has two
     template_tokens: dict[str, str]  # `bos_token` and its kin, for the chat template
 
     @abstractmethod
@@ -70,7 +71,7 @@ class Tokenizer(ABC):
         if not template or template == self.chat_template:
             return self
         other = copy.copy(self)
-        other.chat_template = template
+        other.chat_template, other.tool_template = template, None
         return other
 
     @cached_property

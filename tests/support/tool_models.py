@@ -1,0 +1,110 @@
+"""The pocket model under a template of each family, and a way to put words in its mouth."""
+
+from contextlib import contextmanager
+from unittest.mock import patch
+
+from cogmill import Params
+from cogmill.sampling import grammars
+from cogmill.text.tokenizer import any_of, split
+from support import respelt
+
+_TURNS = (
+    "{% if tools %}<|im_start|>system\nFunctions:\nTOOLS<|im_end|>\n{% endif %}"
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n"
+    "{% if m.role == 'tool' %}<tool_response>{{ m.content }}</tool_response>"
+    "{% elif m.role == 'assistant' %}"
+    "{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}"
+    "{{ m.content.split('</think>')[-1] }}{% for c in m.tool_calls %}CALL{% endfor %}"
+    "{% else %}{{ m.content | trim }}{{ note }}{% endif %}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n"
+    "{% if enable_thinking is false %}<think>\n\n</think>\n\n{% endif %}{% endif %}"
+)
+_JSON_CALL = '{"name": "{{ c.function.name }}", "arguments": {{ c.function.arguments | tojson }}'
+_MISTRAL = (
+    "{% if tools %}[AVAILABLE_TOOLS]{{ tools | tojson }}[/AVAILABLE_TOOLS]{% endif %}{% for m in messages %}"
+    "{% if m.role == 'tool' %}{% if m.tool_call_id | length != 9 %}{{ raise_exception('ids have 9 characters') }}"
+    "{% endif %}[TOOL_RESULTS]{{ m.tool_call_id }} {{ m.content }}[/TOOL_RESULTS]"
+    "{% elif m.role == 'assistant' %}{% if m.reasoning_content %}[THINK]{{ m.reasoning_content }}[/THINK]{% endif %}"
+    "{{ m.content }}{% if m.tool_calls %}CALLS{% endif %}{{ eos_token }}"
+    "{% else %}[INST]{{ m.content }}[/INST]{% endif %}{% endfor %}"
+)
+_EACH = (
+    "{% for c in m.tool_calls %}[TOOL_CALLS]{{ c.function.name }}ID[ARGS]{{ c.function.arguments | tojson }}"
+    "{% endfor %}"
+)
+_HERMES = _TURNS.replace("TOOLS", "{{ tools | tojson }}").replace("CALL", f"<tool_call>\n{_JSON_CALL}}}\n</tool_call>")
+
+TEMPLATES = {
+    "hermes": _HERMES,
+    "hermes in letters": _HERMES,  # its vocabulary has no tokens for the tags
+    "coder": _TURNS.replace(
+        "TOOLS",
+        "{% for t in tools %}{{ t.function.name }}: {{ t.function.description }}"
+        "{% for key, value in t.function.parameters | items %}<{{ key }}>{{ value }}</{{ key }}>"
+        "{% endfor %}{% endfor %}",
+    ).replace(
+        "CALL",
+        "<tool_call>\n<function={{ c.function.name }}>\n{% for key, value in c.function.arguments | items %}"
+        "<parameter={{ key }}>\n{{ value }}\n</parameter>\n{% endfor %}</function>\n</tool_call>",
+    ),
+    "llama": (
+        "{% if tools %}<|start_header_id|>system<|end_header_id|>{{ tools | tojson(indent=1, ensure_ascii=true) }}"
+        "<|eot_id|>{% endif %}{% for m in messages %}<|start_header_id|>{{ m.role }}<|end_header_id|>{{ m.content }}"
+        "{% for c in m.tool_calls %}" + _JSON_CALL.replace('"arguments"', '"parameters"') + "}{% endfor %}<|eot_id|>"
+        "{% endfor %}{% if add_generation_prompt %}<|start_header_id|>assistant<|end_header_id|>{% endif %}"
+    ),
+    "nemo": _MISTRAL.replace(
+        "CALLS",
+        "[TOOL_CALLS][{% for c in m.tool_calls %}" + _JSON_CALL + ', "id": "{{ c.id }}"}{{ ", " * (not loop.last) }}'
+        "{% endfor %}]",
+    ),
+    "small": _MISTRAL.replace("CALLS", _EACH.replace("ID", "[CALL_ID]{{ c.id }}")),
+    "ministral": _MISTRAL.replace("CALLS", _EACH.replace("ID", "")),
+}
+
+_TAGS = ["<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>", "<think>", "</think>"]
+_CHATML = ["<|im_start|>", "<|im_end|>"]
+_BRACKETED = [
+    "INST",
+    "/INST",
+    "AVAILABLE_TOOLS",
+    "/AVAILABLE_TOOLS",
+    "TOOL_RESULTS",
+    "/TOOL_RESULTS",
+    "THINK",
+    "/THINK",
+]
+_CONTROLS = {"special": [f"[{word}]" for word in (*_BRACKETED, "TOOL_CALLS", "CALL_ID", "ARGS")]}
+TOKENS = {
+    "hermes": {"plain": _TAGS, "special": _CHATML},
+    "hermes in letters": {"special": _CHATML},
+    "coder": {"plain": _TAGS, "special": _CHATML},
+    "llama": {"special": ["<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>", "<|python_tag|>"]},
+    **dict.fromkeys(["nemo", "small", "ministral"], _CONTROLS),
+}
+
+
+def folder(family, parent, form="tokenizer.json", template=None):
+    """The path of a model, made under `parent`. `form` is one of `respelt.FORMS`."""
+    return respelt.model(form, parent, **TOKENS[family], template=template or TEMPLATES[family])[0]
+
+
+def ids_of(llm, text):
+    """Those of a text that continues another. Markers in it are tokens."""
+    return llm.tokenize(f"\n{text}")[len(llm.tokenize("\n")) :]
+
+
+@contextmanager
+def saying(llm, text):
+    """Every answer is this text, and then an end token. It takes the place of the request's grammar."""
+    preparer = llm._catalog[None].preparer
+    plan, tokens = preparer._plan, preparer.tokenizer.special | preparer.tokenizer.added
+    parts = map(grammars.marker, split(text, any_of(tokens), tokens))
+    script = grammars.Grammar(f"start: {' '.join(parts)}", "grammar")
+
+    def scripted(*arguments):
+        planned = plan(*arguments)
+        return planned._replace(constraint=preparer._compiler.compile(script, Params(), planned.end_ids))
+
+    with patch.object(preparer, "_plan", scripted):
+        yield
