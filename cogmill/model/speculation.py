@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from torch import Tensor
 
 from cogmill.engine.drafts import Drafter, OwnText, SmallerModel, StepCosts
-from cogmill.model.memory import bytes_per_token
 from cogmill.model.rows import Row, padding
 from cogmill.model.runner import ModelRunner
 from cogmill.options import MAX_DRAFTS, LoadOptions
@@ -32,17 +31,19 @@ def measure_costs(runner: ModelRunner, weight_bytes: int) -> StepCosts:
     runner.sampler.assign(0, Sampling(Params(), 0, (), forward.model.config.vocabulary), [0], 1)
 
     def seconds(step: Callable[[list[Row], bool], Sequence[Tensor]], rows: int) -> float:
-        times = []
+        # Each row has its own token, or a mixture would send them all to the same experts.
+        spare, times = padding(forward.spare_page, draws=True), []
+        timed = [spare._replace(fields=(n % forward.model.config.vocabulary, *spare.fields[1:])) for n in range(rows)]
         for _ in range(5 if on_gpu else 2):
             started = time.perf_counter()
-            step([padding(forward.spare_page, draws=True)] * rows, False)[-1].tolist()
+            step(timed, False)[-1].tolist()
             times.append(time.perf_counter() - started)
         return min(times)
 
     one, several = seconds(runner.decode, 1), seconds(runner.verify, _TIMED_ROWS)
     return StepCosts(
         row=max(0.01, (several / one - 1) / (_TIMED_ROWS - 1)),
-        context=bytes_per_token(forward.model.config, forward.backend.dtype) / weight_bytes,
+        context=forward.bytes_per_token / weight_bytes,
         verifying=_HOST_SECONDS / one if on_gpu else 0,
         draft_step=0 if runner.draft_model is None else seconds(runner.draft_model.draft, 1) / one,
     )

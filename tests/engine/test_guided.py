@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from support import constrained, pocket, recorded_graphs
+from support import constrained, pocket, recorded_graphs, second_device
 from support.constrained import PERSON, TREE, lark
 from support.pocket import POCKET, STORY
 
@@ -141,6 +141,15 @@ def test_a_matchers_error_fails_that_request_alone(device, runs_ahead):
         pocket.assert_idle(llm)
 
 
+@pytest.mark.skipif(torch.cuda.is_available(), reason="there is a real card")
+def test_masks_and_drafts_reach_a_second_device(monkeypatch):
+    monkeypatch.setattr(native, "backend_for", lambda *given: backend.reference_backend(*given, ""))
+    options = {"device": "cuda", "loras": {}, "max_batch": 2, "speculation": 2, "draft_model": POCKET / "fp16"}
+    with second_device.installed(monkeypatch), pocket.load("fp16", **options) as llm:
+        done = constrained.stream(llm, [1, 5], lark='start: "🦙" /[0-9]{2}/', logprobs=1).result()
+    assert re.fullmatch("🦙[0-9]{2}", done.text) and done.steps < done.completion_tokens
+
+
 def test_through_the_triton_kernels_and_their_graphs(device, monkeypatch, tmp_path):
     model = write_model(tmp_path, Shape(hidden=128, inner=128, layers=1, heads=2, kv_heads=1, vocabulary=128), "gptq")
     if device == "cpu":
@@ -150,12 +159,12 @@ def test_through_the_triton_kernels_and_their_graphs(device, monkeypatch, tmp_pa
         monkeypatch.setattr(graphs, "PROMPT_SIZES", (4,))  # the interpreter is slow
         monkeypatch.setattr("cogmill.model.forward._LONG_PROMPT", 5)
         monkeypatch.setattr(native, "backend_for", lambda *of: replace(backend.triton_backend(*of), capturable=True))
-    settings = {"seed": 2, "max_new_tokens": 6, "logprobs": 1, "logit_bias": {5: 30}}
+    settings = {"seed": 2, "max_new_tokens": 6, "logprobs": 1, "logit_bias": {5: 30, 2: -100}}
     woken = {"lark": "start: <[5]> (<[6]> <[7-8]>)+", "triggers": (Trigger(5),), **settings}
-    with LLM(model, device=device, max_batch=2, max_seq_len=64, speculation=1) as llm:
+    with LLM(model, device=device, max_batch=2, max_seq_len=64, speculation=1, lora_memory=0) as llm:
         llm._runtime.runs_ahead = True
         monkeypatch.setattr(torch.cuda, "CUDAGraph", None)  # no more are made
         streams = [constrained.stream(llm, [5, 6], **woken), llm.stream([9], **settings)]
         held, free = (stream.result() for stream in streams)
-    assert re.fullmatch("5(6[78]){2}(6|2)", "".join(map(str, held.token_ids))) or held.token_ids[3:] == [2]
+    assert re.fullmatch("56[78]6[78]6", "".join(map(str, held.token_ids))) and held.steps < 6
     assert free.token_ids == [5] * 6

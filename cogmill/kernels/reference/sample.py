@@ -17,6 +17,8 @@ from cogmill.kernels.sampler_state import FAILED, SamplerState
 
 # A row takes a few dozen small operations, for which NumPy's overhead is a fraction of PyTorch's.
 
+_LOWEST = np.finfo(np.float32).min
+
 
 def draw(
     logits: Tensor, state: SamplerState, seq_ids: Tensor, positions: Tensor, depths: Tensor, masks: Tensor | None = None
@@ -115,7 +117,9 @@ def survivors(
 def _top(scores: NDArray[np.float32], k: int) -> NDArray[np.intp]:
     """The k-th highest of the groups' maxima is no higher than the k-th highest score, and far quicker to find."""
     peaks = scores[: len(scores) // 32 * 32].reshape(32, -1).max(0)
-    near = np.flatnonzero(scores >= (np.partition(peaks, -k)[-k] if k <= len(peaks) else -np.inf))
+    floor = np.partition(peaks, -k)[-k] if k <= len(peaks) else -np.inf
+    near = np.flatnonzero(scores >= max(floor, _LOWEST))  # a mask may leave fewer than k
+    k = min(k, len(near))
     return np.compress((found := scores[near]) >= np.partition(found, -k)[-k], near)
 
 
