@@ -159,12 +159,12 @@ def test_through_the_triton_kernels_and_their_graphs(device, monkeypatch, tmp_pa
         monkeypatch.setattr(graphs, "PROMPT_SIZES", (4,))  # the interpreter is slow
         monkeypatch.setattr("cogmill.model.forward._LONG_PROMPT", 5)
         monkeypatch.setattr(native, "backend_for", lambda *of: replace(backend.triton_backend(*of), capturable=True))
-    settings = {"seed": 2, "max_new_tokens": 6, "logprobs": 1, "logit_bias": {5: 30, 2: -100}}
+    settings = {"seed": 2, "max_new_tokens": 6, "logprobs": 1, "logit_bias": {5: 40, 7: 20, 2: -100}}
     woken = {"lark": "start: <[5]> (<[6]> <[7-8]>)+", "triggers": (Trigger(5),), **settings}
     with LLM(model, device=device, max_batch=2, max_seq_len=64, speculation=1, lora_memory=0) as llm:
         llm._runtime.runs_ahead = True
         monkeypatch.setattr(torch.cuda, "CUDAGraph", None)  # no more are made
-        streams = [constrained.stream(llm, [5, 6], **woken), llm.stream([9], **settings)]
+        streams = [constrained.stream(llm, [5, 6, 7, 6], **woken), llm.stream([9], **settings)]
         held, free = (stream.result() for stream in streams)
-    assert re.fullmatch("56[78]6[78]6", "".join(map(str, held.token_ids))) and held.steps < 6
+    assert held.token_ids == [5, 6, 7, 6, 7, 6] and held.steps < 6
     assert free.token_ids == [5] * 6
