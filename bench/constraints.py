@@ -3,8 +3,9 @@
 from statistics import median
 
 from bench.cases import Figures
-from cogmill import LLM, Stream
+from cogmill import LLM
 from cogmill.request import ParamsKeywords
+from cogmill.stream import Stream
 
 MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 _PROMPT = [
@@ -22,7 +23,7 @@ _SCHEMA = {"type": "array", "items": _PERSON, "minItems": 1000}  # so that only 
 
 def rates(model: str, device: str, repeats: int, tokens: int = 96) -> Figures:
     """The cases take turns, after a round that warms up. Drafts are off, but where a figure's name says otherwise."""
-    with LLM(model, device=device, speculation="off", max_seq_len=1024) as llm:
+    with LLM(model, device=device, speculation="off", max_seq_len=512) as llm:
         rounds = [
             [
                 _rate(llm, tokens, held=False),
@@ -33,7 +34,7 @@ def rates(model: str, device: str, repeats: int, tokens: int = 96) -> Figures:
             for _ in range(repeats + 1)
         ]
     free, held, beside_free, beside_held = map(median, zip(*rounds[1:], strict=True))
-    with LLM(model, device=device, max_seq_len=1024) as llm:
+    with LLM(model, device=device, max_seq_len=512) as llm:
         drafted = median([_rate(llm, tokens, held=True) for _ in range(repeats + 1)][1:])
     return {
         "free (tokens/s)": free,
