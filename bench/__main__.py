@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from bench import cases, report, speculation, synthetic
+from bench import adapters, cases, constraints, report, speculation, synthetic
 from bench.engines import PEERS, Subject, peers_for
 from cogmill import ModelError, hardware
 from cogmill.formats.sources.locate import locate_model
@@ -41,7 +41,14 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--repeats", type=int, default=5, help="timed runs after a warm-up; the median counts")
     parser.add_argument("--skip", action="append", default=[], choices=[*PEERS, "host", "cog"])
-    parser.add_argument(
+    instead = parser.add_mutually_exclusive_group()
+    instead.add_argument(
+        "--adapters", action="store_true", help=f"measure the adapter pool instead, on --model or {adapters.MODEL}"
+    )
+    instead.add_argument(
+        "--constraints", action="store_true", help=f"measure a schema's cost instead, on --model or {constraints.MODEL}"
+    )
+    instead.add_argument(
         "--speculation", action="store_true", help=f"measure drafts instead, on --model or {speculation.MODEL}"
     )
     parser.add_argument("--draft-model", help="for --speculation with --model; it needs the same tokenizer")
@@ -51,8 +58,9 @@ def arguments() -> argparse.Namespace:
     args = parser.parse_args()
     if args.draft_model and not args.speculation:
         parser.error("--draft-model needs --speculation")
-    if args.speculation and (args.shape or args.layout or args.chart):
-        parser.error("--speculation takes none of --shape, --layout and --chart")
+    args.instead = next((name for name in ("adapters", "constraints", "speculation") if getattr(args, name)), None)
+    if args.instead and (args.shape or args.layout or args.chart):
+        parser.error(f"--{args.instead} takes none of --shape, --layout and --chart")
     return args
 
 
@@ -120,8 +128,19 @@ def measure(subject: Subject, args: argparse.Namespace, *, first: bool) -> dict[
 
 
 def measured(args: argparse.Namespace) -> Iterator[tuple[str, dict[str, cases.Figures]]]:
-    if not args.speculation:
+    if not args.instead:
         yield from ((subject.label, measure(subject, args, first=n == 0)) for n, subject in enumerate(subjects(args)))
+        return
+    if args.adapters:
+        for model in args.model or [adapters.MODEL]:
+            folder = locate_model(model, LoadOptions()).folder
+            figures = apart(adapters.memory, folder, args.device)
+            figures |= apart(adapters.rates, folder, args.device, args.repeats)
+            yield model.rpartition("/")[2], {"cogmill": figures}
+        return
+    if args.constraints:
+        for model in args.model or [constraints.MODEL]:
+            yield model.rpartition("/")[2], {"cogmill": apart(constraints.rates, model, args.device, args.repeats)}
         return
     draft_model = args.draft_model or (None if args.model else speculation.DRAFT_MODEL)
     for model in args.model or [speculation.MODEL]:
@@ -152,7 +171,7 @@ def main() -> None:
         record = {"hardware": machine, "versions": versions, "repeats": args.repeats, "results": results}
         args.output.write_text(json.dumps(record, indent=1, ensure_ascii=False))
     report.show(results)
-    if args.device == "cuda":
+    if args.device == "cuda" and not args.instead:
         report.show_targets(results, machine)
     if args.chart:
         report.chart(results, machine, args.chart)

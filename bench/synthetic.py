@@ -26,6 +26,7 @@ class Shape:
     # With experts it is a Qwen3-MoE, whose heads have 128 channels, and `inner` is one expert's width.
     experts: int = 0
     top_k: int = 0
+    dense_layers: int = 0  # the first so many have no experts
 
 
 SHAPES = {
@@ -42,7 +43,7 @@ QUANTIZATION_CONFIGS = {
     "compressed-tensors": {
         "quant_method": "compressed-tensors",
         "format": "pack-quantized",
-        "config_groups": {"group_0": {"targets": ["Linear"], "weights": {"num_bits": 4, "group_size": 128}}},
+        "config_groups": {"group_0": {"targets": ["Linear"], "weights": {"num_bits": 4, "group_size": 32}}},
     },
     "fp8": {"quant_method": "fp8", "weight_block_size": [128, 128]},
 }
@@ -148,8 +149,10 @@ def write_model(folder: Path, shape: Shape, layout: str, seed: int = 0) -> Path:
             parts = gptq_matrix(inputs, outputs, 4, 128, order)
         elif layout == "fp8":
             parts = fp8_matrix(inputs, outputs)
+        elif layout == "awq":
+            parts = awq_matrix(inputs, outputs, 128)
         else:
-            parts = (awq_matrix if layout == "awq" else compressed_matrix)(inputs, outputs, 128)
+            parts = compressed_matrix(inputs, outputs, 32)
         tensors |= {f"{module}.{suffix}": tensor for suffix, tensor in parts.items()}
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     return folder
@@ -198,6 +201,7 @@ def _write_config(folder: Path, shape: Shape, layout: str) -> None:
             "num_experts": shape.experts,
             "num_experts_per_tok": shape.top_k,
             "norm_topk_prob": True,
+            "mlp_only_layers": list(range(shape.dense_layers)),
         }
     if layout in QUANTIZATION_CONFIGS:
         config["quantization_config"] = QUANTIZATION_CONFIGS[layout]

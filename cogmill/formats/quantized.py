@@ -28,6 +28,7 @@ class Quantized:
     multiples: Tensor | None = None  # uint8 [G, N]
     steps: Tensor | None = None  # float16 [G]
     fp8: bool = False  # a code stands for `fp8_values` of itself, and the zero points are 0
+    symmetric: bool = False  # the file has no zero points, and they are all mid-range
 
     def columns(self, index: Tensor) -> Self:
         """The matrix made of the given output columns."""
@@ -59,6 +60,7 @@ class Outline:
     groups: int = 0  # none in a plain matrix
     stepped: bool = False  # whether it has `multiples` and `steps`
     fp8: bool = False
+    symmetric: bool = False
 
 
 Matrix: TypeAlias = Quantized | Tensor  # a plain matrix is [N, K]

@@ -106,8 +106,5 @@ def _widened(matrix: Matrix, outputs: int, width: int) -> Matrix:
 
 
 def _kind(part: Aligned | Tensor) -> Hashable:
-    """What the matrices of one stack have in common. EXL2 tiles each have widths of their own."""
-    if isinstance(part, Tensor):
-        return part.dtype
-    bits = int(part.bits[0]) if part.steps is None else None
-    return len(part.codes), part.unit, bits, part.fp8, part.permutation is None
+    """What the matrices of one stack have in common."""
+    return part.dtype if isinstance(part, Tensor) else (part.kind, part.permutation is None)

@@ -1,6 +1,6 @@
 """Quantized matrices with their groups lined up for a kernel, and the input order that results."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -48,6 +48,12 @@ class Aligned:
     multiples: Tensor | None  # EXL2: uint8 [K' / unit, N]
     steps: Tensor | None  # EXL2: float16 [K' / unit]
     fp8: bool
+    symmetric: bool
+
+    @property
+    def kind(self) -> Hashable:
+        """What matrices have in common if one kernel reads them. EXL2 tiles each have widths of their own."""
+        return len(self.codes), self.unit, int(self.bits[0]) if self.steps is None else None, self.fp8, self.symmetric
 
 
 class WeightLayout(Protocol):
@@ -120,6 +126,7 @@ def align(matrix: Quantized, multiple: int) -> Aligned:
         multiples=None if matrix.multiples is None else matrix.multiples[units],
         steps=None if matrix.steps is None else matrix.steps[units],
         fp8=matrix.fp8,
+        symmetric=matrix.symmetric,
     )
 
 
@@ -137,5 +144,4 @@ def _alike(a: Aligned | Tensor, b: Aligned | Tensor) -> bool:
         same_inputs = torch.equal(a.permutation.gather, b.permutation.gather) and torch.equal(
             a.permutation.scatter, b.permutation.scatter
         )
-    same_widths = a.steps is not None or torch.equal(a.bits, b.bits)  # EXL2 tiles each have widths of their own
-    return same_inputs and (a.unit, a.fp8, a.steps is None) == (b.unit, b.fp8, b.steps is None) and same_widths
+    return same_inputs and a.kind == b.kind

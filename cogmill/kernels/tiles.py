@@ -14,8 +14,9 @@ in bits 6 to 0.
 
 Scales come in int32 words, because Triton does not prefetch narrower loads:
 
-    most   [tiles, units, 128]    float16 scale | float16 zero point << 16; a block has 1, 2 or 4 units
-    EXL2   [tiles, blocks, 128]   byte j is slice j's multiple; `steps` holds what it multiplies
+    most     [tiles, units, 128]      float16 scale | float16 zero point << 16; a block has 1, 2 or 4 units
+    paired   [tiles, units / 2, 128]  the float16 scales of two slices, where there are 4 units and no zero points
+    EXL2     [tiles, blocks, 128]     byte j is slice j's multiple; `steps` holds what it multiplies
 """
 
 from collections.abc import Iterator, Sequence
@@ -45,6 +46,7 @@ class Tiles:
     steps: Tensor | None = None  # float32 [tiles, blocks, 4]
     runs: Tensor | None = None  # int32 [tiles, 8]: where the blocks of each of WIDTHS end; the tile's start; unused
     fp8: bool = False
+    paired: bool = False
 
     @property
     def columns(self) -> int:
@@ -90,12 +92,18 @@ class TiledLayout:
         if not matrix.groups:
             return matrix.inputs * columns * self.dtype.itemsize
         inputs, unit = aligned_shape(matrix, TILE)
-        return int(inputs * matrix.bits / 8 + inputs // (TILE if matrix.stepped else unit) * 4) * columns
+        scaled = TILE if matrix.stepped else 2 * unit if _paired(unit, symmetric=matrix.symmetric) else unit
+        return int(inputs * matrix.bits / 8 + inputs // scaled * 4) * columns
 
 
 def pack(parts: Sequence[Aligned]) -> Tiles:
     """One matrix from parts that `can_join`, each with whole tiles and whole blocks."""
     return _joined([_pack_part(part) for part in parts])
+
+
+def _paired(unit: int, *, symmetric: bool) -> bool:
+    """With so many groups, zero points that the file does without would add a ninth to 4-bit weights."""
+    return symmetric and unit == 32
 
 
 def _joined(parts: Sequence[Tiles]) -> Tiles:
@@ -115,8 +123,10 @@ def _pack_part(part: Aligned) -> Tiles:
     """Its scales and steps are views, which `_joined` lays out."""
     codes, (blocks, tiles) = part.codes, (size // TILE for size in part.codes.shape)
     widths = part.bits[:: TILE // part.unit]  # widths fall, so a block's first is its largest
-    bits, steps, runs = int(widths[0]), None, None
-    if part.multiples is None or part.steps is None:
+    bits, steps, runs, paired = int(widths[0]), None, None, _paired(part.unit, symmetric=part.symmetric)
+    if paired:
+        fields = torch.stack([part.scales[::2], part.scales[1::2]], -1)
+    elif part.multiples is None or part.steps is None:
         fields = torch.stack([part.scales, part.zeros.half()], -1)
     else:
         # A block where the width changes takes the larger one. Its narrower codes move up to the new zero point.
@@ -133,7 +143,7 @@ def _pack_part(part: Aligned) -> Tiles:
         pieces = zip(codes.split([rows for _, rows in by_width]), by_width, strict=True)
         words = torch.cat([_pack_run(piece, width) for piece, (width, _) in pieces], 1)
     scales = fields.view(torch.int32).view(-1, tiles, TILE).transpose(0, 1)
-    return Tiles(words.flatten(), scales, blocks, bits, steps, runs, part.fp8)
+    return Tiles(words.flatten(), scales, blocks, bits, steps, runs, part.fp8, paired)
 
 
 def _pack_fp8(codes: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 import json
 import tempfile
 import threading
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -22,6 +23,14 @@ from cogmill.model.kernel_check import exercise
 from cogmill.model.loading import load_model
 from cogmill.options import LoadOptions
 from support.compile_kernels import CARDS, SHAPE, Driver, run_steps
+from support.pocket import edit_tensors
+
+
+def plain_downs(tensors):
+    """So that the experts take both kinds of product."""
+    downs = [f"model.layers.1.mlp.experts.{n}.down_proj" for n in range(2)]
+    kept = {name: tensor for name, tensor in tensors.items() if name.rpartition(".")[0] not in downs}
+    return kept | {f"{module}.weight": torch.zeros(SHAPE.hidden, SHAPE.inner).half() for module in downs}
 
 
 def main(scratch):
@@ -33,7 +42,8 @@ def main(scratch):
     Tensors.read = lambda self, name: self[name].read().clone()  # aligned, as a copy to the card would be
     torch.Tensor.new_empty = torch.Tensor.new_zeros
 
-    folder = write_model(scratch / "gptq", SHAPE, "gptq")
+    folder = write_model(scratch / "gptq", replace(SHAPE, layers=2, experts=2, top_k=1, dense_layers=1), "gptq")
+    edit_tensors(folder, plain_downs)
     checkpoint, backend = (
         Checkpoint(folder, [folder / "model.safetensors"]),
         triton_backend(torch.device("cpu"), torch.half),

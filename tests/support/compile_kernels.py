@@ -11,6 +11,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import numpy as np
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
@@ -24,6 +25,7 @@ from cogmill.formats.peft import Adapter
 from cogmill.formats.tensors import Tensors
 from cogmill.kernels import card
 from cogmill.kernels.backend import triton_backend
+from cogmill.kernels.experts import Router, stack_experts
 from cogmill.model.forward import Forward
 from cogmill.model.loading import load_model
 from cogmill.model.pool import HostCache, Lora, LoraPool
@@ -31,6 +33,8 @@ from cogmill.model.rope import Rope
 from cogmill.model.runner import ModelRunner
 from cogmill.request import Params
 from cogmill.sampling import Sampling
+from cogmill.sampling.sampler import MaskedRow
+from support.matrices import SYMMETRIC, quantized
 from support.pocket import edit_json, edit_tensors
 
 CARDS = {
@@ -79,6 +83,25 @@ def run_steps(folder, adapter, prompts):
             )
         for _ in range(2):
             runner.launch(scheduler.next())
+    return runner
+
+
+def other_forms(scratch):
+    """FP8, paired scales, bfloat16 inputs and experts. They are called directly, since a step has much else."""
+    cpu, order, x = torch.device("cpu"), torch.randperm(512), torch.zeros(400, 512).half()
+    backend = triton_backend(cpu, torch.half)
+
+    def matrix(kind):
+        return quantized(scratch, cpu, 512, kind, order, 512) if kind else torch.zeros(512, 512)
+
+    def experts(gate_up, down):
+        return stack_experts(backend.layout, [(matrix(gate_up), matrix(gate_up), matrix(down))] * 4)
+
+    for kind, dtype in [(128, torch.half), ((4, 128, False), torch.bfloat16)]:
+        backend.decode.multiply(x[:1].to(dtype), backend.layout.pack([backend.layout.prepare(matrix(kind))]), None)
+    logits, router = torch.zeros(1, 400, 256), Router(2, normalize=False, shared_column=128)
+    backend.decode.mix(x[:1], logits[:, :1], router, experts((4, 128, True), SYMMETRIC), torch.zeros(2, 1, 512))
+    backend.prefill.mix(x, logits, router, experts(128, None), None)
 
 
 def rare_options(tensors):
@@ -131,7 +154,8 @@ def compile_all(capability, scratch):
     gptq = write_model(scratch / "gptq", SHAPE, "gptq")
     run_steps(gptq, write_adapter(scratch / "lora", gptq, 64), [[64], [13] * 32, [192]])
     run_steps(write_model(scratch / "exl2", SHAPE, "exl2"), None, [[400], [20]])
-    run_steps(write_model(scratch / "bf16", SHAPE, "bfloat16"), None, [[400]])
+    runner = run_steps(write_model(scratch / "bf16", SHAPE, "bfloat16"), None, [[400]])
+    runner.sampler.draw_masked(torch.zeros(1, SHAPE.vocabulary), [MaskedRow(0, 0, 1, 0, np.ones(4, np.int32))])
 
     edit_tensors(gptq, rare_options)
     edit_json(
@@ -144,6 +168,7 @@ def compile_all(capability, scratch):
     edit_tensors(scratch / "lora", dora_and_norm)
     edit_json(scratch / "lora/adapter_config.json", use_dora=True)
     run_steps(gptq, scratch / "lora", [[64]])
+    other_forms(scratch)
     return list(kernels.values())
 
 

@@ -1,5 +1,7 @@
 """Random quantized matrices, read from files as the real ones are."""
 
+from dataclasses import replace
+
 import torch
 from safetensors.torch import save_file
 
@@ -10,11 +12,15 @@ from cogmill.formats.quantizers.settings import QuantizationConfig
 from cogmill.formats.tensors import Tensors
 
 ALL_WIDTHS = [(8, 32, 0.03), (6, 64, 0.2), (5, 32, 0.13), (4, 128, 0.2), (3, 32, 0.2), (2, 128, 0.2)]
+SYMMETRIC = "4-bit g32, no zero points"
 
 
 def quantized(folder, device, inputs, kind, order=None, outputs=256):
-    """`kind` is GPTQ's (bits, group size, act-order), an EXL2 mix, or the inputs in a block of FP8."""
+    """`kind` is GPTQ's (bits, group size, act-order), an EXL2 mix, the inputs in a block of FP8, or SYMMETRIC."""
     order = torch.randperm(inputs) if order is None else order
+    if kind == SYMMETRIC:
+        matrix = quantized(folder, device, inputs, (4, 32, True), order, outputs)
+        return replace(matrix, zeros=torch.full_like(matrix.zeros, 8), symmetric=True)
     if isinstance(kind, int):
         return fp8(device, inputs, outputs, kind)
     is_gptq = isinstance(kind, tuple)

@@ -3,7 +3,7 @@
 import torch
 
 from cogmill.formats.quantized import dense
-from support.matrices import ALL_WIDTHS, quantized
+from support.matrices import ALL_WIDTHS, SYMMETRIC, quantized
 
 HIDDEN, INNER, COUNT = 416, 96, 5
 _FEW_WIDTHS = [(5, 32, 0.3), (3, 32, 0.7)]
@@ -15,7 +15,7 @@ KINDS = {  # of each expert's gate, up and down; None is not quantized
     "fp8": [[128] * 3] * COUNT,
     "every expert different": [
         [(4, 32, True), None, (3, 48, True)],
-        [None, None, 128],
+        [None, None, SYMMETRIC],
         [(8, 64, False), (4, 48, True), None],
         [_FEW_WIDTHS, _FEW_WIDTHS, (3, 48, True)],
         [128, (8, 128, False), _FEW_WIDTHS],

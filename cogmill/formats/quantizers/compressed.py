@@ -9,6 +9,8 @@ weight_shape       int   [2]               N and K
 The library's signed codes and zero points are both stored plus 2^(b - 1), so they are read as unsigned.
 """
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -39,7 +41,7 @@ def check(tensors: Tensors, module: str, inputs: int, outputs: int) -> Outline:
         tensors.expect(f"{module}.weight_zero_point", ["int32"], -(-outputs * bits // 32), groups)
     if f"{module}.weight_g_idx" in tensors:
         tensors.expect(f"{module}.weight_g_idx", INDICES, inputs)
-    return Outline(inputs, outputs, bits, bits, groups)
+    return Outline(inputs, outputs, bits, bits, groups, symmetric=f"{module}.weight_zero_point" not in tensors)
 
 
 def check_indices(tensors: Tensors, module: str, inputs: int, outputs: int, settings: QuantizationConfig) -> Outline:
@@ -54,19 +56,19 @@ def read(
     outline = check(tensors, module, inputs, outputs)
     bits, group = outline.widest, _group_of_each_input(tensors, module, outline, settings)
     scales = read_scales(tensors, f"{module}.weight_scale", device).T.contiguous()
-    if f"{module}.weight_zero_point" in tensors:
-        zeros = unpack(tensors.read(f"{module}.weight_zero_point").to(device), bits)[:outputs].T.contiguous()
-    else:
+    if outline.symmetric:
         zeros = torch.full_like(scales, 2 ** (bits - 1), dtype=torch.uint8)
+    else:
+        zeros = unpack(tensors.read(f"{module}.weight_zero_point").to(device), bits)[:outputs].T.contiguous()
     codes = unpack(tensors.read(f"{module}.weight_packed").to(device).T.contiguous(), bits)[:inputs]
-    return grouped(codes, scales, zeros, bits, group)
+    return replace(grouped(codes, scales, zeros, bits, group), symmetric=outline.symmetric)
 
 
 def _group_of_each_input(tensors: Tensors, module: str, outline: Outline, settings: QuantizationConfig) -> Tensor:
     name, inputs, groups = f"{module}.weight_shape", outline.inputs, outline.groups
     if (shape := tensors.read(name).tolist()) != [outline.outputs, inputs]:
         raise tensors.fault(name, f"is {shape}; the model's config.json calls for {[outline.outputs, inputs]}")
-    if settings.asymmetric and f"{module}.weight_zero_point" not in tensors:
+    if settings.asymmetric and outline.symmetric:
         raise tensors.fault(f"{module}.weight_packed", "has no weight_zero_point, but the config says symmetric=false")
     if (group := read_groups(tensors, f"{module}.weight_g_idx", groups, unset=-1)) is not None:
         return group

@@ -6,6 +6,8 @@ weight_scale  float   one for the matrix, [N, 1] for each output, or [N / r, K /
 transformers calls the scale `weight_scale_inv`, and multiplies by it all the same.
 """
 
+from dataclasses import replace
+
 import torch
 
 from cogmill.formats.quantized import FP8_UNIT, Outline, Quantized
@@ -49,7 +51,7 @@ def read(
         raise tensors.fault(f"{module}.weight", "holds NaN")
     scales = (given * FP8_UNIT).half().T[:, torch.arange(outputs, device=device) // height].contiguous()
     zeros = torch.zeros_like(scales, dtype=torch.uint8)
-    return grouped(codes.T, scales, zeros, 8, torch.arange(inputs) // width, fp8=True)
+    return replace(grouped(codes.T, scales, zeros, 8, torch.arange(inputs) // width), fp8=True)
 
 
 def _scales(tensors: Tensors, module: str) -> tuple[str, tuple[int, int]]:

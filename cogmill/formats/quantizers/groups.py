@@ -9,7 +9,7 @@ from cogmill.formats.tensors import Tensors
 INDICES = ("int32", "int64", "int16")
 
 
-def grouped(codes: Tensor, scales: Tensor, zeros: Tensor, bits: int, group: Tensor, *, fp8: bool = False) -> Quantized:
+def grouped(codes: Tensor, scales: Tensor, zeros: Tensor, bits: int, group: Tensor) -> Quantized:
     """From codes [K, N] in natural order, and the group of each input."""
     order = torch.argsort(group, stable=True)
     return Quantized(
@@ -19,7 +19,6 @@ def grouped(codes: Tensor, scales: Tensor, zeros: Tensor, bits: int, group: Tens
         bits=torch.full((len(scales),), bits),
         sizes=torch.bincount(group, minlength=len(scales)),
         order=order,
-        fp8=fp8,
     )
 
 

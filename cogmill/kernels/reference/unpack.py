@@ -15,6 +15,8 @@ def dequantize(tiles: Tiles) -> Tensor:
     if tiles.runs is None or tiles.steps is None:
         fields = tiles.scales[..., None].view(torch.float16).transpose(1, 2).flatten(0, 1)  # [N, units, 2]
         scales, zeros = fields[..., :1], fields[..., 1:]
+        if tiles.paired:
+            scales, zeros = fields.flatten(1)[..., None], fields.new_full((), 2 ** (tiles.bits - 1))
         words = tiles.words.view(count, -1)
         codes = _unpack_fp8(words) if tiles.fp8 else _unpack_run(words, tiles.bits)
         return ((codes.view(count * TILE, scales.shape[1], -1) - zeros) * scales).flatten(1)

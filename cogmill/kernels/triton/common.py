@@ -54,6 +54,16 @@ def rounded(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def subtract(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """`a - b`. The interpreter would subtract the bits of bfloat16 operands as integers."""
+    if _INTERPRETED and a.dtype == tl.bfloat16:
+        difference = rounded(a.to(tl.float32) - b.to(tl.float32), tl.bfloat16)
+    else:
+        difference = a - b
+    return difference
+
+
+@triton.jit
 def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor) -> tl.tensor:
     """`tl.dot`. The interpreter would multiply the bits of bfloat16 operands as integers."""
     if _INTERPRETED and a.dtype == tl.bfloat16:

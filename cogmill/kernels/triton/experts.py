@@ -84,7 +84,7 @@ def _packed_experts(
     readers: tl.tensor,
     BITS: tl.constexpr,
     UNITS: tl.constexpr,
-    FP8: tl.constexpr,
+    FORM: tl.constexpr,
     SCALE_SUMS: tl.constexpr,
     BM: tl.constexpr,
     PTX: tl.constexpr,
@@ -98,7 +98,7 @@ def _packed_experts(
         x = X + (pair // readers)[None, :] * (blocks * 128) + tl.arange(0, 32)[:, None]
         acc = packed_sums(
             tl.zeros((128, BM), tl.float32), x, pair[None, :] >= 0, WORDS, LANES, SCALES, STEPS, RUNS, tile, blocks,
-            tl.arange(0, 128), first, tl.minimum(first + share, blocks), BITS, UNITS, FP8, SCALE_SUMS, PTX, False,
+            tl.arange(0, 128), first, tl.minimum(first + share, blocks), BITS, UNITS, FORM, SCALE_SUMS, PTX, False,
         )  # fmt: skip
         _store_pairs(acc, Y, pair, plane, columns)
 

@@ -17,7 +17,15 @@ from cogmill.kernels.card import Card, card_of
 from cogmill.kernels.tiles import TILE, Tiles
 from cogmill.kernels.triton.common import dot, rounded, row_tile, wait
 from cogmill.kernels.triton.launch import launch
-from cogmill.kernels.triton.unpack import dequantize, lane_masks, load_block, load_scale, unscaled, width_of_run
+from cogmill.kernels.triton.unpack import (
+    dequantize,
+    form_of,
+    lane_masks,
+    load_block,
+    load_scale,
+    unscaled,
+    width_of_run,
+)
 
 DENSE_ROWS = 384  # from here on, unpacking once costs less than unpacking again for every 64 rows
 
@@ -37,7 +45,7 @@ def _add_blocks(
     last: tl.tensor,
     BITS: tl.constexpr,
     UNITS: tl.constexpr,
-    FP8: tl.constexpr,
+    FORM: tl.constexpr,
     SCALE_SUMS: tl.constexpr,
     PTX: tl.constexpr,
 ) -> tl.tensor:
@@ -45,17 +53,18 @@ def _add_blocks(
     for k in range(first, last):
         low, high = load_block(words + k * (BITS * 1024), LANES, n, BITS, PTX)
         if SCALE_SUMS:  # one scale a block: applying it to the block's sums saves a multiplication a weight
-            scale, zero = load_scale(SCALES, STEPS, tile_block + k, n, BITS, UNITS, 0)
+            scale, zero = load_scale(SCALES, STEPS, tile_block + k, n, BITS, UNITS, FORM, 0)
             sums = tl.zeros(acc.shape, tl.float32)
             for j in tl.static_range(4):
                 inputs = tl.load(x + k * 128 + j * 32, mask=live, other=0.0)
-                sums = dot(rounded(unscaled(low, high, zero, BITS, FP8, j, PTX), inputs.dtype), inputs, sums)
+                sums = dot(unscaled(low, high, zero, BITS, FORM, j, inputs.dtype, PTX), inputs, sums)
             acc = tl.fma(sums, scale.to(tl.float32), acc)
         else:
             for j in tl.static_range(4):
-                scale, zero = load_scale(SCALES, STEPS, tile_block + k, n, BITS, UNITS, j)
+                scale, zero = load_scale(SCALES, STEPS, tile_block + k, n, BITS, UNITS, FORM, j)
                 inputs = tl.load(x + k * 128 + j * 32, mask=live, other=0.0)
-                acc = dot(rounded(unscaled(low, high, zero, BITS, FP8, j, PTX) * scale, inputs.dtype), inputs, acc)
+                weights = unscaled(low, high, zero, BITS, FORM, j, tl.float16, PTX) * scale
+                acc = dot(rounded(weights, inputs.dtype), inputs, acc)
     return acc
 
 
@@ -76,7 +85,7 @@ def packed_sums(
     last: tl.tensor,
     BITS: tl.constexpr,
     UNITS: tl.constexpr,
-    FP8: tl.constexpr,
+    FORM: tl.constexpr,
     SCALE_SUMS: tl.constexpr,
     PTX: tl.constexpr,
     PDL: tl.constexpr,
@@ -86,7 +95,7 @@ def packed_sums(
         words = WORDS + (tile * blocks).to(tl.int64) * (BITS * 1024)
         wait(PDL)
         acc = _add_blocks(
-            acc, x, live, words, LANES, SCALES, STEPS, tile * blocks, n, first, last, BITS, UNITS, FP8, SCALE_SUMS, PTX
+            acc, x, live, words, LANES, SCALES, STEPS, tile * blocks, n, first, last, BITS, UNITS, FORM, SCALE_SUMS, PTX
         )
     else:
         start, offset = 0, tl.load(RUNS + tile * 8 + 6)
@@ -98,7 +107,7 @@ def packed_sums(
                 words = WORDS + (offset - start * width_of_run(run)).to(tl.int64) * 1024
                 acc = _add_blocks(
                     acc, x, live, words, LANES, SCALES, STEPS, tile * blocks, n, begin, stop, width_of_run(run), 1,
-                    False, False, PTX,
+                    FORM, False, PTX,
                 )  # fmt: skip
             start, offset = end, offset + (end - start) * width_of_run(run)
     return acc
@@ -151,7 +160,7 @@ def _packed(
     share: tl.tensor,
     BITS: tl.constexpr,
     UNITS: tl.constexpr,
-    FP8: tl.constexpr,
+    FORM: tl.constexpr,
     SCALE_SUMS: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
@@ -166,7 +175,7 @@ def _packed(
     x, live = X + m[None, :] * (blocks * 128) + tl.arange(0, 32)[:, None], m[None, :] < rows
     acc = packed_sums(
         tl.zeros((BN, BM), tl.float32), x, live, WORDS, LANES, SCALES, STEPS, RUNS, tile, blocks, n, first, last,
-        BITS, UNITS, FP8, SCALE_SUMS, PTX, PDL,
+        BITS, UNITS, FORM, SCALE_SUMS, PTX, PDL,
     )  # fmt: skip
     _store_plane(acc, BIAS, Y, m, tl.program_id(1) * BN + tl.arange(0, BN), rows, columns)
 
@@ -274,7 +283,7 @@ def packed_arguments(card: Card, weight: Tiles, *, scale_sums: bool) -> dict[str
     return {
         "WORDS": weight.words, "LANES": lane_masks(weight.words.device), "SCALES": weight.scales,
         "STEPS": weight.steps, "RUNS": weight.runs, "blocks": weight.blocks, "BITS": weight.bits,
-        "UNITS": weight.units, "FP8": weight.fp8, "PTX": card.ptx,
+        "UNITS": weight.units, "FORM": form_of(weight), "PTX": card.ptx,
         "SCALE_SUMS": scale_sums and weight.runs is None and weight.units == 1,
     }  # fmt: skip
 

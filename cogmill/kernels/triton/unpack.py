@@ -1,6 +1,6 @@
-"""Turning the words of `tiles.py` into float16 weights, in registers.
+"""Turning the words of `tiles.py` into 16-bit weights, in registers.
 
-No conversion instruction is used. A code is spliced into the mantissa of a float16 constant whose last bit, at that
+No conversion instruction is used. A code is spliced into the mantissa of a constant whose last bit, at that
 place, is worth 1, and the constant is subtracted together with the zero point. An FP8 code's bits are moved to their
 places in a float16, so it needs no FP8 instruction either, which Ampere lacks.
 
@@ -18,7 +18,7 @@ from torch import Tensor
 from cogmill.formats.quantizers.exl2 import WIDTHS
 from cogmill.kernels.card import card_of
 from cogmill.kernels.tiles import PLANES, TILE, Tiles
-from cogmill.kernels.triton.common import rounded, wait
+from cogmill.kernels.triton.common import rounded, subtract, wait
 from cogmill.kernels.triton.launch import launch
 
 
@@ -33,10 +33,10 @@ def width_of_run(run: int) -> int:
 
 
 @triton.constexpr_function
-def _lift(bits: int, j: int) -> int:
+def _lift(bits: int, j: int, mantissa: int) -> int:
     """The mantissa bit where slice j's code goes: its own place within a byte if it fits there, to save a shift."""
     place = j * PLANES[bits][0] % 8
-    return place if place + bits <= 10 else 0
+    return place if place + bits <= mantissa else 0
 
 
 @triton.constexpr_function
@@ -98,12 +98,17 @@ def unscaled(
     high: tl.tensor,
     zero: tl.tensor,
     BITS: tl.constexpr,
-    FP8: tl.constexpr,
+    FORM: tl.constexpr,
     J: tl.constexpr,
+    DTYPE: tl.constexpr,
     PTX: tl.constexpr,
 ) -> tl.tensor:
-    """Slice J's weights before their scale, exactly: float16 [outputs, 32]."""
-    return _fp8(low if J < 2 else high, J % 2, PTX) if FP8 else _centred(low, high, zero, BITS, J, PTX)
+    """Slice J's weights before their scale, exactly: [outputs, 32]."""
+    if FORM == "fp8":
+        values = _fp8(low if J < 2 else high, J % 2, PTX)
+    else:  # 8 bits do not fit in the mantissa of a bfloat16, and pay for a conversion
+        values = _centred(low, high, zero, BITS, J, DTYPE if BITS < 8 else tl.float16, PTX)
+    return rounded(values, DTYPE)
 
 
 @triton.jit
@@ -124,27 +129,33 @@ def _fp8(words: tl.tensor, ODD: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _centred(
-    low: tl.tensor, high: tl.tensor, zero: tl.tensor, BITS: tl.constexpr, J: tl.constexpr, PTX: tl.constexpr
+    low: tl.tensor,
+    high: tl.tensor,
+    zero: tl.tensor,
+    BITS: tl.constexpr,
+    J: tl.constexpr,
+    DTYPE: tl.constexpr,
+    PTX: tl.constexpr,
 ) -> tl.tensor:
     """Slice J's codes less the zero point."""
+    MANTISSA: tl.constexpr = 10 if tl.float16 == DTYPE else 7
     LOW: tl.constexpr = plane_width(BITS, 0)
     HIGH: tl.constexpr = plane_width(BITS, 1)
-    LIFT: tl.constexpr = _lift(BITS, J)
-    BASE: tl.constexpr = 0x6400 - (LIFT << 10)  # the float16 1024 >> LIFT
+    LIFT: tl.constexpr = _lift(BITS, J, MANTISSA)
+    BASE: tl.constexpr = (0x6400 if tl.float16 == DTYPE else 0x4300) - (LIFT << MANTISSA)  # 2^(MANTISSA - LIFT)
     LOW_SHIFT: tl.constexpr = J * LOW - LIFT
     LOW_MASK: tl.constexpr = ((1 << LOW) - 1) << LIFT
     HIGH_SHIFT: tl.constexpr = J * HIGH - LIFT - LOW
     HIGH_MASK: tl.constexpr = ((1 << HIGH) - 1) << (LIFT + LOW)
     if PTX:  # Triton's own int16 arithmetic takes one weight at a time, which nearly doubles the loop
-        code = tl.inline_asm_elementwise(_splice_ptx(LOW_SHIFT, LOW_MASK, BASE), "=r,r", [low], tl.float16, True, 2)
+        code = tl.inline_asm_elementwise(_splice_ptx(LOW_SHIFT, LOW_MASK, BASE), "=r,r", [low], tl.int16, True, 2)
         if HIGH > 0:
             code = tl.inline_asm_elementwise(
-                _splice_ptx(HIGH_SHIFT, HIGH_MASK, None), "=r,r,r", [high, code], tl.float16, True, 2
+                _splice_ptx(HIGH_SHIFT, HIGH_MASK, None), "=r,r,r", [high, code], tl.int16, True, 2
             )
     else:
-        word = _field(low, LOW_SHIFT, LOW_MASK) | _field(high, HIGH_SHIFT, HIGH_MASK) | BASE
-        code = word.to(tl.int16).to(tl.float16, bitcast=True)
-    return code - (zero + (1024 >> LIFT)).to(tl.float16)
+        code = (_field(low, LOW_SHIFT, LOW_MASK) | _field(high, HIGH_SHIFT, HIGH_MASK) | BASE).to(tl.int16)
+    return subtract(code.to(DTYPE, bitcast=True), rounded(zero + (1 << (MANTISSA - LIFT)), DTYPE))
 
 
 @triton.jit
@@ -155,11 +166,15 @@ def load_scale(
     n: tl.tensor,
     BITS: tl.constexpr,
     UNITS: tl.constexpr,
+    FORM: tl.constexpr,
     J: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """The float16 scale and zero point of slice J, each [outputs, 1]. `block` counts from the matrix's start."""
     word = tl.load(SCALES + (block * UNITS + J * UNITS // 4) * 128 + n)[:, None]
-    if STEPS is None:
+    if FORM == "paired":
+        scale = (word >> (16 * (J % 2))).to(tl.int16).to(tl.float16, bitcast=True)
+        zero = tl.full(word.shape, 1 << (BITS - 1), tl.float16)
+    elif STEPS is None:
         scale = word.to(tl.int16).to(tl.float16, bitcast=True)
         zero = (word >> 16).to(tl.int16).to(tl.float16, bitcast=True)
     else:
@@ -179,14 +194,15 @@ def _write_block(
     block: tl.tensor,
     BITS: tl.constexpr,
     UNITS: tl.constexpr,
-    FP8: tl.constexpr,
+    FORM: tl.constexpr,
     PTX: tl.constexpr,
 ) -> None:
     n = tl.arange(0, 128)
     low, high = load_block(words, LANES, n, BITS, PTX)
     for j in tl.static_range(4):
-        scale, zero = load_scale(SCALES, STEPS, block, n, BITS, UNITS, j)
-        tl.store(out + j * 32, rounded(unscaled(low, high, zero, BITS, FP8, j, PTX) * scale, out.dtype.element_ty))
+        scale, zero = load_scale(SCALES, STEPS, block, n, BITS, UNITS, FORM, j)
+        weights = unscaled(low, high, zero, BITS, FORM, j, tl.float16, PTX) * scale
+        tl.store(out + j * 32, rounded(weights, out.dtype.element_ty))
 
 
 @triton.jit(do_not_specialize=["blocks"])
@@ -200,7 +216,7 @@ def _dequantize(
     blocks: tl.tensor,
     BITS: tl.constexpr,
     UNITS: tl.constexpr,
-    FP8: tl.constexpr,
+    FORM: tl.constexpr,
     PTX: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
@@ -211,14 +227,14 @@ def _dequantize(
     wait(PDL)
     if RUNS is None:
         words = WORDS + block.to(tl.int64) * (BITS * 1024)
-        _write_block(words, LANES, SCALES, STEPS, out, block, BITS, UNITS, FP8, PTX)
+        _write_block(words, LANES, SCALES, STEPS, out, block, BITS, UNITS, FORM, PTX)
     else:
         start, offset = 0, tl.load(RUNS + tile * 8 + 6)
         for run in tl.static_range(6):
             end = tl.load(RUNS + tile * 8 + run)
             if (start <= k) & (k < end):
                 words = WORDS + (offset + (k - start) * width_of_run(run)).to(tl.int64) * 1024
-                _write_block(words, LANES, SCALES, STEPS, out, block, width_of_run(run), UNITS, False, PTX)
+                _write_block(words, LANES, SCALES, STEPS, out, block, width_of_run(run), UNITS, FORM, PTX)
             start, offset = end, offset + (end - start) * width_of_run(run)
 
 
@@ -228,12 +244,17 @@ def lane_masks(device: torch.device) -> Tensor:
     return -(torch.arange(32) >> torch.tensor([[4], [3]]) & 1).to(device, torch.int16)
 
 
+def form_of(tiles: Tiles) -> str:
+    """The kernels' FORM."""
+    return "fp8" if tiles.fp8 else "paired" if tiles.paired else "integer"
+
+
 def dequantize(tiles: Tiles, dtype: torch.dtype = torch.float16) -> Tensor:
     card = card_of(tiles.words.device)
     out = torch.empty(tiles.columns, tiles.blocks * TILE, dtype=dtype, device=tiles.words.device)
     launch(
         _dequantize, card, (tiles.blocks, tiles.columns // TILE),
         WORDS=tiles.words, LANES=lane_masks(out.device), SCALES=tiles.scales, STEPS=tiles.steps, RUNS=tiles.runs,
-        OUT=out, blocks=tiles.blocks, BITS=tiles.bits, UNITS=tiles.units, FP8=tiles.fp8, PTX=card.ptx,
+        OUT=out, blocks=tiles.blocks, BITS=tiles.bits, UNITS=tiles.units, FORM=form_of(tiles), PTX=card.ptx,
     )  # fmt: skip
     return out

@@ -1,6 +1,7 @@
 """AWQ, AutoRound, compressed-tensors and FP8, against what their own libraries make of the same files."""
 
 import json
+import random
 
 import pytest
 import torch
@@ -158,6 +159,24 @@ def test_settings_that_would_be_misread_are_refused_by_name(tmp_path, name, path
         layer(name, tmp_path, {path: value})
     key = path.replace("group.", "config_groups.group_0.")
     assert f"{tmp_path / 'config.json'}: {key}={value!r} is not supported" in str(refusal.value)
+
+
+def paths(section, prefix=""):
+    for key, value in section.items():
+        yield from [prefix + key, *(paths(value, f"{prefix}{key}.") if isinstance(value, dict) else ())]
+
+
+@pytest.mark.parametrize("name", TITLES)
+def test_junk_in_a_config_changes_no_weight_or_is_refused(tmp_path, name):
+    want, refused, rng = read(*layer(name, tmp_path)).dequantize(), 0, random.Random(name)
+    for path in list(paths(json.loads((tmp_path / "config.json").read_text())["quantization_config"])):
+        for junk in rng.sample([-1, 3, 2**70, 1.5, True, "x", "\ud800", [1], ["a", "b"], {"a": 1}, [{}]], 4):
+            try:
+                assert torch.equal(read(*layer(name, tmp_path, {path: junk})).dequantize(), want), (path, junk)
+            except ModelError as error:
+                refused += 1
+                assert str(tmp_path) in str(error)
+    assert refused
 
 
 def fp8(code):

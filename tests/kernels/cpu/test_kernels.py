@@ -1,4 +1,4 @@
-"""The C kernels aweightt their references, and each row alone aweightt the same row in a batch."""
+"""The C kernels against their references, and each row alone against the same row in a batch."""
 
 import platform
 import shutil
@@ -9,8 +9,10 @@ import pytest
 import torch
 from safetensors.torch import save_file
 from support import adapters, pocket
+from support.matrices import fp8
 
 from bench.synthetic import gptq_matrix
+from cogmill.formats.quantized import FP8_UNIT
 from cogmill.formats.quantizers import gptq
 from cogmill.formats.quantizers.settings import QuantizationConfig
 from cogmill.formats.tensors import Tensors
@@ -75,6 +77,13 @@ def test_quantized_products_are_exact_and_treat_rows_alike(check, tmp_path, bits
     source = gptq.read(Tensors([tmp_path / "m"]), "m", 576, 192, QuantizationConfig("gptq"), torch.device("cpu"))
     held_as = torch.int32 if bits <= 4 else torch.float16
     check(source, source.dequantize(), held_as, 3e-4)  # the reference rounds weights to float16
+
+
+@pytest.mark.parametrize(("inputs", "block"), [(576, 128), (301, 301)])
+def test_fp8_products_are_exact_and_treat_rows_alike(check, inputs, block):
+    source = fp8(torch.device("cpu"), inputs, 192, block)
+    scales = source.scales.repeat_interleave(source.sizes, 0).double() / FP8_UNIT
+    check(source, (source.codes.view(torch.float8_e4m3fn).double() * scales).T, torch.uint8, 1e-6)
 
 
 @pytest.mark.parametrize("inputs", [5, 128, 301])

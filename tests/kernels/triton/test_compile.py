@@ -16,9 +16,9 @@ from cogmill import hardware
 LAUNCHED = {
     name
     for path in (ROOT / "cogmill/kernels/triton").glob("*.py")
-    if path.stem not in ("experts", "routing")
     for name in re.findall(r"\blaunch\(\s*(_\w+),", path.read_text())
 } - {"_capped"}  # compiled with the other architectures' kernels
+PRODUCTS = ("_packed", "_plain", "_packed_experts", "_plain_experts")
 CAPABILITIES = [80, 86, 89, 90, 100]
 
 
@@ -47,7 +47,7 @@ def test_kernels_compile_ahead_of_time(compiled, capability):
         assert not kernel["float_atomics"], kernel
         assert kernel["waits"] == (capability >= 90), kernel
         assert not (kernel["waits"] and kernel["writes_early"]), kernel  # or prefetches: its inputs are not there yet
-        if kernel["name"] in ("_packed", "_plain", "_attend"):
+        if kernel["name"] in (*PRODUCTS, "_attend"):
             assert kernel["prefetches"], kernel
             assert kernel["stack"] == 0 or capability == 100, kernel  # which is supported, but not tuned for
             assert set(kernel["k_widths"]) <= {"2"}, kernel  # any other regroups the inputs, and so changes the sums
@@ -57,7 +57,7 @@ def test_kernels_compile_ahead_of_time(compiled, capability):
 def test_the_size_of_a_batch_does_not_pick_the_matrix_instruction(compiled, capability):
     """Hopper does take two, which give the same bits on an H100: see test_a_row_has_the_same_bits_at_any_height."""
     kernels = json.loads(compiled[capability].stdout)["kernels"]
-    products = [kernel for kernel in kernels if kernel["name"] in ("_packed", "_plain", "_shrink", "_expand")]
+    products = [kernel for kernel in kernels if kernel["name"] in (*PRODUCTS, "_shrink", "_expand")]
     assert len({kernel["constants"]["BM"] for kernel in products}) >= 4
     for ranks in (None, "16", "64"):  # `_shrink` has one tile for prompts and one for decoding, whatever the batch
         assert len({tuple(one["instructions"]) for one in products if one["constants"].get("BR") == ranks}) == 1

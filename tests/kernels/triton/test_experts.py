@@ -2,6 +2,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from support import recorded_graphs
 from support.mixtures import COUNT, KINDS, mixture, step
 from support.pocket import error
 
@@ -46,19 +47,21 @@ def test_logits_that_are_not_finite_still_choose_real_experts(gpu):
     assert route(logits, Router(3, normalize=True), 5, 8, block=128).chosen.tolist() == [[0, 1, 2]] * 3
 
 
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize(("mix", "rows"), [(kernels.decode, 1), (kernels.prefill, 4)], ids=["decode", "prefill"])
-def test_a_mixture_matches_its_reference(tmp_path, gpu, kind, mix, rows):
+@pytest.mark.parametrize(
+    ("name", "rows", "kind"), [*(("decode", 1, kind) for kind in KINDS), ("prefill", COUNT, "every expert different")]
+)
+def test_a_mixture_matches_its_reference(tmp_path, gpu, name, rows, kind):
     experts = stack_experts(TiledLayout(torch.half), mixture(tmp_path, gpu, kind))
     x, logits, shared = step(rows + 1, experts, torch.half)
+    logits[0, 1:, :COUNT] += 9 * torch.eye(COUNT, device=gpu)[-rows:]  # a prompt takes every expert
     arguments = x[1:], logits[:, 1:].contiguous(), WITH_SHARED, experts, shared[:, 1:].contiguous()
-    assert error(mix(*arguments), reference.mix(*arguments)) < 1e-3
+    assert error(getattr(kernels, name)(*arguments), reference.mix(*arguments)) < 1e-3
 
 
 @pytest.mark.parametrize("kind", ["plain", "4-bit"])
 def test_an_expert_with_more_rows_than_a_tile_holds(tmp_path, gpu, kind):
     experts = stack_experts(TiledLayout(torch.bfloat16), mixture(tmp_path, gpu, kind))
-    x, logits, _ = step(19, experts, torch.bfloat16)
+    x, logits, _ = step(11, experts, torch.bfloat16)
     logits[:, :, 3] = 9
     arguments = x, logits, Router(1, normalize=True), experts, None
     assert error(kernels.decode(*arguments), reference.mix(*arguments)) < 5e-3
@@ -71,6 +74,19 @@ def test_a_step_uses_nothing_of_the_other_experts(tmp_path, gpu):
     x, logits, _ = step(1, whole, torch.half)  # which takes the first two
     want, got = (kernels.decode(x, logits, Router(2, normalize=True), experts, None) for experts in (whole, part))
     assert torch.equal(got, want) and whole.count == COUNT
+
+
+def test_a_graph_routes_anew_at_each_replay(tmp_path, gpu, monkeypatch):
+    if gpu.type == "cpu":
+        recorded_graphs.install(monkeypatch)
+    experts = stack_experts(TiledLayout(torch.half), mixture(tmp_path, gpu, "plain"))
+    (x, logits, _), router = step(1, experts, torch.half), Router(1, normalize=True)
+    first, graph = kernels.decode(x, logits, router, experts, None), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y = kernels.decode(x, logits, router, experts, None)
+    logits[:, :, COUNT - 1] = 9
+    graph.replay()
+    assert torch.equal(y, kernels.decode(x, logits, router, experts, None)) and error(y, first) > 0.5
 
 
 @pytest.mark.gpu

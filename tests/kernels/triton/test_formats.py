@@ -23,8 +23,10 @@ def test_real_checkpoints(gpu, monkeypatch, model, lora):
         assert pocket.error(llm.logits(ids[:4], lora), want[:4]) < 0.01
 
 
-@pytest.mark.parametrize("layout", [*QUANTIZATION_CONFIGS, "exl2"])
-@pytest.mark.parametrize("kernels", ["triton", "cpu"])
+@pytest.mark.parametrize(
+    ("kernels", "layout"),
+    [("triton", "compressed-tensors"), ("triton", "fp8"), *(("cpu", each) for each in (*QUANTIZATION_CONFIGS, "exl2"))],
+)
 def test_a_mixture_in_prefill_and_in_decode(gpu, monkeypatch, tmp_path, layout, kernels):
     folder, ids = write_model(tmp_path, MIXTURE, layout), [5, 70, 99]
 

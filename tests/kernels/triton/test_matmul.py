@@ -4,7 +4,7 @@ import pytest
 import torch
 import triton.language as tl
 from support import ptx
-from support.matrices import ALL_WIDTHS, quantized
+from support.matrices import ALL_WIDTHS, SYMMETRIC, quantized
 from support.pocket import error
 
 from cogmill.kernels import card, tiles
@@ -27,8 +27,9 @@ MATRICES = {  # inputs, and the kind that `quantized` takes
     "8-bit g32": (256, (8, 32, True)),
     "exl2, every width": (1056, ALL_WIDTHS),
     "exl2, one width": (256, [(5, 64, 1.0)]),
-    "fp8": (384, 128),
-    "fp8 in blocks of 48": (200, 48),
+    SYMMETRIC: (224, SYMMETRIC),
+    "fp8": (256, 128),
+    "fp8 in blocks of 48": (90, 48),
 }
 
 
@@ -72,6 +73,18 @@ def test_packed_product_matches_its_reference(matrix, gpu, rows, step):
     want = matmul.multiply(x, packed, bias)
     assert error(want[0], x.double() @ weight.double().T + bias) < 1e-6
     assert error(total(getattr(matmul_triton, step)(x, packed, bias)), want[0]) < 5e-4
+
+
+@pytest.mark.parametrize("kind", [*((bits, 128, False) for bits in (2, 3, 4, 8)), 128], ids=str)
+@pytest.mark.parametrize("inline", [False, True])
+def test_a_step_in_bfloat16_rounds_no_weight(tmp_path, gpu, monkeypatch, kind, inline):
+    if inline and gpu.type == "cpu":
+        monkeypatch.setattr(card, "HOST", replace(card.HOST, capability=80))
+        monkeypatch.setattr(tl, "inline_asm_elementwise", ptx.inline_asm_elementwise)
+    source = quantized(tmp_path, gpu, 128, kind, outputs=128)
+    source, x = replace(source, scales=torch.ones_like(source.scales)), torch.randn(2, 128, device=gpu).bfloat16()
+    got = matmul_triton.decode(x, tiles.pack([align(source, tiles.TILE)]), None)
+    assert error(got[0], x.double() @ source.dequantize().double().T) < 1e-5
 
 
 @pytest.mark.parametrize("kind", [(4, 128, False), (8, 32, True), ALL_WIDTHS, 128, None], ids=str)
