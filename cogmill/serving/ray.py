@@ -1,10 +1,12 @@
 """Replicas of the OpenAI server on Ray Serve, one engine each. A cluster's config imports `build`."""
 
+import asyncio
 import os
 import re
 import signal
 import site
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -13,19 +15,24 @@ from fastapi import FastAPI
 from pydantic import Field
 from ray import serve
 from ray.exceptions import RayError
-from ray.serve.config import RequestRouterConfig
+from ray.serve.config import DeploymentActorConfig, RequestRouterConfig
 
 from cogmill import hardware, limits
 from cogmill.errors import EngineError, InputError, ModelError
 from cogmill.llm import LLM
 from cogmill.options import LoadOptions, cache_home, options_from_environment
 from cogmill.progress import log_to_stderr
+from cogmill.serving import ray_ledger
 from cogmill.serving.openai.app import create_app
+from cogmill.serving.openai.metrics import Values
+from cogmill.serving.openai.options import DEFAULTS, ServerOptions
 from cogmill.serving.openai.server import GRACE_SECONDS
+from cogmill.serving.ray_fleet import RayFleet, last_line
 from cogmill.serving.ray_router import LeastBusy
 from cogmill.settings import Settings
 
 _STATUS_SECONDS = 2.0
+_ON_HEAD = {"num_cpus": 0, "resources": {"node:__internal_head__": 0.001}}  # the one node that is never scaled away
 
 
 class Scaling(Settings):
@@ -36,28 +43,49 @@ class Scaling(Settings):
 
 @serve.ingress()
 class Replica:
-    def __init__(self, options: dict[str, Any], max_waiting: int) -> None:
+    def __init__(self, options: dict[str, Any], max_waiting: int, server: ServerOptions = DEFAULTS) -> None:
         log_to_stderr()
         _stay_on_loopback()
         if isinstance(options.get("loras"), str):  # listed here, since the folder need only be on the replica's node
             options = {"skip_bad_loras": True} | options | {"loras": options_from_environment(options)["loras"]}
-        self._llm, self._max_waiting = LLM(**options), max_waiting
+        self._llm, self._max_waiting, self._server = LLM(**options), max_waiting, server
+        self._fleet = RayFleet(self._llm, updates=server.allow_lora_updates)
+        with ThreadPoolExecutor(1) as apart:  # Ray objects to waiting on an event loop's thread
+            apart.submit(self._fleet.follow).result()
+        self._check_loras()
 
     def __serve_build_asgi_app__(self) -> FastAPI:
-        return create_app(self._llm, api_key=os.environ.get("COGMILL_API_KEY"), max_waiting=self._max_waiting)
+        key, waiting = os.environ.get("COGMILL_API_KEY"), self._max_waiting
+        return create_app(self._llm, api_key=key, max_waiting=waiting, options=self._server, fleet=self._fleet)
 
     def check_health(self) -> None:
         if not self._llm.healthy:
             raise EngineError("the engine has failed")
+        self._fleet.follow_in_background()
+        self._check_loras()
+
+    async def follow(self) -> dict[str, str]:
+        return await asyncio.to_thread(self._fleet.follow)
+
+    async def report(self) -> tuple[str, Values, Values]:
+        return self._fleet.report()
+
+    def _check_loras(self) -> None:
+        """A replica that stays without the others' adapters is replaced."""
+        for name, fault in self._fleet.faults.items():
+            raise ModelError(f"the adapter {name!r} could not be updated: {fault}")
 
 
 def build(arguments: dict[str, Any]) -> Any:
-    """`arguments` are load options and the fields of `Scaling`. `loras` is a folder, or adapters by name."""
+    """`arguments` are the fields of `LoadOptions`, `Scaling` and `ServerOptions`. `loras` may also be a folder."""
     loras = arguments.get("loras")
     folder = {"loras": os.fspath(loras)} if isinstance(loras, str | Path) else {}
     arguments = {name: value for name, value in arguments.items() if name not in folder}
-    scaling = Scaling.parse({name: value for name, value in arguments.items() if name in Scaling.model_fields})
-    options = LoadOptions.parse({name: value for name, value in arguments.items() if name not in Scaling.model_fields})
+    scaling = Scaling.parse({name: arguments.pop(name) for name in Scaling.model_fields if name in arguments})
+    server = ServerOptions.parse(
+        {name: arguments.pop(name) for name in ServerOptions.model_fields if name in arguments}
+    )
+    options = LoadOptions.parse(arguments)
     if scaling.min_replicas > scaling.max_replicas:
         raise InputError(f"min_replicas={scaling.min_replicas} is above max_replicas={scaling.max_replicas}")
     deployment = serve.deployment(
@@ -74,20 +102,34 @@ def build(arguments: dict[str, Any]) -> Any:
             "target_ongoing_requests": max(1, options.max_batch * 3 // 4),  # grow before requests have to wait
         },
         request_router_config=RequestRouterConfig(request_router_class=LeastBusy),
+        deployment_actors=[
+            DeploymentActorConfig(
+                name=ray_ledger.NAME, actor_class=ray.remote(ray_ledger.Ledger), actor_options=_ON_HEAD
+            )
+        ],
         health_check_period_s=2,
         health_check_timeout_s=30,
         graceful_shutdown_timeout_s=GRACE_SECONDS,
         logging_config={"enable_access_log": False},
     )(Replica)
-    return deployment.bind(options.model_dump(exclude_defaults=True) | folder, scaling.max_waiting)
+    return deployment.bind(options.model_dump(exclude_defaults=True) | folder, scaling.max_waiting, server)
 
 
-def run(flags: dict[str, Any], host: str, port: int, replicas: int, api_key: str | None, max_waiting: int) -> None:
+def run(
+    flags: dict[str, Any],
+    host: str,
+    port: int,
+    replicas: int,
+    api_key: str | None,
+    max_waiting: int,
+    server: ServerOptions = DEFAULTS,
+) -> None:
     """A Ray of our own on this machine, until SIGTERM or Ctrl-C. Raises once no replica can be started."""
     options = LoadOptions.parse(values := options_from_environment(flags))
     if hardware.pick_device(options.device).type == "cpu":
         values = {"threads": max(1, hardware.cpu_threads() // replicas), **values, "device": "cpu"}
-    application = build(values | {"min_replicas": replicas, "max_replicas": replicas, "max_waiting": max_waiting})
+    scaling = {"min_replicas": replicas, "max_replicas": replicas, "max_waiting": max_waiting}
+    application = build(values | scaling | server.model_dump())
     if api_key:
         os.environ["COGMILL_API_KEY"] = api_key  # Ray's workers inherit it
 
@@ -105,7 +147,7 @@ def run(flags: dict[str, Any], host: str, port: int, replicas: int, api_key: str
         while not stop.wait(_STATUS_SECONDS):
             _check_replicas()
     except RayError as error:
-        raise EngineError(f"Ray has failed: {_last_line(str(error))}") from None
+        raise EngineError(f"Ray has failed: {last_line(str(error))}") from None
     finally:
         serve.shutdown()
         ray.shutdown()
@@ -132,12 +174,7 @@ def _check_replicas() -> None:
 
 
 def _failed_load(report: str) -> ModelError:
-    return ModelError(f"no replica could be started: {_last_line(report)}")
-
-
-def _last_line(report: str) -> str:
-    """Ray's reports end with a traceback."""
-    return report.strip().rpartition("\n")[2]
+    return ModelError(f"no replica could be started: {last_line(report)}")
 
 
 def _start_ray(cpus: int) -> None:

@@ -11,7 +11,7 @@ import pytest
 import yaml
 from packaging.requirements import Requirement
 from support import pocket
-from support.openai_server import ENDLESS, metrics, openai_server
+from support.openai_server import ENDLESS, metrics, openai_server, post
 from support.pocket import ANSWERS, HELLO, ROOT
 
 from bench.cog_client import Server
@@ -30,16 +30,15 @@ def replicas(server):
     return found
 
 
-def test_a_replica_is_killed_under_load(tmp_path):
-    with openai_server(tmp_path, "--replicas", 2, api="ray") as server:
+def test_replicas_share_adapters_and_metrics_and_one_is_killed_under_load(tmp_path):
+    with openai_server(tmp_path, "--replicas", 2, "--allow-lora-updates", api="ray") as server:
         client, started, stop = server.client, [], []
 
-        def hello():
-            return (
-                client.completions.create(model="lora-pirate", prompt=HELLO, temperature=0, max_tokens=50)
-                .choices[0]
-                .text
-            )
+        def hello(_=None):
+            return client.completions.create(model="new", prompt=HELLO, temperature=0, max_tokens=50).choices[0].text
+
+        def models(_=None):
+            return tuple(model.id for model in client.models.list())
 
         def read_on():
             try:
@@ -53,10 +52,22 @@ def test_a_replica_is_killed_under_load(tmp_path):
                 return "error"
             return "cut, but it looks whole"
 
-        assert hello() == ANSWERS[HELLO]["lora-pirate"]
-        # The server is healthy with one replica. Both take requests once we have seen the counts of each: 0, and more.
-        counts = set()
-        pocket.eventually(lambda: counts.add(metrics(server)["prompt_tokens_total"]) or len(counts) == 2, 180)
+        pocket.eventually(lambda: metrics(server)["replicas"] == 2, 180)  # the server is healthy with one
+        source = pocket.copy("lora-pirate", tmp_path)
+        assert post(server, "/v1/load_lora_adapter", lora_name="bad", lora_path=str(tmp_path)).status_code == 400
+        assert post(server, "/v1/load_lora_adapter", lora_name="new", lora_path=str(source)).ok
+        assert post(server, "/v1/unload_lora_adapter", lora_name="lora-robot").ok
+        shutil.rmtree(source)  # a later replica must have it all the same
+        with ThreadPoolExecutor(12) as pool:
+            assert set(pool.map(hello, range(12))) == {ANSWERS[HELLO]["lora-pirate"]}
+            assert set(pool.map(models, range(12))) == {("gptq-4bit", "lora-pirate", "new")}
+        pocket.eventually(lambda: metrics(server)["requests_total.stop"] == 12)
+        assert metrics(server)["loras"] == 2
+        pocket.eventually(lambda: server.log.read_text().count(" lora=new ") == 12)
+        reply = post(server, "/v1/completions", {"x-request-id": "mine"}, prompt=HELLO, max_tokens=1)
+        assert reply.headers["x-request-id"] == "mine"
+        pocket.eventually(lambda: "request id=mine lora=-" in server.log.read_text())
+
         victim, survivor = replicas(server)
         ours = {process.pid for process in server.family()}
         listening = {c.laddr.ip for c in psutil.net_connections() if c.pid in ours and c.status == "LISTEN"}
@@ -80,6 +91,8 @@ def test_a_replica_is_killed_under_load(tmp_path):
                 return hello() == ANSWERS[HELLO]["lora-pirate"]
 
         pocket.eventually(answers, 180)
+        assert models() == ("gptq-4bit", "lora-pirate", "new")
+        assert metrics(server)["requests_total.stop"] > 12  # both of the replicas that counted those are gone
 
         shutil.rmtree(tmp_path / "loras")  # so that no replica can start again
         for replica in replicas(server):

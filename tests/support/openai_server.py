@@ -1,10 +1,16 @@
 import contextlib
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import openai
 import requests
+import uvicorn
 from prometheus_client.parser import text_string_to_metric_families
 
 from bench.cog_client import Server
+from cogmill.serving.openai.app import create_app
+from cogmill.serving.openai.options import ServerOptions
 from support import pocket
 
 ENDLESS = {"model": "gptq-4bit", "prompt": pocket.STORY, "max_tokens": 60000, "extra_body": {"min_tokens": 60000}}
@@ -21,9 +27,32 @@ def openai_server(folder, *flags, api="openai", key="unused"):
             yield server
 
 
+@contextlib.contextmanager
+def serving(llm, key=None, **options):
+    """A model that is loaded already, on a real socket. The client checks each reply against its own types."""
+    app = create_app(llm, api_key=key, options=ServerOptions.parse(options))
+    server = uvicorn.Server(uvicorn.Config(app, log_config=None))
+    with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor(1) as pool:
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        pool.submit(server.run, [listener])
+        try:
+            settings = {"api_key": key or "unused", "max_retries": 0, "timeout": 120}
+            with openai.OpenAI(base_url=f"{url}/v1", **settings, _strict_response_validation=True) as client:
+                yield SimpleNamespace(url=url, client=client)
+        finally:
+            server.should_exit = server.force_exit = True
+
+
+def post(server, route, headers=None, **body):
+    headers = server.client.auth_headers if headers is None else headers
+    return requests.post(server.url + route, json=body, headers=headers, timeout=120)
+
+
 def metrics(server):
+    """By name, with each label's value after a dot."""
     families = text_string_to_metric_families(requests.get(f"{server.url}/metrics", timeout=60).text)
-    return {sample.name.removeprefix("cogmill_"): sample.value for family in families for sample in family.samples}
+    samples = [sample for family in families for sample in family.samples]
+    return {".".join([one.name.removeprefix("cogmill_"), *one.labels.values()]): one.value for one in samples}
 
 
 def load(server):

@@ -1,1 +1,1 @@
-"""OpenAI's completion and chat routes."""
+"""OpenAI's routes. `translate`, `failures`, `options` and all that they import need no web framework."""

@@ -1,24 +1,36 @@
 """The routes."""
 
-import secrets
+import asyncio
+import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
+from typing import Any
 
-from fastapi import Depends, FastAPI, Request, Response
+from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
+from starlette.middleware.cors import CORSMiddleware
+from starlette.responses import PlainTextResponse
 
 from cogmill import limits
 from cogmill.errors import BusyError, CogmillError, InputError, brief
 from cogmill.llm import LLM
-from cogmill.serving.openai import requests, wire
-from cogmill.serving.openai.bodies import Parser
+from cogmill.serving.openai import bodies, lora_updates, tokens, translate, wire
 from cogmill.serving.openai.exchange import Exchange
-from cogmill.serving.openai.metrics import Metrics
-from cogmill.serving.openai.replies import describe, error_body, json_response
+from cogmill.serving.openai.failures import ForbiddenError, UnavailableError, UnknownModelError, describe, error_body
+from cogmill.serving.openai.fleet import Fleet
+from cogmill.serving.openai.http import RequestIds, check_key, json_response, read_body
+from cogmill.serving.openai.json_text import json_pieces
+from cogmill.serving.openai.options import DEFAULTS, ServerOptions
 from cogmill.serving.openai.server import serve
+from cogmill.serving.request_log import RequestRecord
+
+log = logging.getLogger(__name__)
+
+_TOKENIZING = ThreadPoolExecutor(2, "cogmill-tokens")  # apart from the loop's own threads, which new requests need
 
 
 class Admission:
@@ -38,65 +50,118 @@ class Admission:
             self._held -= count
 
 
-def create_app(llm: LLM, *, api_key: str | None = None, max_waiting: int = limits.QUEUE_DEFAULT) -> FastAPI:
-    if llm.name in llm.loras:
-        raise InputError(f"the adapter {llm.name!r} has the model's name, so clients could not choose it", "loras")
-    app = FastAPI(title="cogmill", openapi_url=None)
-    models, started = [llm.name, *llm.loras], int(time.time())
-    metrics, admission = Metrics(llm), Admission(llm.max_batch + max_waiting)
-    parser = Parser([*models, *llm.lora_errors], llm.context_length, llm.max_batch + max_waiting)
+class Routes:
+    def __init__(self, fleet: Fleet, api_key: str | None, max_waiting: int, options: ServerOptions) -> None:
+        self._fleet, self._llm, self._api_key, self._options = fleet, fleet.llm, api_key, options
+        self._name, self._started = options.served_model_name or fleet.llm.name, int(time.time())
+        if self._name in fleet.llm.loras:
+            message = f"the adapter {self._name!r} has the model's name, so clients could not choose it"
+            raise InputError(message, "loras")
+        self._most_answers = fleet.llm.max_batch + max_waiting
+        self._admission, self._updater = Admission(self._most_answers), lora_updates.Updater(fleet, self._name)
 
-    async def authorized(request: Request) -> None:
-        scheme, _, key = request.headers.get("Authorization", "").partition(" ")
-        if api_key and not (
-            scheme.lower() == "bearer" and secrets.compare_digest(key.encode("latin-1"), api_key.encode())
-        ):
-            raise HTTPException(401, "the API key is missing or wrong")
+    async def generate(self, route: str, request: Request) -> Response:
+        llm, metrics, record = self._llm, self._fleet.metrics, RequestRecord(request.state.id)
+        try:
+            await self._admit(request)
+            bounds = {"context": llm.context_length, "most_answers": self._most_answers}
+            body = await read_body(request)
+            parsed = await bodies.parse(body, partial(bodies.bounded_request, route, models=self._nameable, **bounds))
+            record.lora, record.n = parsed.params.lora, parsed.n
+            if not llm.healthy:
+                raise UnavailableError("the engine has failed, and this server must be restarted")
+        except BaseException as error:
+            record.error = error if isinstance(error, Exception) else None  # or it was cancelled
+            metrics.ended(record)
+            raise
+        reply = translate.reply_to(parsed, self._options.reasoning)
+        return Exchange(llm, parsed, reply, record, metrics, self._admission.hold(parsed.choices))
 
-    async def answer(request: Request, *, chat: bool) -> Response:
-        parsed = await parser.parse(await _body(request), chat=chat)
-        if not llm.healthy:
-            raise HTTPException(503, "the engine has failed, and this server must be restarted")
-        return Exchange(llm, parsed, metrics, admission.hold(parsed.choices))
+    async def convert(
+        self,
+        read: Callable[..., tokens.TokenRequest],
+        answer: Callable[[LLM, tokens.TokenRequest], dict[str, Any]],
+        request: Request,
+    ) -> Response:
+        await self._admit(request)
+        parsed = await bodies.parse(await read_body(request), partial(read, models=self._nameable))
+        with self._admission.hold(1):
+            loop = asyncio.get_running_loop()
+            text = await loop.run_in_executor(_TOKENIZING, lambda: "".join(json_pieces(answer(self._llm, parsed))))
+        return Response(text, media_type="application/json")
 
-    def card(name: str) -> wire.Model:
-        parent = None if name == llm.name else llm.name
+    async def update(self, read: Callable[[Any], lora_updates.Update], request: Request) -> Response:
+        await self._admit(request)
+        if not self._options.allow_lora_updates:
+            raise HTTPException(404, "adapters are fixed: the server was started without --allow-lora-updates")
+        if "origin" in request.headers and not self._api_key:  # any page that the operator visits could send this
+            raise ForbiddenError("a web page may change adapters only if the server has an API key")
+        update = await bodies.parse(await read_body(request), read)
+        return PlainTextResponse(await self._updater.apply(update))
+
+    async def list_models(self, request: Request) -> Response:
+        await self._admit(request)
+        return json_response(200, {"object": "list", "data": [self._card(name) for name in self._models]})
+
+    async def retrieve_model(self, request: Request) -> Response:
+        await self._admit(request)
+        if (name := request.path_params["name"]) not in self._models:
+            raise UnknownModelError(f"model={brief(name)} is not served here", "model")
+        return json_response(200, self._card(name))
+
+    async def health(self, _: Request) -> Response:
+        return json_response(200, {"status": "ok"}) if self._llm.healthy else json_response(503, {"status": "failed"})
+
+    async def metrics(self, _: Request) -> Response:
+        return Response(await self._fleet.metrics_text(), media_type=CONTENT_TYPE_LATEST)
+
+    async def _admit(self, request: Request) -> None:
+        check_key(request, self._api_key)
+        await self._fleet.catch_up()
+
+    @property
+    def _models(self) -> list[str]:
+        return [self._name, *self._llm.loras]
+
+    @property
+    def _nameable(self) -> list[str]:
+        """An adapter that failed to load answers with its error."""
+        return [*self._models, *self._llm.lora_errors]
+
+    def _card(self, name: str) -> wire.Model:
         return wire.Model(
             id=name,
             object="model",
-            created=started,
+            created=self._started,
             owned_by="cogmill",
-            parent=parent,
-            max_model_len=llm.context_length,
+            parent=None if name == self._name else self._name,
+            max_model_len=self._llm.context_length,
         )
 
-    guarded = [Depends(authorized)]
 
-    @app.post("/v1/completions", dependencies=guarded)
-    async def completions(request: Request) -> Response:
-        return await answer(request, chat=False)
+def create_app(
+    llm: LLM,
+    *,
+    api_key: str | None = None,
+    max_waiting: int = limits.QUEUE_DEFAULT,
+    options: ServerOptions = DEFAULTS,
+    fleet: Fleet | None = None,
+) -> FastAPI:
+    fleet = fleet or Fleet(llm)
+    app, routes = FastAPI(title="cogmill", openapi_url=None), Routes(fleet, api_key, max_waiting, options)
+    if options.allow_lora_updates and not api_key:
+        log.warning("With no API key, anyone who reaches this server can load adapters from its files or any URL")
 
-    @app.post("/v1/chat/completions", dependencies=guarded)
-    async def chat_completions(request: Request) -> Response:
-        return await answer(request, chat=True)
-
-    @app.get("/v1/models", dependencies=guarded)
-    async def list_models() -> Response:
-        return json_response(200, {"object": "list", "data": [card(name) for name in models]})
-
-    @app.get("/v1/models/{name:path}", dependencies=guarded)
-    async def retrieve_model(name: str) -> Response:
-        if name not in models:
-            raise requests.UnknownModelError(f"model={brief(name)} is not served here", "model")
-        return json_response(200, card(name))
-
-    @app.get("/health")
-    async def health() -> Response:
-        return json_response(200, {"status": "ok"}) if llm.healthy else json_response(503, {"status": "failed"})
-
-    @app.get("/metrics")
-    async def prometheus() -> Response:
-        return Response(metrics.text(), media_type=CONTENT_TYPE_LATEST)
+    for path in translate.ROUTES:
+        app.add_route(path, partial(routes.generate, path), ["POST"])
+    app.add_route("/tokenize", partial(routes.convert, tokens.parse_tokenize, tokens.tokenize), ["POST"])
+    app.add_route("/detokenize", partial(routes.convert, tokens.parse_detokenize, tokens.detokenize), ["POST"])
+    app.add_route("/v1/load_lora_adapter", partial(routes.update, lora_updates.parse_load), ["POST"])
+    app.add_route("/v1/unload_lora_adapter", partial(routes.update, lora_updates.parse_unload), ["POST"])
+    app.add_route("/v1/models", routes.list_models)
+    app.add_route("/v1/models/{name:path}", routes.retrieve_model)
+    app.add_route("/health", routes.health)
+    app.add_route("/metrics", routes.metrics)
 
     @app.exception_handler(CogmillError)
     async def refused(_: Request, error: CogmillError) -> Response:
@@ -104,26 +169,21 @@ def create_app(llm: LLM, *, api_key: str | None = None, max_waiting: int = limit
 
     @app.exception_handler(HTTPException)
     async def failed(_: Request, error: HTTPException) -> Response:
-        code = "invalid_api_key" if error.status_code == 401 else None
-        return json_response(error.status_code, error_body(error.status_code, error.detail, code=code))
+        return json_response(error.status_code, error_body(error.status_code, error.detail))
 
+    if options.allow_origin:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=options.allow_origin,
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            expose_headers=["x-request-id", "retry-after"],
+        )
+    app.add_middleware(RequestIds, on_reply=not fleet.behind_proxy)
     return app
 
 
-def run(llm: LLM, host: str, port: int, api_key: str | None, max_waiting: int) -> None:
-    serve(create_app(llm, api_key=api_key, max_waiting=max_waiting), llm, host, port)
-
-
-async def _body(request: Request) -> bytes:
-    too_large = HTTPException(413, f"the body is larger than the limit of {limits.BODY_BYTES:,} bytes")
-    if (declared := request.headers.get("Content-Length", "")).isdecimal() and int(declared) > limits.BODY_BYTES:
-        raise too_large
-    body = bytearray()
-    try:
-        async for part in request.stream():
-            body += part
-            if len(body) > limits.BODY_BYTES:
-                raise too_large
-    except ClientDisconnect:
-        raise InputError("the body was cut short") from None
-    return bytes(body)
+def run(
+    llm: LLM, host: str, port: int, api_key: str | None, max_waiting: int, options: ServerOptions = DEFAULTS
+) -> None:
+    serve(create_app(llm, api_key=api_key, max_waiting=max_waiting, options=options), llm, host, port)

@@ -11,64 +11,70 @@ import pickle
 import subprocess
 import sys
 from array import array
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import Any, TypeVar
 
 from cogmill import limits
 from cogmill.errors import EngineError, InputError, brief
 from cogmill.request import Prompt
-from cogmill.serving.openai import requests
+from cogmill.serving.openai import translate
 from cogmill.serving.openai.requests import CompletionRequest
-from cogmill.text.prompts import checked_messages, is_chat
+from cogmill.serving.openai.tokens import TokenRequest
+from cogmill.text.messages import checked_messages
+from cogmill.text.prompts import is_chat
+
+T = TypeVar("T")
 
 _SMALL_BYTES = 2**19  # the worst JSON of this size parses in some tens of milliseconds
 _LARGE_BODIES = ThreadPoolExecutor(1, "cogmill-body")  # one at a time, since each may take 30 times its size in memory
 
 
-@dataclass(frozen=True)
-class Parser:
-    models: list[str]  # the base's name, then the adapters'
-    context: int
-    most_answers: int
+async def parse(body: bytes, read: Callable[[Any], T]) -> T:
+    """What `read` makes of the JSON. It must survive pickling."""
+    if len(body) <= _SMALL_BYTES:
+        return _parse_here(body, read)
+    return await asyncio.get_running_loop().run_in_executor(_LARGE_BODIES, _parse_apart, body, read)
 
-    async def parse(self, body: bytes, *, chat: bool) -> CompletionRequest:
-        if len(body) <= _SMALL_BYTES:
-            return self.parse_here(body, chat)
-        return await asyncio.get_running_loop().run_in_executor(_LARGE_BODIES, self._parse_apart, body, chat)
 
-    def parse_here(self, body: bytes, chat: bool) -> CompletionRequest:
-        try:
-            fields = json.loads(body)
-        except (ValueError, RecursionError) as error:
-            raise InputError(f"the body is not valid JSON: {error}") from None
-        request = requests.parse(fields, self.models, self.context, chat=chat)
-        if request.choices > self.most_answers:
-            message = f"the request asks for {request.choices:,} answers; the limit is {self.most_answers:,}"
-            raise InputError(message, "n")
-        return request
+def bounded_request(route: str, body: Any, models: Sequence[str], context: int, most_answers: int) -> CompletionRequest:
+    request = translate.parse(route, body, models, context)
+    if request.choices > most_answers:
+        raise InputError(f"the request asks for {request.choices:,} answers; the limit is {most_answers:,}", "n")
+    return request
 
-    def _parse_apart(self, body: bytes, chat: bool) -> CompletionRequest:
-        process = subprocess.run(
-            [sys.executable, "-P", "-c", f"import {__name__} as bodies; bodies.main()"],
-            input=pickle.dumps((self, body, chat)),
-            stdout=subprocess.PIPE,
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
-            start_new_session=True,  # Ctrl-C lets running requests finish
-            check=False,
-        )
-        if process.returncode:
-            raise EngineError(f"the process that parses large bodies ended with status {process.returncode}")
-        outcome: CompletionRequest | InputError = pickle.loads(process.stdout)
-        if isinstance(outcome, InputError):
-            raise outcome
-        return outcome
+
+def _parse_here(body: bytes, read: Callable[[Any], T]) -> T:
+    try:
+        fields = json.loads(body)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"the body is not valid JSON: {error}") from None
+    return read(fields)
+
+
+def _parse_apart(body: bytes, read: Callable[[Any], T]) -> T:
+    process = subprocess.run(
+        [sys.executable, "-P", "-c", f"import {__name__} as bodies; bodies.main()"],
+        input=pickle.dumps((body, read)),
+        stdout=subprocess.PIPE,
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+        start_new_session=True,  # Ctrl-C lets running requests finish
+        check=False,
+    )
+    if process.returncode:
+        raise EngineError(f"the process that parses large bodies ended with status {process.returncode}")
+    outcome: T | InputError = pickle.loads(process.stdout)
+    if isinstance(outcome, InputError):
+        raise outcome
+    return outcome
 
 
 def main() -> None:
-    parser, body, chat = pickle.load(sys.stdin.buffer)
     try:
-        request = parser.parse_here(body, chat)
-        outcome = replace(request, prompts=[_compact(prompt) for prompt in request.prompts])
+        outcome = _parse_here(*pickle.load(sys.stdin.buffer))
+        if isinstance(outcome, CompletionRequest | TokenRequest):
+            outcome = replace(outcome, prompts=[_compact(prompt) for prompt in outcome.prompts])
     except InputError as error:
         outcome = error
     pickle.dump(outcome, sys.stdout.buffer)

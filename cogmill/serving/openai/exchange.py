@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import json
-import time
 from array import array
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -15,52 +14,71 @@ from starlette.types import Message, Receive, Scope, Send
 from cogmill import limits
 from cogmill.errors import CogmillError
 from cogmill.llm import LLM
-from cogmill.serving.openai import wire
-from cogmill.serving.openai.metrics import Metrics
-from cogmill.serving.openai.replies import Reply, describe, json_pieces, json_response
+from cogmill.serving.openai.failures import describe
+from cogmill.serving.openai.http import json_response
+from cogmill.serving.openai.json_text import json_pieces
+from cogmill.serving.openai.metrics import Meter, Metrics
+from cogmill.serving.openai.replies import Event, Reply
 from cogmill.serving.openai.requests import CompletionRequest
-from cogmill.stream import Stream
+from cogmill.serving.request_log import RequestRecord
 
 _PATIENCE = 5.0  # seconds between looks at the engine's health, when nothing arrives
 _LIGHT = 2048  # tokens and their alternatives: as many as the event loop itself turns into a reply, in about 10 ms
 _BLOCK = 2**16  # bytes sent at a time, so that a client that reads slowly is seen to be reading
-_HEAVY_REPLIES = ThreadPoolExecutor(4, "cogmill-reply")  # apart from the loop's own threads, which new requests need
+# These are apart from the loop's own threads, which plain requests need in order to start.
+_HEAVY_REPLIES = ThreadPoolExecutor(4, "cogmill-reply")
+_COMPILING = ThreadPoolExecutor(8, "cogmill-compile")
 
 
 class Exchange(Response):
     """The streams start and end inside `__call__`, so that no path leaves one running."""
 
     def __init__(
-        self, llm: LLM, request: CompletionRequest, metrics: Metrics, admission: contextlib.AbstractContextManager[None]
+        self,
+        llm: LLM,
+        request: CompletionRequest,
+        reply: Reply,
+        record: RequestRecord,
+        metrics: Metrics,
+        admission: contextlib.AbstractContextManager[None],
     ) -> None:
         super().__init__()
-        self._llm, self._request, self._metrics, self._admission = llm, request, metrics, admission
-        self._arrived, self._reply = time.perf_counter(), Reply(request)
-        self._streams: list[Stream] = []
-        self._unfinished: dict[int, int] = {}  # by stream, the log-probabilities sent so far
+        self._llm, self._request, self._reply = llm, request, reply
+        self._record, self._metrics, self._admission = record, metrics, admission
+        self._streams = record.streams
+        self._unfinished: dict[int, Meter] = {}  # by stream
         self._news: dict[int, int] = {}  # by stream, about how many tokens there are to read
         self._wake = asyncio.Event()
-        self._gone = self._streaming = False
+        self._gone = self._opened = self._streaming = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         watcher = asyncio.create_task(self._watch(receive))
         try:
             with self._admission:
-                await asyncio.to_thread(self._submit, asyncio.get_running_loop().call_soon_threadsafe)
+                loop, params = asyncio.get_running_loop(), self._request.params
+                threads = _COMPILING if params.constraint or params.tools else None
+                await loop.run_in_executor(threads, self._submit, loop.call_soon_threadsafe)
                 await self._read_streams(send)
             if not self._gone:
                 await self._finish(send)
-        except CogmillError as error:
+        except Exception as error:
+            self._record.error = error
+            if not isinstance(error, CogmillError):
+                raise
+            status, failure = describe(error)
             if not self._streaming:
-                return await json_response(*describe(error))(scope, receive, send)
-            await self._send_events(send, [_event(json.dumps(describe(error)[1])).encode()], last=True)
+                return await json_response(status, failure)(scope, receive, send)
+            await self._send_events(send, [_event(event).encode() for event in self._reply.failed(failure)], last=True)
         finally:
             self._gone = True
             watcher.cancel()
             for stream in self._streams:
                 stream.close()
+            self._metrics.ended(self._record)
 
     def _submit(self, on_loop: Callable[[Callable[[], None]], object]) -> None:
+        """On a thread, since this renders templates, encodes prompts and compiles schemas."""
+
         def notify(index: int, _last: bool) -> None:
             self._news[index] = self._news.get(index, 0) + 1
             if not self._wake.is_set():  # the reader clears it before it looks at the news
@@ -69,8 +87,10 @@ class Exchange(Response):
 
         request = self._request
         for given in request.prompts:
+            if self._gone:
+                break
             prompt = given.tolist() if isinstance(given, array) else given
-            ids = self._llm.prompt_ids(prompt, request.params.lora)
+            ids = self._llm.prompt_ids(prompt, request.params.lora, request.params)
             for answer in range(request.n):
                 params = request.params.for_answer(answer)
                 stream = self._llm.submit(prompt, params, partial(notify, len(self._streams)), ids)
@@ -82,7 +102,10 @@ class Exchange(Response):
 
     async def _read_streams(self, send: Send) -> None:
         """Reads the streams to their ends. Sends nothing, unless the reply is streamed."""
-        self._unfinished = dict.fromkeys(range(len(self._streams)), 0)
+        self._unfinished = {
+            index: Meter(self._metrics, stream, self._record.arrived, counts_prompt=index % self._request.n == 0)
+            for index, stream in enumerate(self._streams)
+        }
         while self._unfinished and not self._gone:
             try:
                 async with asyncio.timeout(_PATIENCE):
@@ -97,38 +120,36 @@ class Exchange(Response):
                 tokens += sum(stream.prompt_tokens for stream in streams if not stream.completion_tokens)
             heavy, blocks = self._is_heavy(tokens), list[bytes]()
             try:
-                await self._encode(self._events(indices, heavy), blocks, heavy)
+                await self._encode((_event(event, heavy) for event in self._events(indices)), blocks, heavy)
             except CogmillError:  # what came before it is still sent
                 await self._send_events(send, blocks)
                 raise
             await self._send_events(send, blocks)
 
-    def _events(self, indices: list[int], heavy: bool) -> Iterator[str]:
-        for chunk in self._chunks(indices):
-            yield _event("".join(json_pieces(chunk)) if heavy else json.dumps(chunk))
-
-    def _chunks(self, indices: list[int]) -> Iterator[wire.Envelope]:
+    def _events(self, indices: list[int]) -> Iterator[Event]:
         for index in indices:
             if index not in self._unfinished:
                 continue
             stream = self._streams[index]
-            before, chunk, done = stream.completion_tokens, stream.read(), stream.completion
-            self._metrics.generated_tokens.inc(stream.completion_tokens - before)
-            if stream.completion_tokens and not before:
-                self._metrics.first_token.observe(time.perf_counter() - self._arrived)
-            if chunk and self._request.stream:
-                self._unfinished[index] += len(chunk.token_ids)
-                yield self._reply.chunk(index, chunk.text, chunk.logprobs, None)
+            chunk, done = stream.read(), stream.completion
+            self._unfinished[index].update()
             if done:
-                sent = self._unfinished.pop(index)
-                if self._request.stream:
-                    yield self._reply.chunk(index, "", done.logprobs and done.logprobs[sent:], done.finish_reason)
+                del self._unfinished[index]
+            if not self._request.stream or not (chunk or done):
+                continue
+            if not self._opened:  # not before there is text, so that an early error still has its status
+                self._opened = True
+                yield from self._reply.opening()
+            if chunk:
+                yield from self._reply.more(index, chunk)
+            if done:
+                yield from self._reply.ended(index, done)
 
     async def _finish(self, send: Send) -> None:
         completions = [stream.result() for stream in self._streams]
         if self._request.stream:
-            usage = _event(json.dumps(self._reply.usage(completions))) if self._request.usage_chunk else ""
-            return await self._send_events(send, [(usage + _event("[DONE]")).encode()], last=True)
+            closing = "".join(map(_event, self._reply.closing(completions)))
+            return await self._send_events(send, [closing.encode()], last=True)
         heavy, blocks = self._is_heavy(sum(len(done.token_ids) for done in completions)), list[bytes]()
         await self._encode(self._reply.whole(completions), blocks, heavy)
         headers = [(b"content-length", b"%d" % sum(map(len, blocks))), (b"content-type", b"application/json")]
@@ -161,7 +182,7 @@ class Exchange(Response):
             fill()
 
     async def _send_events(self, send: Send, blocks: list[bytes], *, last: bool = False) -> None:
-        if blocks and not self._streaming:  # not before now, so that an early error still has its status
+        if blocks and not self._streaming:
             headers = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
             await self._send(send, {"type": "http.response.start", "status": 200, "headers": headers})
             self._streaming = True
@@ -190,5 +211,9 @@ class Exchange(Response):
         self._wake.set()
 
 
-def _event(data: str) -> str:
-    return f"data: {data}\n\n"
+def _event(event: Event, heavy: bool = False) -> str:
+    """As a server-sent event, named by its type if it has one."""
+    if isinstance(event, str):
+        return f"data: {event}\n\n"
+    name = f"event: {event['type']}\n" if "type" in event else ""
+    return f"{name}data: {''.join(json_pieces(event)) if heavy else json.dumps(event)}\n\n"

@@ -8,6 +8,8 @@ from pydantic import Field, field_validator
 from cogmill.errors import brief
 from cogmill.settings import Settings
 
+Reasoning = Literal["inline", "separate"]
+
 _ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://[^/?#*\s]+")
 
 
@@ -15,7 +17,7 @@ class ServerOptions(Settings):
     served_model_name: str | None = Field(
         default=None, min_length=1, description="The name that clients give as `model` [default: the model's own]."
     )
-    reasoning: Literal["inline", "separate"] = Field(
+    reasoning: Reasoning = Field(
         default="inline",
         description="inline leaves a model's thoughts in `content`; separate moves them to `reasoning_content`"
         " [default: inline].",

@@ -1,114 +1,162 @@
-"""Answers and errors in OpenAI's shapes, and their JSON."""
+"""Answers in the shapes of OpenAI's completion and chat routes."""
 
 import json
 import time
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Protocol, TypeAlias
 
-from starlette.responses import Response
-
-from cogmill.errors import BusyError, ContextLengthError, InputError
-from cogmill.result import Completion, FinishReason, TokenLogprob, openai_choice, openai_usage
+from cogmill.result import Chunk, Completion, FinishReason, TokenLogprob, ToolCallDelta, openai_choice, openai_usage
 from cogmill.serving.openai import wire
-from cogmill.serving.openai.requests import CompletionRequest, UnknownModelError
+from cogmill.serving.openai.json_text import json_pieces
+from cogmill.serving.openai.requests import CompletionRequest
 
-_ENTRIES = 128  # of a list that are encoded in one call: a few milliseconds' worth, with 20 alternatives each
+Event: TypeAlias = Mapping[str, object] | str  # a string is sent as it is
 
 
-class Reply:
-    """The objects of one request, which share an id."""
-
-    def __init__(self, request: CompletionRequest) -> None:
-        self._request = request
-        self._kind: wire.Kind = (
-            "text_completion" if not request.chat else "chat.completion.chunk" if request.stream else "chat.completion"
-        )
-        self._id, self._created = f"{'chatcmpl' if request.chat else 'cmpl'}-{uuid.uuid4().hex}", int(time.time())
-        self._opened: set[int] = set()
+class Reply(Protocol):
+    """The reply to one request: `whole`, or the events of the other methods, in their order here."""
 
     def whole(self, completions: Sequence[Completion]) -> Iterator[str]:
-        """The JSON of a reply that is not streamed, in pieces. Only one choice exists as objects at a time."""
-        before, _, after = json.dumps(self.usage(completions)).rpartition("[]")  # its empty `choices`
+        """Its JSON, in pieces."""
+
+    def opening(self) -> Iterator[Event]: ...
+
+    def more(self, index: int, chunk: Chunk) -> Iterator[Event]: ...
+
+    def ended(self, index: int, done: Completion) -> Iterator[Event]: ...
+
+    def closing(self, completions: Sequence[Completion]) -> Iterator[Event]: ...
+
+    def failed(self, failure: wire.Failure) -> Iterator[Event]:
+        """In place of the rest."""
+
+
+class TextReply:
+    """Of /v1/completions."""
+
+    _prefix = "cmpl"
+
+    def __init__(self, request: CompletionRequest) -> None:
+        self._request, self._id, self._created = request, f"{self._prefix}-{uuid.uuid4().hex}", int(time.time())
+        self._sent = [0] * request.choices  # tokens of each answer
+
+    def whole(self, completions: Sequence[Completion]) -> Iterator[str]:
+        """Only one choice exists as objects at a time."""
+        before, _, after = json.dumps(self._usage(completions)).rpartition("[]")  # its empty `choices`
         yield before + "["
         for index, done in enumerate(completions):
             yield ", " if index else ""
-            yield from json_pieces(self._choice(index, done.text, done.logprobs, done.finish_reason))
+            yield from json_pieces(self._choice(index, done))
         yield "]" + after
 
-    def chunk(
-        self, index: int, text: str, logprobs: Sequence[TokenLogprob] | None, finish: FinishReason | None
-    ) -> wire.Envelope:
-        chunk = self._envelope([self._choice(index, text, logprobs, finish)])
-        if self._request.usage_chunk:
-            chunk["usage"] = None
-        return chunk
+    def opening(self) -> Iterator[Event]:
+        yield from ()
 
-    def usage(self, completions: Sequence[Completion]) -> wire.Envelope:
-        prompts = sum(done.prompt_tokens for done in completions[:: self._request.n])
-        envelope = self._envelope([])
-        envelope["usage"] = openai_usage(prompts, sum(done.completion_tokens for done in completions))
+    def more(self, index: int, chunk: Chunk) -> Iterator[Event]:
+        self._sent[index] += len(chunk.token_ids)
+        yield from self._chunks(index, chunk, None)
+
+    def ended(self, index: int, done: Completion) -> Iterator[Event]:
+        unsent = Chunk("", [], done.logprobs and done.logprobs[self._sent[index] :])
+        yield from self._chunks(index, unsent, done.finish_reason)
+
+    def closing(self, completions: Sequence[Completion]) -> Iterator[Event]:
+        if self._request.usage_chunk:
+            yield self._usage(completions)
+        yield "[DONE]"
+
+    def failed(self, failure: wire.Failure) -> Iterator[Event]:
+        yield failure
+
+    @property
+    def _kind(self) -> wire.Kind:
+        return "text_completion"
+
+    def _choice(self, index: int, done: Completion) -> wire.Choice:
+        return openai_choice(index, done.text, done.logprobs, done.finish_reason)
+
+    def _chunks(self, index: int, chunk: Chunk, finish: FinishReason | None) -> Iterator[wire.Envelope]:
+        yield self._envelope([openai_choice(index, chunk.text, chunk.logprobs, finish)])
+
+    def _usage(self, completions: Sequence[Completion]) -> wire.Envelope:
+        prompts, envelope = completions[:: self._request.n], self._envelope([])
+        drawn = sum(done.completion_tokens for done in completions)
+        envelope["usage"] = {
+            **openai_usage(sum(done.prompt_tokens for done in prompts), drawn),
+            "prompt_tokens_details": {"cached_tokens": sum(done.cached_tokens for done in prompts)},
+        }
         return envelope
 
     def _envelope(self, choices: list[wire.Choice]) -> wire.Envelope:
-        model = self._request.model
-        return {"id": self._id, "object": self._kind, "created": self._created, "model": model, "choices": choices}
-
-    def _choice(
-        self, index: int, text: str, logprobs: Sequence[TokenLogprob] | None, finish: FinishReason | None
-    ) -> wire.Choice:
-        if not self._request.chat:
-            return openai_choice(index, text, logprobs, finish)
-        scores: wire.ChatLogprobs | None = None
-        if logprobs is not None:
-            scores = {"content": [_chat_token(token) for token in logprobs], "refusal": None}
-        if not self._request.stream:
-            message: wire.Message = {"role": "assistant", "content": text}
-            return {"index": index, "message": message, "logprobs": scores, "finish_reason": finish}
-        delta: wire.Delta = {"content": text} if index in self._opened else {"role": "assistant", "content": text}
-        self._opened.add(index)
-        return {"index": index, "delta": delta, "logprobs": scores, "finish_reason": finish}
+        envelope: wire.Envelope = {
+            "id": self._id,
+            "object": self._kind,
+            "created": self._created,
+            "model": self._request.model,
+            "choices": choices,
+        }
+        if self._request.usage_chunk:
+            envelope["usage"] = None
+        return envelope
 
 
-def json_pieces(value: object) -> Iterator[str]:
-    """The text of `json.dumps(value)`, from many short calls. Each holds the GIL to its end, in any thread."""
-    if isinstance(value, dict) and value:
-        for n, (key, item) in enumerate(value.items()):
-            yield f"{', ' if n else '{'}{json.dumps(key)}: "
-            yield from json_pieces(item)
-        yield "}"
-    elif isinstance(value, list) and len(value) == 1:  # a chunk's `choices`
-        yield "["
-        yield from json_pieces(value[0])
-        yield "]"
-    elif isinstance(value, list) and value:
-        for start in range(0, len(value), _ENTRIES):
-            yield (", " if start else "[") + json.dumps(value[start : start + _ENTRIES])[1:-1]
-        yield "]"
-    else:
-        yield json.dumps(value)
+class ChatReply(TextReply):
+    """Of /v1/chat/completions."""
+
+    _prefix = "chatcmpl"
+
+    def __init__(self, request: CompletionRequest, *, separate: bool) -> None:
+        """`separate` keeps thoughts out of `content`. Tools and constraints do too, since a program reads it then."""
+        super().__init__(request)
+        self._separate = separate or bool(request.params.tools or request.params.constraint)
+
+    def opening(self) -> Iterator[Event]:
+        """Clients append a choice when they first see it, so all are opened in order before any has text."""
+        for index in range(self._request.choices):
+            delta: wire.Delta = {"role": "assistant", "content": ""}
+            yield self._envelope([{"index": index, "delta": delta, "logprobs": None, "finish_reason": None}])
+
+    @property
+    def _kind(self) -> wire.Kind:
+        return "chat.completion.chunk" if self._request.stream else "chat.completion"
+
+    def _choice(self, index: int, done: Completion) -> wire.Choice:
+        message: wire.Message = {"role": "assistant", "content": done.content if self._separate else done.text}
+        if self._separate and done.reasoning is not None:
+            message["reasoning_content"] = message["reasoning"] = done.reasoning
+        if done.tool_calls:
+            message["content"] = done.content or None
+            message["tool_calls"] = [
+                {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+                for call in done.tool_calls
+            ]
+        scores = _chat_logprobs(done.logprobs)
+        return {"index": index, "message": message, "logprobs": scores, "finish_reason": done.finish_reason}
+
+    def _chunks(self, index: int, chunk: Chunk, finish: FinishReason | None) -> Iterator[wire.Envelope]:
+        delta: wire.Delta = {}
+        if self._separate and chunk.reasoning:
+            delta["reasoning_content"] = delta["reasoning"] = chunk.reasoning
+        if (content := chunk.content if self._separate else chunk.text) or finish:
+            delta["content"] = content
+        if delta or chunk.logprobs:
+            scores = _chat_logprobs(chunk.logprobs)
+            yield self._envelope([{"index": index, "delta": delta, "logprobs": scores, "finish_reason": finish}])
+        for call in chunk.tool_calls:  # one to a chunk, since clients take the next call's start for this one's end
+            calls: wire.Delta = {"tool_calls": [_call_delta(call)]}
+            yield self._envelope([{"index": index, "delta": calls, "logprobs": None, "finish_reason": None}])
 
 
-def json_response(status: int, body: wire.Model | wire.ModelList | wire.Health | wire.Failure) -> Response:
-    headers = {"Retry-After": "1"} if status == 429 else None
-    return Response(json.dumps(body), status, headers, media_type="application/json")
+def _call_delta(call: ToolCallDelta) -> wire.CallDelta:
+    if call.id is None or call.name is None:
+        return {"index": call.index, "function": {"arguments": call.arguments}}
+    function: wire.Function = {"name": call.name, "arguments": call.arguments}
+    return {"index": call.index, "id": call.id, "type": "function", "function": function}
 
 
-def error_body(status: int, message: str, param: str | None = None, code: str | None = None) -> wire.Failure:
-    kind: wire.ErrorKind = (
-        "server_error" if status >= 500 else "rate_limit_error" if status == 429 else "invalid_request_error"
-    )
-    return {"error": {"message": message, "type": kind, "param": param, "code": code}}
-
-
-def describe(error: Exception) -> tuple[int, wire.Failure]:
-    """The status and body for one of cogmill's errors."""
-    codes = {
-        UnknownModelError: (404, "model_not_found"),
-        ContextLengthError: (400, "context_length_exceeded"),
-        BusyError: (429, "rate_limit_exceeded"),
-    }
-    status, code = codes.get(type(error), (400 if isinstance(error, InputError) else 500, None))
-    return status, error_body(status, str(error), getattr(error, "param", None), code)
+def _chat_logprobs(tokens: Sequence[TokenLogprob] | None) -> wire.ChatLogprobs | None:
+    return None if tokens is None else {"content": [_chat_token(token) for token in tokens], "refusal": None}
 
 
 def _chat_token(token: TokenLogprob) -> wire.ChatToken:

@@ -1,128 +1,166 @@
-"""From the body of an OpenAI request to prompts and `Params`."""
+"""From the body of a completion or chat request to prompts and `Params`."""
 
-from dataclasses import dataclass
-from typing import Any
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeAlias
 
 from cogmill import limits
 from cogmill.errors import InputError, brief
-from cogmill.request import SEEDS, Params, Prompt
-from cogmill.settings import unknown_name
+from cogmill.request import CONSTRAINTS, SEEDS, Params, Prompt
+from cogmill.serving.openai.fields import Fields, flag, lora_of
+
+Api: TypeAlias = Literal["completions", "chat", "responses"]
 
 _DEFAULTS = {"temperature": 1.0, "top_k": 0, "repetition_penalty": 1.0}
-_RENAMED = {"max_tokens": "max_new_tokens", "max_completion_tokens": "max_new_tokens", "min_tokens": "min_new_tokens"}
-_PASSED_ON = (
+# These have the same names in `Params`: OpenAI's, and then our own.
+PASSED_ON = (
     *("temperature", "top_p", "presence_penalty", "frequency_penalty", "logit_bias", "seed", "stop"),
+    *("tools", "tool_choice", "parallel_tool_calls", "reasoning_effort"),
     *("top_k", "min_p", "repetition_penalty", "repetition_range", "lora_scale", "token_healing"),
+    *("stop_token_ids", "ignore_eos", "skip_special_tokens", "chat_template_kwargs", "continue_final_message"),
+    *CONSTRAINTS,
 )
-_COMMON = ("model", "n", "stream", "stream_options", "logprobs", *_RENAMED, *_PASSED_ON)
-_OF_ROUTE = {True: ("messages", "top_logprobs"), False: ("prompt", "echo", "best_of")}
-_LABELS = ("user", "metadata", "safety_identifier", "prompt_cache_key")  # by definition, no part of the answer
-# Features that we lack, with the values that ask for nothing.
+# Labels, and hints about speed, billing and what OpenAI keeps.
+HARMLESS = (
+    *("user", "metadata", "safety_identifier", "service_tier", "store"),
+    *("prompt_cache_key", "prompt_cache_retention"),
+)
+
+_COMMON = (
+    *("model", "n", "stream", "stream_options", "logprobs", "response_format"),
+    *("max_tokens", "max_completion_tokens", "min_tokens", *PASSED_ON),
+)
+_IGNORED = (*HARMLESS, "prompt_cache_options", "prediction")
 _LACKING: dict[str, tuple[Any, ...]] = {
-    "tools": ([],),
     "functions": ([],),
-    "tool_choice": ("none", "auto"),
     "function_call": ("none", "auto"),
-    "parallel_tool_calls": (True, False),
-    "response_format": ({"type": "text"},),
     "modalities": (["text"],),
-    "service_tier": ("auto", "default"),
-    "store": (False,),
+    "verbosity": ("medium",),
     "suffix": ("",),
-    "audio": (),
-    "prediction": (),
-    "reasoning_effort": (),
-    "verbosity": (),
-    "web_search_options": (),
+    **dict.fromkeys(("audio", "moderation", "web_search_options"), ()),
 }
-
-
-class UnknownModelError(InputError):
-    pass
+CHAT = Fields((*_COMMON, "messages", "top_logprobs", "add_generation_prompt"), _IGNORED, _LACKING)
+COMPLETIONS = Fields((*_COMMON, "prompt", "echo", "best_of"), _IGNORED, _LACKING)
+_STREAM_OPTIONS = Fields(["include_usage"], ["include_obfuscation"])
+_FORMAT = Fields(["type", "json_schema"])
+_SCHEMA = Fields(["schema"], ["name", "description", "strict"])  # every schema is enforced
 
 
 @dataclass(frozen=True)
 class CompletionRequest:
-    chat: bool
+    api: Api
     model: str
     prompts: list[Prompt]
     params: Params
-    n: int
-    stream: bool
-    usage_chunk: bool
+    n: int = 1
+    stream: bool = False
+    usage_chunk: bool = False
+    repeated: dict[str, Any] = field(default_factory=dict)  # fields that the reply carries back as they came
 
     @property
     def choices(self) -> int:
         return len(self.prompts) * self.n
 
 
-def parse(body: Any, models: list[str], context: int, *, chat: bool) -> CompletionRequest:
+def parse(body: Any, models: Sequence[str], context: int, *, chat: bool) -> CompletionRequest:
     """`models` is the base's name, then the adapters'."""
-    if not isinstance(body, dict):
-        raise InputError(f"the body should be a JSON object, not {brief(body)}")
-    fields = {name: value for name, value in body.items() if value is not None and name not in _LABELS}
-    for name, value in fields.items():
-        if name in _LACKING:
-            if value not in _LACKING[name]:
-                raise InputError(f"{name}={brief(value)} is not supported by this server", name)
-        elif name not in (*_COMMON, *_OF_ROUTE[chat]):
-            raise unknown_name(name, [*_COMMON, *_OF_ROUTE[chat]])
-
-    model = fields.get("model", models[0])
-    if model not in models:
-        raise UnknownModelError(f"model={brief(model)} is not served here; the models are {', '.join(models)}", "model")
-    n, stream, options = fields.get("n", 1), _flag(fields, "stream"), fields.get("stream_options", {})
+    fields = (CHAT if chat else COMPLETIONS).read(body)
+    lora, n = lora_of(fields, models), fields.get("n", 1)
     if type(n) is not int or not 1 <= n <= limits.ANSWERS:
         raise InputError(f"n={brief(n)}: should be a whole number from 1 to {limits.ANSWERS}", "n")
     if fields.get("best_of", n) != n:
         raise InputError(f"best_of={brief(fields['best_of'])} is not supported, unless it equals n", "best_of")
-    if not isinstance(options, dict) or any(value for key, value in options.items() if key != "include_usage"):
-        raise InputError(f"stream_options={brief(options)}: only include_usage is supported", "stream_options")
-    params = _params(fields, None if model == models[0] else model, context if chat else 16, chat=chat)
-    return CompletionRequest(
-        chat, model, _prompts(fields, chat=chat), params, n, stream, _flag(options, "include_usage")
-    )
-
-
-def _params(fields: dict[str, Any], lora: str | None, most_tokens: int, *, chat: bool) -> Params:
     if fields.get("max_tokens", (newer := fields.get("max_completion_tokens"))) != newer and newer is not None:
         raise InputError("max_tokens and max_completion_tokens disagree; give one of them", "max_tokens")
-    values: dict[str, Any] = {**_DEFAULTS, "max_new_tokens": most_tokens, "lora": lora, "echo": _flag(fields, "echo")}
-    values |= {_RENAMED.get(name, name): value for name, value in fields.items() if name in (*_PASSED_ON, *_RENAMED)}
-    if values["top_k"] == -1:  # vLLM's way to turn it off
-        values["top_k"] = 0
+    check_generation_prompt(fields)
+    params = params_of(
+        fields,
+        "max_tokens" if newer is None else "max_completion_tokens",
+        context if chat else 16,
+        _schema(fields),
+        lora=lora,
+        echo=flag(fields, "echo"),
+        logprobs=_top_logprobs(fields) if chat else fields.get("logprobs"),
+    )
+    prompts = [messages_of(fields)] if chat else _prompts(body)
+    api: Api = "chat" if chat else "completions"
+    return CompletionRequest(api, lora or models[0], prompts, params, n, flag(fields, "stream"), _wants_usage(fields))
+
+
+def params_of(fields: Mapping[str, Any], limit: str, most_tokens: int, schema: Any, **more: Any) -> Params:
+    """With OpenAI's defaults. `limit` is the route's name for `max_new_tokens`, and `schema` comes from its format."""
+    values = _DEFAULTS | {name: fields[name] for name in PASSED_ON if name in fields} | more
+    values |= {"max_new_tokens": fields.get(limit, most_tokens), "min_new_tokens": fields.get("min_tokens", 0)}
+    if schema is not None:
+        if "json_schema" in values:
+            raise InputError("json_schema and a JSON format cannot be given together", "json_schema")
+        values["json_schema"] = schema
     if type(seed := values.get("seed")) is int and -SEEDS // 2 <= seed < 0:
         values["seed"] = seed + SEEDS
-    if not chat:
-        values["logprobs"] = fields.get("logprobs")
-    elif _flag(fields, "logprobs"):
-        values["logprobs"] = fields.get("top_logprobs", 0)
-    elif fields.get("top_logprobs"):
-        raise InputError("top_logprobs needs logprobs=true", "top_logprobs")
     try:
         return Params.parse(values)
     except InputError as error:
-        raise InputError(
-            str(error).replace("_new_tokens", "_tokens"), error.param and error.param.replace("_new_", "_")
-        ) from None
+        names = {"max_new_tokens": limit, "min_new_tokens": "min_tokens"}
+        message = re.sub("|".join(names), lambda found: names[found[0]], str(error))
+        raise InputError(message, error.param and names.get(error.param, error.param)) from None
 
 
-def _prompts(fields: dict[str, Any], *, chat: bool) -> list[Prompt]:
-    name = "messages" if chat else "prompt"
-    value = fields.get(name)
-    if chat and isinstance(value, list) and value and isinstance(value[0], dict):
+def schema_of(kind: Any, details: Any, where: str) -> Any:
+    """The schema that a format's type and details ask for, or None for plain text."""
+    if kind == "json_schema":
+        if "schema" not in (given := _SCHEMA.read(details, where)):
+            raise InputError(f"{where}.schema is missing", where)
+        return given["schema"]
+    if kind not in ("text", "json_object"):
+        message = f"the format {brief(kind)} is not supported; the types are text, json_object and json_schema"
+        raise InputError(message, where.removesuffix(".json_schema"))
+    if details:
+        raise InputError(f"{where} holds {brief(details)}, which needs the type json_schema, not {kind}", where)
+    return {"type": "object"} if kind == "json_object" else None
+
+
+def messages_of(fields: Mapping[str, Any]) -> Prompt:
+    if not (isinstance(messages := fields.get("messages"), list) and messages and isinstance(messages[0], dict)):
+        raise InputError(f"messages should be a list of messages, not {brief(messages)}", "messages")
+    return messages
+
+
+def check_generation_prompt(fields: Mapping[str, Any]) -> None:
+    """vLLM's clients must turn it off to continue a message. Here that follows by itself."""
+    continues = flag(fields, "continue_final_message")
+    if flag(fields, "add_generation_prompt", not continues) == continues:
+        message = "add_generation_prompt should be false with continue_final_message, and true without it"
+        raise InputError(message, "add_generation_prompt")
+
+
+def _schema(fields: Mapping[str, Any]) -> Any:
+    given = _FORMAT.read(fields.get("response_format", {"type": "text"}), "response_format")
+    return schema_of(given.get("type"), given.get("json_schema", {}), "response_format.json_schema")
+
+
+def _top_logprobs(fields: Mapping[str, Any]) -> Any:
+    if flag(fields, "logprobs"):
+        return fields.get("top_logprobs", 0)
+    if fields.get("top_logprobs"):
+        raise InputError("top_logprobs needs logprobs=true", "top_logprobs")
+    return None
+
+
+def _wants_usage(fields: Mapping[str, Any]) -> bool:
+    if isinstance(options := fields.get("stream_options", {}), dict):
+        options = {name: value for name, value in options.items() if value}  # one that is off asks for nothing
+    return flag(_STREAM_OPTIONS.read(options, "stream_options"), "include_usage")
+
+
+def _prompts(body: Mapping[str, Any]) -> list[Prompt]:
+    if "prompt" not in body:
+        raise InputError("prompt is missing", "prompt")
+    if isinstance(value := "" if body["prompt"] is None else body["prompt"], str):
         return [value]
-    if not chat and isinstance(value, str):
-        return [value]
-    if not chat and isinstance(value, list) and value:
+    if isinstance(value, list) and value:
         prompts = [value] if isinstance(value[0], int) else value
         if all(isinstance(p, str) or (isinstance(p, list) and p and isinstance(p[0], int)) for p in prompts):
             return prompts
-    wanted = "a list of messages" if chat else "a string, a list of token ids, or a list of either"
-    raise InputError(f"{name} should be {wanted}, not {brief(value)}", name)
-
-
-def _flag(fields: dict[str, Any], name: str) -> bool:
-    if not isinstance(value := fields.get(name) or False, bool):
-        raise InputError(f"{name}={brief(value)}: should be true or false", name)
-    return value
+    wanted = "a string, a list of token ids, or a list of either"
+    raise InputError(f"prompt should be {wanted}, not {brief(value)}", "prompt")

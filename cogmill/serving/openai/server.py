@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import gc
+import sys
 
 import uvicorn
 from fastapi import FastAPI
@@ -46,7 +47,15 @@ def serve(app: FastAPI, llm: LLM, host: str, port: int) -> None:
         async def on_tick(self, counter: int) -> bool:
             return await super().on_tick(counter) or not llm.healthy
 
-    config = uvicorn.Config(app, host, port, http=Connection, access_log=False, timeout_graceful_shutdown=GRACE_SECONDS)
+    config = uvicorn.Config(
+        app,
+        host,
+        port,
+        http=Connection,
+        access_log=False,
+        timeout_graceful_shutdown=GRACE_SECONDS,
+        use_colors=sys.stderr.isatty(),  # where it logs; it would go by stdout
+    )
     gc.freeze()  # or every full collection would stop all streams for 0.15 s, to go over torch's own objects
     try:
         with contextlib.suppress(KeyboardInterrupt):

@@ -23,14 +23,41 @@ class ChatLogprobs(TypedDict):
     refusal: None
 
 
-class Message(TypedDict):
+class Function(TypedDict):
+    name: NotRequired[str]  # in a stream, only at the start of a call
+    arguments: str
+
+
+class Call(TypedDict):
+    id: str
+    type: Literal["function"]
+    function: Function
+
+
+class CallDelta(TypedDict):
+    index: int
+    id: NotRequired[str]
+    type: NotRequired[Literal["function"]]
+    function: Function
+
+
+class Thoughts(TypedDict, total=False):
+    """The same text twice: llama.cpp's clients read the first name, and vLLM's the second."""
+
+    reasoning_content: str
+    reasoning: str
+
+
+class Message(Thoughts):
     role: Literal["assistant"]
-    content: str
+    content: str | None  # None if there are only calls
+    tool_calls: NotRequired[list[Call]]
 
 
-class Delta(TypedDict):
-    role: NotRequired[Literal["assistant"]]  # in an answer's first chunk
+class Delta(Thoughts, total=False):
+    role: Literal["assistant"]  # in an answer's first chunk
     content: str
+    tool_calls: list[CallDelta]
 
 
 class ChatChoice(TypedDict):
@@ -51,6 +78,14 @@ Choice: TypeAlias = OpenAIChoice | ChatChoice | ChatChunkChoice
 Kind: TypeAlias = Literal["text_completion", "chat.completion", "chat.completion.chunk"]
 
 
+class PromptDetails(TypedDict):
+    cached_tokens: int
+
+
+class Usage(OpenAIUsage):
+    prompt_tokens_details: PromptDetails
+
+
 class Envelope(TypedDict):
     """A whole reply, or one chunk of a stream."""
 
@@ -59,7 +94,7 @@ class Envelope(TypedDict):
     created: int
     model: str
     choices: list[Choice]
-    usage: NotRequired[OpenAIUsage | None]  # a stream has it only on request, and then null until its last chunk
+    usage: NotRequired[Usage | None]  # a stream has it only on request, and then null until its last chunk
 
 
 class Model(TypedDict):

@@ -104,8 +104,12 @@ def test_chat_plain_and_streamed(client):
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"tools": [{"type": "function"}]}, "tools=.*not supported"),
-        ({"response_format": {"type": "json_schema"}}, "json_schema.*not supported"),
+        ({"tools": [{"type": "function"}]}, r"tools\[0\] has the name None"),
+        ({"response_format": {"type": "json_schema"}}, "response_format.json_schema.schema is missing"),
+        ({"response_format": {"type": "yaml"}}, "'yaml' is not supported"),
+        ({"stream_options": {"continuous_usage_stats": True}}, "stream_options.continuous_usage_stats"),
+        ({"add_generation_prompt": False}, "false with continue_final_message"),
+        ({"max_completion_tokens": -1}, "max_completion_tokens=-1"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "image_url"),
         ({"messages": []}, "messages should be a list of messages"),
         ({"temperature": -1}, "temperature=-1"),
@@ -197,7 +201,7 @@ def test_the_key_the_queues_bound_and_sigterm(tmp_path):
 
 
 def test_an_engine_that_fails_midway_gives_an_error_event_and_bad_health():
-    with pocket.load("fp16") as llm, TestClient(create_app(llm)) as web:
+    with pocket.load("fp16", speculation="off") as llm, TestClient(create_app(llm)) as web:
         launch, steps = llm._runtime.launch, iter(range(300))
         llm._runtime.launch = lambda step: (next(steps), launch(step))[1]
         body = {"prompt": STORY, "stream": True, "min_tokens": 400, "max_tokens": 400}

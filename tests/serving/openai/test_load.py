@@ -19,7 +19,7 @@ from support.pocket import HELLO, STORY
 
 from bench.cog_client import unread
 from cogmill import EngineError, limits
-from cogmill.serving.openai import bodies, exchange, replies
+from cogmill.serving.openai import bodies, exchange, json_text, replies
 from cogmill.serving.openai.app import create_app, run
 from cogmill.serving.openai.server import Connection
 
@@ -91,7 +91,7 @@ def test_a_reply_built_in_pieces_is_the_python_answer(web, llm):
 @given(st.recursive(st.none() | st.floats() | st.text(), lambda of: st.lists(of) | st.dictionaries(st.text(), of)))
 def test_json_in_pieces_is_json(value):
     for whole in (value, [value] * 129):
-        assert "".join(replies.json_pieces(whole)) == json.dumps(whole)
+        assert "".join(json_text.json_pieces(whole)) == json.dumps(whole)
 
 
 @pytest.mark.parametrize("stream", [False, True])

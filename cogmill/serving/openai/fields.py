@@ -1,0 +1,50 @@
+"""Reading a body's fields. Each is honoured, or ignored because that changes no answer, or refused by name."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from cogmill.errors import InputError, brief
+from cogmill.serving.openai.failures import UnknownModelError
+from cogmill.settings import unknown_name
+
+_MODELS_SHOWN = 20
+
+
+@dataclass(frozen=True)
+class Fields:
+    """The fields that one JSON object may have."""
+
+    honoured: Collection[str] = ()
+    ignored: Collection[str] = ()
+    lacking: Mapping[str, Sequence[Any]] = field(default_factory=dict)  # each with the values that ask for nothing
+
+    def read(self, given: Any, where: str = "") -> dict[str, Any]:
+        """The honoured fields that are not null. `where` is the object's place in the body."""
+        if not isinstance(given, dict):
+            raise InputError(f"{where or 'the body'} should be a JSON object, not {brief(given)}", where or None)
+        found, prefix = {}, where and f"{where}."
+        for name, value in given.items():
+            if value is None or name in self.ignored:
+                continue
+            if name in self.honoured:
+                found[name] = value
+            elif name not in self.lacking:
+                raise unknown_name(prefix + name, [prefix + known for known in (*self.honoured, *self.ignored)])
+            elif value not in self.lacking[name]:
+                raise InputError(f"{prefix}{name}={brief(value)} is not supported by this server", prefix + name)
+        return found
+
+
+def flag(fields: Mapping[str, Any], name: str, default: bool = False) -> bool:
+    if not isinstance(value := fields.get(name, default) or False, bool):
+        raise InputError(f"{name}={brief(value)}: should be true or false", name)
+    return value
+
+
+def lora_of(fields: Mapping[str, Any], models: Sequence[str]) -> str | None:
+    """The adapter that `model` names. `models` is the base's name, then the adapters'."""
+    if (model := fields.get("model", models[0])) not in models:
+        shown = ", ".join(models[:_MODELS_SHOWN]) + (", ..." if len(models) > _MODELS_SHOWN else "")
+        raise UnknownModelError(f"model={brief(model)} is not served here; the models are {shown}", "model")
+    return None if model == models[0] else str(model)

@@ -1,0 +1,27 @@
+"""The engines behind one address, for the routes that concern them all."""
+
+import asyncio
+
+from cogmill.llm import LLM
+from cogmill.serving.openai.metrics import Metrics
+
+
+class Fleet:
+    """A fleet of one. Ray's has a member for each replica."""
+
+    behind_proxy = False  # one that puts the request's id on the reply
+
+    def __init__(self, llm: LLM) -> None:
+        self.llm, self.metrics = llm, Metrics(llm)
+
+    async def catch_up(self) -> None:
+        """Called before a request is served, so that an engine that has just started has the others' adapters."""
+
+    async def add_lora(self, name: str, source: str) -> None:
+        await asyncio.to_thread(self.llm.add_lora, name, source)
+
+    async def remove_lora(self, name: str) -> None:
+        await asyncio.to_thread(self.llm.remove_lora, name)
+
+    async def metrics_text(self) -> bytes:
+        return self.metrics.text()

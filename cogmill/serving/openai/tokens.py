@@ -1,0 +1,65 @@
+"""`/tokenize` and `/detokenize`, in vLLM's shape."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from cogmill.errors import InputError, brief
+from cogmill.request import Params, Prompt
+from cogmill.result import TokenLogprob
+from cogmill.serving.openai.fields import Fields, flag, lora_of
+from cogmill.serving.openai.requests import check_generation_prompt, messages_of
+
+if TYPE_CHECKING:
+    from cogmill.llm import LLM
+
+_FOR_TEMPLATE = ("tools", "tool_choice", "chat_template_kwargs", "continue_final_message", "reasoning_effort")
+_TOKENIZE = Fields(
+    ("model", "prompt", "messages", "add_special_tokens", "add_generation_prompt", "return_token_strs", *_FOR_TEMPLATE),
+    lacking={"chat_template": ()},
+)
+_DETOKENIZE = Fields(("model", "tokens"))
+
+
+@dataclass(frozen=True)
+class TokenRequest:
+    prompts: list[Prompt]  # one
+    params: Params
+    adds_bos: bool = True
+    spells: bool = False
+
+
+def parse_tokenize(body: Any, models: Sequence[str]) -> TokenRequest:
+    fields = _TOKENIZE.read(body)
+    if ("prompt" in fields) == ("messages" in fields):
+        raise InputError("give either prompt or messages", "prompt")
+    if not isinstance(fields.get("prompt", ""), str):
+        raise InputError(f"prompt should be text, not {brief(fields['prompt'])}", "prompt")
+    check_generation_prompt(fields)
+    values = {name: fields[name] for name in _FOR_TEMPLATE if name in fields}
+    params = Params.parse({**values, "lora": lora_of(fields, models)})
+    prompt = fields["prompt"] if "prompt" in fields else messages_of(fields)
+    return TokenRequest([prompt], params, flag(fields, "add_special_tokens", True), flag(fields, "return_token_strs"))
+
+
+def parse_detokenize(body: Any, models: Sequence[str]) -> TokenRequest:
+    fields = _DETOKENIZE.read(body)
+    if not isinstance(tokens := fields.get("tokens"), list) or (tokens and not isinstance(tokens[0], int)):
+        raise InputError(f"tokens should be a list of token ids, not {brief(tokens)}", "tokens")
+    return TokenRequest([tokens], Params(lora=lora_of(fields, models)))
+
+
+def tokenize(llm: "LLM", request: TokenRequest) -> dict[str, Any]:
+    (prompt,), lora = request.prompts, request.params.lora
+    ids = llm.tokenize(prompt, lora, request.params)
+    if isinstance(prompt, str) and not request.adds_bos:
+        bos = llm.tokenize("", lora)
+        if not prompt.startswith(llm.detokenize(bos, lora, special=True)):  # or it is the text's own
+            del ids[: len(bos)]
+    texts = [TokenLogprob(0, piece, None).text for piece in llm.pieces(ids, lora)] if request.spells else None
+    return {"count": len(ids), "max_model_len": llm.context_length, "tokens": ids, "token_strs": texts}
+
+
+def detokenize(llm: "LLM", request: TokenRequest) -> dict[str, Any]:
+    tokens: Sequence[Any] = request.prompts[0]
+    return {"prompt": llm.detokenize(tokens, request.params.lora, special=True)}
