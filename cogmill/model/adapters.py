@@ -84,7 +84,7 @@ def sample(sites: int, widest: int, dtype: torch.dtype, ranks: Sequence[int]) ->
     """A pool with a random adapter of each rank, and 0 and their places. All sites share the same bytes."""
     random, packs = torch.Generator().manual_seed(0), [torch.zeros(UNIT, dtype=torch.uint8)]
     for n, rank in enumerate(ranks):
-        a, b = (torch.randn(2, rank, widest, generator=random) / widest**0.5).to(dtype)
+        a, b = (torch.randn(rank, widest, generator=random).div(side**0.5).to(dtype) for side in (widest, 16 * rank))
         extras = torch.randn(2, widest, generator=random) / 16 if n % 2 else None
         packs.append(packed := lora_layout.pack(sites, {(0, 0): Update(a, b, 1.5, extras)}))
         directory = packed.view(torch.int32)[: sites * lora_layout.PARTS * lora_layout.FIELDS]
