@@ -24,10 +24,6 @@ class Row(NamedTuple):
     fields: tuple[int, ...]
     pages: Sequence[int]
 
-    @property
-    def draws(self) -> bool:
-        return self.fields[DRAW_SEQ_ID] >= 0
-
 
 def rows_of(piece: Piece[Job], rope: Rope, drafts: Sequence[int] = ()) -> list[Row]:
     """The piece's rows, and then one for each draft."""

@@ -15,8 +15,7 @@ from cogmill.sampling.markers import Marker
 
 # In place of any options that a schema brings, one of which would skip the keywords that cannot be enforced.
 # Without a bound on whitespace, a model can pad an answer until it runs out of tokens.
-# Without \u00e9 and its kin, one that began such an escape would have to finish it as a control character.
-_JSON_OPTIONS = {"whitespace_pattern": r"[\x20\x0A\x0D\x09]{1,20}", "json_allow_general_unicode_escapes": True}
+_JSON_OPTIONS = {"whitespace_pattern": r"[\x20\x0A\x0D\x09]{1,20}"}
 _NUMERIC = ("const", "enum", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
 _TEMPERATURE = re.compile(r"^\W*\w+\s*\[[^\]\n]*\btemperature\s*=", re.MULTILINE)
 
@@ -56,15 +55,20 @@ def json_rule(schema: Mapping[str, Any] | str, param: str) -> str:
     except RecursionError:
         raise _too_deep(param) from None
     level: list[Any] = [root]
+    # Without \u00e9 and its kin, a model that began such an escape would have to finish it as a control character.
+    # But where other keys are allowed, a listed key that was spelt with one would escape its schema.
+    escapes = True
     for _ in range(limits.SCHEMA_DEPTH):
         for node in level:
             if isinstance(node, Mapping):
                 _check_keywords(node, param)
+                escapes &= not _has_listed_and_other_keys(node)
         values = (value for node in level for value in (node.values() if isinstance(node, Mapping) else node))
         level = [value for value in values if isinstance(value, Mapping | list | tuple)]
     if level:
         raise _too_deep(param)
-    return "%json " + json.dumps({**root, "x-guidance": _JSON_OPTIONS}, ensure_ascii=False, separators=(",", ":"))
+    options = _JSON_OPTIONS | {"json_allow_general_unicode_escapes": escapes}
+    return "%json " + json.dumps({**root, "x-guidance": options}, ensure_ascii=False, separators=(",", ":"))
 
 
 def rule(grammar: Grammar) -> str:
@@ -100,6 +104,10 @@ def _check_keywords(node: Mapping[str, Any], param: str) -> None:
     for keyword in _NUMERIC:
         if (number := next(_rounded(node.get(keyword)), None)) is not None:
             raise refusal(param, f"{keyword} has {brief(number)}, which a 64-bit float would round")
+
+
+def _has_listed_and_other_keys(node: Mapping[str, Any]) -> bool:
+    return "patternProperties" in node or ("properties" in node and node.get("additionalProperties") is not False)
 
 
 def _rounded(value: Any) -> Iterator[int]:

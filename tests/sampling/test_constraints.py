@@ -134,3 +134,14 @@ def test_embedded_schemas_and_grammars_keep_their_own_names():
     lark = f'start: one "," two "," three\none: {one}\ntwo: {two}\nthree: {inner}'
     matcher = (constraint := compiled(grammar=lark)).first.deep_copy()
     assert matcher.consume_tokens(constraint.lexicon.spelling(b"1,2,x")) and matcher.is_accepting()
+
+
+def test_a_listed_key_cannot_escape_its_schema():
+    def accepts(schema, text):
+        constraint = compiled(json_schema=schema)
+        ids = constraint.lexicon.spelling.greedily(text.encode())
+        return constraint.first.deep_copy().validate_tokens(ids) == len(ids)
+
+    listed = {"type": "object", "properties": {"a": {"type": "string"}}}
+    assert accepts(listed, '{"a":"é","b":1}') and not accepts(listed, r'{"a":"","\u0061":1}')
+    assert accepts(listed | {"additionalProperties": False}, r'{"a":"\u00e9"}')
