@@ -2,10 +2,12 @@
 
 import base64
 import contextlib
+import json
 import os
 import re
 from concurrent.futures import ThreadPoolExecutor
 
+import jsonschema
 import pytest
 import requests
 from support import pocket
@@ -107,6 +109,17 @@ def test_cached_tokens_are_a_metric_and_part_of_the_one_line_in_the_log(server):
     assert f" lora=lora-pirate prompt_tokens={tokens} cached_tokens={cached} completion_tokens=2 " in line
     assert line.endswith(" outcome=length")
     assert "\x1b" not in server.log.read_text()
+
+
+def test_a_schema_or_a_pattern_holds_the_answer(server):
+    properties = {"ripe": {"type": "boolean"}, "fruit": {"enum": ["apple", "pear"]}}
+    schema = {"type": "object", "properties": properties, "required": [*properties], "additionalProperties": False}
+    url = f"data:application/json;base64,{base64.b64encode(json.dumps(schema).encode()).decode()}"
+    for seed, given in enumerate([json.dumps(schema), url]):
+        jsonschema.validate(json.loads(text(server, json_schema=given, temperature=2.0, seed=seed)), schema)
+    assert re.fullmatch("[0-9]{3}-[a-c]", text(server, regex="[0-9]{3}-[a-c]"))
+    assert "should be JSON" in predict(server, json_schema="{")["error"]
+    assert "one constraint at most" in predict(server, json_schema="{}", regex="a")["error"]
 
 
 def test_a_prompt_from_a_file_as_cogs_command_line_sends_it(server):

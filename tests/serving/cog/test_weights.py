@@ -158,3 +158,14 @@ def test_a_cancel_ends_a_download_that_nobody_else_wants(server, files):
         cancel(server.url, "unwanted")
         assert reply.result()["status"] == "canceled" and held.dropped.wait(60)
     pocket.eventually(lambda: kept(server) == before)
+
+
+def test_enable_thinking_reaches_the_fetched_adapters_own_template_which_is_sandboxed(server, files):
+    def with_template(name, template):
+        files.files[name] = zipped(PIRATE | {"chat_template.jinja": template})
+        return {"replicate_weights": files.url + name, "prompt": "Hi", "max_tokens": 1}
+
+    inputs = with_template("/thinks", "{{ messages[0].content }}{{ ' hmm' * 9 if enable_thinking else '' }}")
+    off, on = (predict(server, **inputs, enable_thinking=value)["metrics"] for value in (False, True))
+    assert on["input_token_count"] >= off["input_token_count"] + 9
+    assert "unsafe" in predict(server, **with_template("/pries", "{{ messages.__class__.__mro__ }}"))["error"]
