@@ -87,7 +87,7 @@ def run_steps(folder, adapter, prompts):
 
 
 def other_forms(scratch):
-    """FP8, paired scales, bfloat16 inputs and experts. They are called directly, since a step has much else."""
+    """FP8, paired scales, bfloat16 inputs and experts, called directly, in the tiles that need most registers."""
     cpu, order, x = torch.device("cpu"), torch.randperm(512), torch.zeros(400, 512).half()
     backend = triton_backend(cpu, torch.half)
 
@@ -98,9 +98,9 @@ def other_forms(scratch):
         return stack_experts(backend.layout, [(matrix(gate_up), matrix(gate_up), matrix(down))] * 4)
 
     for kind, dtype in [(128, torch.half), ((4, 128, False), torch.bfloat16)]:
-        backend.decode.multiply(x[:1].to(dtype), backend.layout.pack([backend.layout.prepare(matrix(kind))]), None)
+        backend.decode.multiply(x[:64].to(dtype), backend.layout.pack([backend.layout.prepare(matrix(kind))]), None)
     logits, router = torch.zeros(1, 400, 256), Router(2, normalize=False, shared_column=128)
-    backend.decode.mix(x[:1], logits[:, :1], router, experts((4, 128, True), SYMMETRIC), torch.zeros(2, 1, 512))
+    backend.decode.mix(x[:64], logits[:, :64], router, experts((4, 128, True), SYMMETRIC), torch.zeros(2, 64, 512))
     backend.prefill.mix(x, logits, router, experts(128, None), None)
 
 

@@ -167,12 +167,13 @@ def _combine(
 class Mix:
     decodes: bool  # and so splits its products' inputs, and scales sums, as `matmul.decode` does
     block: int  # what one program of the small kernels takes
+    tallest: int  # pairs in a tile. Scaled sums take a second accumulator, which at 64 spills on cards before Hopper.
 
     def __call__(self, x: Tensor, logits: Tensor, router: Router, experts: Experts, shared: Tensor | None) -> Tensor:
         card, rows, columns = card_of(x.device), len(x), experts.down.columns
         # Room for twice an even share: a second tile would read and unpack its expert's weights again.
         busy = rows if rows >= DENSE_ROWS else min(rows, triton.cdiv(2 * rows * router.top_k, experts.count))
-        routes = route(logits, router, experts.count, row_tile(card, busy), self.block)
+        routes = route(logits, router, experts.count, min(self.tallest, row_tile(card, busy)), self.block)
         both = self._product(x, experts.gate_up, routes, x.dtype)
         planes, y = self._product(both, experts.down, routes, x.dtype), logits.new_empty(1, rows, columns)
         shared = None if router.shared_column is None else shared
@@ -227,4 +228,4 @@ class Mix:
         return x
 
 
-prefill, decode = Mix(decodes=False, block=1024), Mix(decodes=True, block=128)
+prefill, decode = Mix(decodes=False, block=1024, tallest=64), Mix(decodes=True, block=128, tallest=32)

@@ -274,7 +274,8 @@ def _columns(weight: Tiles | Tensor) -> int:
 def _few_rows(x: Tensor, weight: Tiles | Tensor, bias: Tensor | None, share: int) -> Tensor:
     height = row_tile(card_of(x.device), len(x))
     if isinstance(weight, Tiles):
-        return _packed_product(x, weight, bias, _Tiling(height, TILE, share), scale_sums=True)
+        width = TILE // 2 if height == 64 and x.dtype == torch.bfloat16 else TILE  # or registers would spill
+        return _packed_product(x, weight, bias, _Tiling(height, width, share), scale_sums=True)
     return _plain_product(x, weight, bias, _Tiling(height, 64, share))
 
 
