@@ -4,7 +4,7 @@ import json
 import time
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Protocol, TypeAlias
+from typing import Protocol, TypeAlias, cast
 
 from cogmill.result import Chunk, Completion, FinishReason, TokenLogprob, ToolCallDelta, openai_choice, openai_usage
 from cogmill.serving.openai import wire
@@ -37,9 +37,11 @@ class TextReply:
 
     _prefix = "cmpl"
 
-    def __init__(self, request: CompletionRequest) -> None:
+    def __init__(self, request: CompletionRequest, *, separate: bool = False) -> None:
+        """`separate` keeps thoughts out of the text. Tools and constraints do too, since a program reads it then."""
         self._request, self._id, self._created = request, f"{self._prefix}-{uuid.uuid4().hex}", int(time.time())
         self._sent = [0] * request.choices  # tokens of each answer
+        self._separate = separate or bool(request.params.tools or request.params.constraint)
 
     def whole(self, completions: Sequence[Completion]) -> Iterator[str]:
         """Only one choice exists as objects at a time."""
@@ -74,10 +76,22 @@ class TextReply:
         return "text_completion"
 
     def _choice(self, index: int, done: Completion) -> wire.Choice:
-        return openai_choice(index, done.text, done.logprobs, done.finish_reason)
+        return self._text_choice(index, done, done.finish_reason)
 
     def _chunks(self, index: int, chunk: Chunk, finish: FinishReason | None) -> Iterator[wire.Envelope]:
-        yield self._envelope([openai_choice(index, chunk.text, chunk.logprobs, finish)])
+        yield self._envelope([self._text_choice(index, chunk, finish)])
+
+    def _text_choice(self, index: int, part: Chunk | Completion, finish: FinishReason | None) -> wire.TextChoice:
+        choice = cast(wire.TextChoice, openai_choice(index, self._text(part), part.logprobs, finish))
+        if thoughts := self._thoughts(part):
+            choice["reasoning_content"] = choice["reasoning"] = thoughts
+        return choice
+
+    def _text(self, part: Chunk | Completion) -> str:
+        return part.content if self._separate else part.text
+
+    def _thoughts(self, part: Chunk | Completion) -> str | None:
+        return part.reasoning if self._separate else None
 
     def _usage(self, completions: Sequence[Completion]) -> wire.Envelope:
         prompts, envelope = completions[:: self._request.n], self._envelope([])
@@ -106,11 +120,6 @@ class ChatReply(TextReply):
 
     _prefix = "chatcmpl"
 
-    def __init__(self, request: CompletionRequest, *, separate: bool) -> None:
-        """`separate` keeps thoughts out of `content`. Tools and constraints do too, since a program reads it then."""
-        super().__init__(request)
-        self._separate = separate or bool(request.params.tools or request.params.constraint)
-
     def opening(self) -> Iterator[Event]:
         """Clients append a choice when they first see it, so all are opened in order before any has text."""
         for index in range(self._request.choices):
@@ -122,9 +131,9 @@ class ChatReply(TextReply):
         return "chat.completion.chunk" if self._request.stream else "chat.completion"
 
     def _choice(self, index: int, done: Completion) -> wire.Choice:
-        message: wire.Message = {"role": "assistant", "content": done.content if self._separate else done.text}
-        if self._separate and done.reasoning is not None:
-            message["reasoning_content"] = message["reasoning"] = done.reasoning
+        message: wire.Message = {"role": "assistant", "content": self._text(done)}
+        if thoughts := self._thoughts(done):
+            message["reasoning_content"] = message["reasoning"] = thoughts
         if done.tool_calls:
             message["content"] = done.content or None
             message["tool_calls"] = [
@@ -136,9 +145,9 @@ class ChatReply(TextReply):
 
     def _chunks(self, index: int, chunk: Chunk, finish: FinishReason | None) -> Iterator[wire.Envelope]:
         delta: wire.Delta = {}
-        if self._separate and chunk.reasoning:
-            delta["reasoning_content"] = delta["reasoning"] = chunk.reasoning
-        if (content := chunk.content if self._separate else chunk.text) or finish:
+        if thoughts := self._thoughts(chunk):
+            delta["reasoning_content"] = delta["reasoning"] = thoughts
+        if (content := self._text(chunk)) or finish:
             delta["content"] = content
         if delta or chunk.logprobs:
             scores = _chat_logprobs(chunk.logprobs)

@@ -48,6 +48,10 @@ class Thoughts(TypedDict, total=False):
     reasoning: str
 
 
+class TextChoice(OpenAIChoice, Thoughts):
+    pass
+
+
 class Message(Thoughts):
     role: Literal["assistant"]
     content: str | None  # None if there are only calls
@@ -74,7 +78,7 @@ class ChatChunkChoice(TypedDict):
     finish_reason: FinishReason | None
 
 
-Choice: TypeAlias = OpenAIChoice | ChatChoice | ChatChunkChoice
+Choice: TypeAlias = TextChoice | ChatChoice | ChatChunkChoice
 Kind: TypeAlias = Literal["text_completion", "chat.completion", "chat.completion.chunk"]
 
 

@@ -79,6 +79,16 @@ def test_a_json_object_and_our_own_constraints(server):
     assert text(choices=["yes", "no"]) in ("yes", "no") and text(regex="[0-9]{4}").isdecimal()
 
 
+def test_a_constrained_completion_keeps_its_thoughts_apart(server, llm):
+    asked = REQUEST | {"prompt": "Hi", "max_tokens": 50, "choices": ["yes", "no"]}
+    with tool_models.saying(llm, THINKING + "yes"):
+        (whole,) = post(server, "/v1/completions", **asked).json()["choices"]
+        events = post(server, "/v1/completions", **asked, stream=True).text.split("\n\n")[:-2]
+    parts = [json.loads(event.removeprefix("data: "))["choices"][0] for event in events]
+    assert (whole["reasoning_content"], whole["text"]) == ("Hm.", "yes")
+    assert ["".join(part.get(name, "") for part in parts) for name in ("reasoning", "text")] == ["Hm.", "yes"]
+
+
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_schema_that_cannot_be_enforced_is_a_400(server, stream):
     form = {"type": "json_schema", "json_schema": {"name": "a", "schema": {"type": "array", "uniqueItems": True}}}
@@ -97,9 +107,7 @@ def test_plain_requests_are_answered_while_many_schemas_compile(server, monkeypa
     monkeypatch.setattr(Compiler, "compile", held)
     asked = {"json_schema": {"const": 3}, "temperature": 0}
     with ThreadPoolExecutor(33) as pool:  # more than an event loop ever has threads
-        replies = [
-            pool.submit(post, server, "/v1/completions", prompt="Hi", **asked) for _ in range(33)
-        ]
+        replies = [pool.submit(post, server, "/v1/completions", prompt="Hi", **asked) for _ in range(33)]
         assert all(compiling.acquire(timeout=60) for _ in range(8))
         assert post(server, "/v1/completions", prompt="Hi").ok
         answered.set()
