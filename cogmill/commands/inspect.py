@@ -9,15 +9,17 @@ from pathlib import Path
 import torch
 
 from cogmill import hardware
-from cogmill.errors import CogmillError, ModelError
+from cogmill.errors import CogmillError, InputError, ModelError
 from cogmill.formats import ggml, gguf
 from cogmill.formats.checkpoint import Checkpoint
-from cogmill.formats.quantizers import layout_of
+from cogmill.formats.peft import Adapter
+from cogmill.formats.quantizers import layout_of, title
 from cogmill.formats.quantizers.settings import read_settings
 from cogmill.formats.sources.locate import ModelFiles, locate_adapter, locate_model, on_hub
 from cogmill.formats.tensors import Tensors
 from cogmill.kernels.backend import backend_for
-from cogmill.model import memory
+from cogmill.kernels.layout import padded
+from cogmill.model import adapters, memory
 from cogmill.model.loading import weight_bytes
 from cogmill.model.rope import natural_length
 from cogmill.options import LoadOptions, default_model
@@ -25,7 +27,7 @@ from cogmill.runtimes import choose, exllamav2_config
 from cogmill.runtimes.native_loras import read_adapter
 from cogmill.text.folder import load_tokenizer
 
-AdapterCheck = Callable[[Path], object]
+AdapterCheck = Callable[[Path], int | None]  # raises, or may give the bytes that the adapter takes
 
 
 @dataclass
@@ -67,8 +69,8 @@ def run(options: LoadOptions) -> Report:
             report.facts[f"Adapter {adapter}"] = "does not fit" if check else "checked only when the model loads"
             with report.noting_faults():
                 if check:
-                    check(locate_adapter(where, options))
-                    report.facts[f"Adapter {adapter}"] = "fits"
+                    taken = check(locate_adapter(where, options))
+                    report.facts[f"Adapter {adapter}"] = f"fits, {_size(taken)}" if taken else "fits"
     report.faults = [fault.replace(scratch, name) for fault in report.faults]
     return report
 
@@ -80,7 +82,7 @@ def _native(
     config, backend = checkpoint.config, backend_for(device, checkpoint.stored_dtype)
     context = options.max_seq_len or natural_length(config.rope, options.rope_scale)
     report.facts |= {
-        "Format": f"{_layout_name(checkpoint.layout)}, {config.architecture.name}, {config.layers} layers",
+        "Format": f"{title(checkpoint.layout, checkpoint.settings)}, {config.architecture.name}, {config.layers} layers",
         "Bits": f"{checkpoint.bits:.3g} for each weight of the projections",
         "Context": f"{context:,} tokens, {config.rope.kind} RoPE",
     }
@@ -89,21 +91,35 @@ def _native(
         report.facts["Experts"] = f"{mixture.top_k} of {mixture.experts} for each token{shared}"
     if whole:
         checkpoint.check_indices()
-    report.facts["Memory"] = _needs(
-        weight_bytes(checkpoint, backend),
-        memory.bytes_per_token(config, backend.dtype, options.cache_bits) * context,
-        memory.working_bytes(config, options, device),
-    )
+    weights, working = weight_bytes(checkpoint, backend), memory.working_bytes(config, options, device)
+    cache, fitting = memory.bytes_per_token(config, backend.dtype, options.cache_bits) * context, list[Adapter]()
+    multiple = backend.layout.column_multiple
+    shapes = {module: (inputs, padded(outputs, multiple)) for module, (inputs, outputs) in config.adaptable().items()}
+
+    def note_memory() -> None:
+        pool = sum(adapters.pool_bytes(fitting, shapes, backend, options))
+        report.facts["Memory"] = _needs(weights, cache, working, pool)
+
+    def check(path: Path) -> int:
+        adapter, _ = read_adapter(path, checkpoint, tokenizer, files.folder, values=False)
+        taken, limit = adapters.bytes_of(adapter, shapes, backend), options.lora_memory
+        if limit is not None and taken > limit * 2**20:
+            raise InputError(f"{path} needs {_size(taken)}, which is more than lora_memory={limit}", "lora_memory")
+        fitting.append(adapter)
+        note_memory()
+        return taken
+
+    note_memory()
     tokenizer = load_tokenizer(files.folder)
     report.facts["Chat template"] = "yes" if tokenizer.chat_template else "no"
-    return lambda path: read_adapter(path, checkpoint, tokenizer, files.folder, values=False)
+    return check
 
 
 def _exllamav2(files: ModelFiles, size: int, reason: str, report: Report) -> None:
-    layout = layout_of(Tensors(files.weights))
-    config, text = exllamav2_config.rewritten(files.folder, read_settings(files.folder))
+    layout, settings = layout_of(Tensors(files.weights)), read_settings(files.folder)
+    config, text = exllamav2_config.rewritten(files.folder, settings)
     report.facts |= {
-        "Format": f"{_layout_name(layout)}, {config['architectures'][0]}",
+        "Format": f"{title(layout, settings)}, {config['architectures'][0]}",
         "Bits": str((text.get("quantization_config") or {}).get("bits", "not declared")),
         "Context": f"{text.get('max_position_embeddings', 'undeclared')} tokens",
         "Memory": f"{_size(size)} of weights, and the cache",
@@ -121,18 +137,14 @@ def _gguf(files: ModelFiles, size: int, options: LoadOptions, report: Report) ->
         "Format": f"GGUF, {header.architecture}, {header.number('block_count')} layers",
         "Bits": f"{8 * size / max(header.weights, 1):.3g} for each weight",
         "Context": f"{context:,} tokens",
-        "Memory": _needs(size, header.bytes_per_token * context, 0),
+        "Memory": _needs(size, header.bytes_per_token * context),
         "Chat template": "yes" if header.chat_template else "no",
     }
     return lambda path: gguf.check_adapter(path, header)
 
 
-def _layout_name(layout: str) -> str:
-    return {"plain": "unquantized", "compressed-tensors": layout}.get(layout, layout.upper())
-
-
-def _needs(weights: int, cache: int, working: int) -> str:
-    parts = {"weights": weights, "cache for one full context": cache, "working room": working}
+def _needs(weights: int, cache: int, working: int = 0, pool: int = 0) -> str:
+    parts = {"weights": weights, "cache for one full context": cache, "adapters": pool, "working room": working}
     return f"about {_size(sum(parts.values()))}: " + ", ".join(
         f"{_size(n)} of {what}" for what, n in parts.items() if n
     )

@@ -10,16 +10,15 @@ from pydantic import AliasChoices, BaseModel, ConfigDict, Field
 
 from cogmill.errors import ModelError, brief
 from cogmill.formats.architectures import ARCHITECTURES, Architecture, architecture_of, native_architecture
+from cogmill.formats.config_keys import CommonKeys, Factor, MixtureConfig, RareKeys, Size, read_mixture, read_windows
 from cogmill.formats.files import read_json, validated
 
 EMBEDDING, FINAL_NORM, HEAD = "model.embed_tokens", "model.norm", "lm_head"
 # No window; as many as there are query heads; no caps.
 _MEANINGFUL_NULLS = ("sliding_window", "num_key_value_heads", "attn_logit_softcapping", "final_logit_softcapping")
+_ROUTED = re.compile(r"\.(?:mlp|block_sparse_moe)\.(?:experts|gate|shared_expert_gate)\b")
 _VISION = re.compile(r"(?:\w+\.)*?(?:vision_tower|multi_modal_projector)\.")
 _ACTIVATION_KEYS = {"silu": "hidden_act", "gelu_pytorch_tanh": "hidden_activation"}
-
-Size = Annotated[int, Field(gt=0, le=2**24, strict=True)]
-Factor = Annotated[float, Field(ge=1e-3, le=1e6, strict=True)]
 
 
 class RopeConfig(BaseModel):
@@ -63,52 +62,6 @@ class _Partial(BaseModel):
 
 class _ByLayerType(BaseModel):
     rope_parameters: dict[Literal["full_attention", "sliding_attention"], dict[str, Any] | None] = {}
-
-
-class _ConfigFile(BaseModel):
-    model_config = ConfigDict(allow_inf_nan=False)
-
-    vocab_size: Size
-    hidden_size: Size
-    intermediate_size: Size
-    num_hidden_layers: Annotated[Size, Field(le=1024)]
-    num_attention_heads: Size
-    num_key_value_heads: Size | None = None
-    head_dim: Size | None = None
-    rms_norm_eps: float = Field(default=1e-6, gt=0, le=1, strict=True)
-    tie_word_embeddings: bool = False
-    sliding_window: Size | None = None
-    use_sliding_window: bool = False
-    max_window_layers: int = 0
-    layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
-
-
-class _RareKeys(BaseModel):
-    """Each is read only for an architecture that has a default for it. The values here are for the others."""
-
-    model_config = ConfigDict(allow_inf_nan=False)
-
-    query_pre_attn_scalar: Factor | None = None
-    attn_logit_softcapping: Factor | None = None
-    final_logit_softcapping: Factor | None = None
-    sliding_window_pattern: Size = 2
-    num_experts: int = Field(default=0, ge=0, le=1024, strict=True)
-    num_experts_per_tok: Size = 1
-    moe_intermediate_size: Size | None = None
-    shared_expert_intermediate_size: Size | None = None
-    norm_topk_prob: bool = True
-    decoder_sparse_step: Size = 1
-    mlp_only_layers: list[int] = []
-
-
-@dataclass(frozen=True)
-class MixtureConfig:
-    layers: frozenset[int]  # those that have experts in place of an MLP
-    experts: int
-    top_k: int
-    inner: int  # each expert's width
-    normalize: bool  # whether the weights of a token's experts add up to 1
-    shared_inner: int
 
 
 @dataclass(frozen=True)
@@ -173,6 +126,10 @@ class ModelConfig:
         shapes = {name: shape for layer in range(self.layers) for name, shape in self.projections(layer).items()}
         return shapes | {HEAD: (self.hidden, self.vocabulary)}
 
+    def adaptable(self) -> dict[str, tuple[int, int]]:
+        """The matrices that adapters may change: all but experts and routers."""
+        return {module: shape for module, shape in self.matrices().items() if not is_routed(module)}
+
     def norms(self) -> dict[str, int]:
         """Every RMSNorm, as module name: width."""
         modules = self.architecture.modules
@@ -184,6 +141,11 @@ class ModelConfig:
 
 def in_layer(layer: int, module: str) -> str:
     return f"model.layers.{layer}.{module}"
+
+
+def is_routed(name: str) -> bool:
+    """Whether a module or a tensor belongs to a router, or to an expert that one picks."""
+    return _ROUTED.search(name) is not None
 
 
 def text_only(name: str) -> str | None:
@@ -205,8 +167,8 @@ def read_config(folder: Path) -> ModelConfig:
     if "num_local_experts" in content:  # Mixtral's name, and since transformers 5 also Qwen3's
         content = content | {"num_experts": content["num_local_experts"]}
     content = with_defaults(content, architecture)
-    file = validated(_ConfigFile, content, path)
-    rare = validated(_RareKeys, {key: content[key] for key in architecture.defaults}, path)
+    file = validated(CommonKeys, content, path)
+    rare = validated(RareKeys, {key: content[key] for key in architecture.defaults}, path)
     heads, kv_heads = file.num_attention_heads, file.num_key_value_heads or file.num_attention_heads
     head_dim = file.head_dim or file.hidden_size // heads
     activation = content.get(key := _ACTIVATION_KEYS[architecture.activation], architecture.activation)
@@ -229,14 +191,14 @@ def read_config(folder: Path) -> ModelConfig:
         head_dim=head_dim,
         eps=file.rms_norm_eps,
         tied=file.tie_word_embeddings,
-        windows=_windows(architecture, file, rare.sliding_window_pattern, path),
+        windows=read_windows(architecture, file, rare.sliding_window_pattern, path),
         rope=rope,
         rotary_dim=rotary_dim,
         local_rope=local_rope,
         attention_scale=(rare.query_pre_attn_scalar or head_dim) ** -0.5,
         attention_cap=rare.attn_logit_softcapping,
         logit_cap=rare.final_logit_softcapping,
-        mixture=_mixture(file, rare, path),
+        mixture=read_mixture(file, rare, path),
     )
 
 
@@ -304,45 +266,13 @@ def _ropes(
         content = content | {"rope_parameters": by_kind.get("full_attention")}
 
     key = "rope_scaling" if content.get("rope_scaling") else "rope_parameters"
-    nested = dict(content[key]) if isinstance(content.get(key), dict) else {}
-    for name in {"rope_type", "type"} & nested.keys():
-        nested[name] = architecture.rope_aliases.get(str(nested[name]), nested[name])
-    size = head_dim
+    if not isinstance(given := content.get(key) or {}, dict):
+        raise ModelError(f"{path}: {key} should be an object, not {brief(given)}")
+    kinds = {name: str(given[name]) for name in ("rope_type", "type") if given.get(name)}
+    nested, size = given | {name: architecture.rope_aliases.get(kind, kind) for name, kind in kinds.items()}, head_dim
     if "partial_rotary_factor" in architecture.defaults:
         share = validated(_Partial, content | nested, path).partial_rotary_factor
         if (size := int(head_dim * share)) % 2 or size < 4:
             raise ModelError(f"{path}: partial_rotary_factor={share} turns {size} channels; it should be even, from 4")
-        content, nested["partial_rotary_factor"] = content | {"partial_rotary_factor": None}, None
-    return (
-        read_rope(content | {key: nested} if isinstance(content.get(key), dict) else content, size, path),
-        size,
-        local,
-    )
-
-
-def _windows(architecture: Architecture, file: _ConfigFile, period: int, path: Path) -> tuple[int | None, ...]:
-    layers = range(file.num_hidden_layers)
-    if architecture.window == "never" or (architecture.needs_window_switch and not file.use_sliding_window):
-        return (None,) * len(layers)
-    if file.layer_types is None:
-        sliding = {
-            "always": layers,
-            "late": layers[max(0, file.max_window_layers) :],
-            "early and even": layers[: max(0, file.max_window_layers) : 2],
-            "periodic": [n for n in layers if (n + 1) % period],
-        }[architecture.window]
-        return tuple(file.sliding_window if n in sliding else None for n in layers)
-    if len(file.layer_types) != len(layers):
-        raise ModelError(f"{path}: layer_types has {len(file.layer_types)} entries for {len(layers)} layers")
-    return tuple(file.sliding_window if kind == "sliding_attention" else None for kind in file.layer_types)
-
-
-def _mixture(file: _ConfigFile, rare: _RareKeys, path: Path) -> MixtureConfig | None:
-    step = rare.decoder_sparse_step
-    layers = frozenset(range(step - 1, file.num_hidden_layers, step)) - set(rare.mlp_only_layers)
-    if not (rare.num_experts and layers):
-        return None
-    if (top_k := rare.num_experts_per_tok) > rare.num_experts:
-        raise ModelError(f"{path}: num_experts_per_tok={top_k} is more than the {rare.num_experts} experts")
-    inner, shared_inner = rare.moe_intermediate_size or file.intermediate_size, rare.shared_expert_intermediate_size
-    return MixtureConfig(layers, rare.num_experts, top_k, inner, rare.norm_topk_prob, shared_inner or 0)
+        nested["partial_rotary_factor"] = 1  # of `size`
+    return read_rope(content | {key: nested}, size, path), size, local

@@ -13,7 +13,8 @@ from pydantic import BaseModel, ConfigDict, Field
 from torch import Tensor
 
 from cogmill.errors import ModelError, brief
-from cogmill.formats.config import EMBEDDING, HEAD, ModelConfig, Size, text_only
+from cogmill.formats.config import EMBEDDING, HEAD, ModelConfig, is_routed, text_only
+from cogmill.formats.config_keys import Size
 from cogmill.formats.files import read_json, validated
 from cogmill.formats.patterns import PatternError, first_matches
 from cogmill.formats.tensors import FLOATS, Tensors
@@ -25,7 +26,6 @@ _KEY = re.compile(
     r"(?P<prefix>(?:(?:base_model|model|language_model|module|_orig_mod|_fsdp_wrapped_module)\.)*)"
     r"(?P<module>layers\.\d+\.(?:(?:self_attn|mlp\.shared_expert|mlp)\.)?\w+|embed_tokens|lm_head|norm)\.(?P<rest>.+)"
 )
-_ROUTED = re.compile(r"\.(?:mlp|block_sparse_moe)\.(?:experts|gate|shared_expert_gate)\.")
 _NAME = r"(?:\.[\w-]+)?"
 _ROLES = {
     "a": rf"lora_A{_NAME}\.weight|lora_embedding_A{_NAME}",
@@ -176,7 +176,7 @@ class Adapter:
     def _sort_keys(self) -> dict[str, dict[str, str]]:
         modules: dict[str, dict[str, str]] = {}
         for name in filter(text_only, self.tensors):  # what it does to images has no effect on text
-            if _ROUTED.search(name):
+            if is_routed(name):
                 raise self.tensors.fault(name, "cannot be applied: adapters on experts and routers are not supported")
             key = _KEY.fullmatch(name)
             role = key and next((role for role, rest in _ROLES.items() if re.fullmatch(rest, key["rest"])), None)

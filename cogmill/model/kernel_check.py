@@ -23,6 +23,7 @@ from cogmill.model.model import Model
 from cogmill.options import LoadOptions, cache_home
 from cogmill.request import Params
 from cogmill.sampling import Sampler, Sampling
+from cogmill.sampling.sampler import MaskedRow
 from cogmill.version import __version__
 
 log = logging.getLogger(__name__)
@@ -111,6 +112,9 @@ def _exercise_sampler(backend: Backend, logits: torch.Tensor, model: Model, *, d
         logits[:3, :3] = 100.0
         sampler.set_drafts(seq_ids, depths, column(0, 0, 0, 0, likeliest[4][0]))
         sampler.commit(sampler.draw(logits, seq_ids, 5 + depths, depths), seq_ids, 5 + depths, depths)
+    random = torch.Generator().manual_seed(0)
+    mask = torch.randint(-(2**31), 2**31, (vocabulary // 32,), generator=random, dtype=torch.int32).numpy()
+    sampler.draw_masked(logits, [MaskedRow(n, n, 9, 0, mask) for n in range(count)])
 
 
 def _identity(backend: Backend, calls: set[str]) -> str:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import count
 
 import torch
@@ -47,7 +48,7 @@ def weight_bytes(checkpoint: Checkpoint, backend: Backend) -> int:
     if checkpoint.tied and (backend.dtype == torch.float32 or vocabulary % backend.layout.column_multiple):
         matrices.append(Outline(hidden, vocabulary, 16, 16))  # the head cannot share the embedding's memory
     embedding = vocabulary * hidden * _embedding_dtype(checkpoint, backend).itemsize
-    return embedding + sum(count * backend.layout.size(matrix) for matrix, count in Counter(matrices).items())
+    return embedding + sum(n * backend.layout.size(matrix) for matrix, n in Counter(matrices).items())
 
 
 def step_bytes(checkpoint: Checkpoint, backend: Backend) -> int:
@@ -99,9 +100,8 @@ class _Reader:
             return self._mlp(n, [*modules.gate_up, modules.down], self._config.inner)
 
         def expert(e: int) -> tuple[Matrix, Matrix, Matrix]:
-            gate, up, down = (
-                self._checkpoint.expert(in_layer(n, name), self._backend.device) for name in names.expert(e)
-            )
+            read = partial(self._checkpoint.expert, device=self._backend.device)
+            gate, up, down = (read(in_layer(n, name)) for name in names.expert(e))
             return gate, up, down
 
         gate = Linear(self._backend, self._projections(n, [names.router, *filter(None, [names.shared_gate])]))
@@ -114,10 +114,8 @@ class _Reader:
 
     def _mlp(self, n: int, modules: Sequence[str], inner: int) -> MLP:
         down = self._linear(n, modules[2:])
-        gate_up, width = (
-            self._linear(n, modules[:2], down.permutation),
-            down.permutation.width if down.permutation else inner,
-        )
+        gate_up = self._linear(n, modules[:2], down.permutation)
+        width = inner if down.permutation is None else down.permutation.width
         return MLP(gate_up, width, down, self._config.architecture.activation)
 
     def _norm_weight(self, module: str) -> Tensor:

@@ -1,0 +1,46 @@
+"""`cogmill inspect` on the newer families, the 8-bit cache and adapters' memory."""
+
+import re
+
+import pytest
+from support import families, pocket
+
+from cogmill import LLM
+from cogmill.kernels.lora_layout import UNIT
+
+
+def mebibytes(report, what):
+    return float(re.search(rf"([\d.]+) MiB of {what}", report)[1])
+
+
+@pytest.mark.parametrize(
+    ("case", "lines"),
+    [
+        ("multimodal", "unquantized, gemma3, 2 layers.*linear RoPE"),
+        ("phi4-mini", "unquantized, phi3, 2 layers.*longrope RoPE"),
+        ("qwen2moe", "qwen2moe, 2 layers.*Experts +2 of 5 for each token, and a shared one"),
+    ],
+)
+def test_the_newer_families(cogmill, tmp_path, case, lines):
+    folder = tmp_path / "model"
+    families.write_multimodal(folder) if case == "multimodal" else families.write(folder, case)
+    families.adapted(folder, tmp_path / "loras/it")
+    status, out, _ = cogmill("inspect", folder, "--device", "cpu")
+    assert status == 0 and re.search(f"Runtime +native.*{lines}.*Adapter it +fits", out, re.DOTALL)
+
+
+def test_the_cache_and_the_adapters_take_what_it_says(cogmill, tmp_path):
+    model, flags = pocket.POCKET / "gptq-4bit", ["--device", "cpu", "--max-seq-len", 8192]
+    families.adapted(pocket.POCKET / "fp16", tmp_path / "loras/wide", r=200)
+    out = cogmill("inspect", model, *flags, "--cache-bits", 8)[1]
+    with LLM(model, loras={"wide": tmp_path / "loras/wide"}, device="cpu", max_seq_len=8192, cache_bits=8) as llm:
+        cache, pool = llm._runtime._runner.forward.bytes_per_token * 8192, llm._runtime._loras.pool
+        (adapter,) = pool.tenants
+        assert mebibytes(out, "cache") == round(cache / 2**20, 1)
+        assert mebibytes(out, "adapters") == pytest.approx(pool.size * UNIT / 2**20, abs=0.06)
+        assert float(re.search(r"fits, ([\d.]+) MiB", out)[1]) == pytest.approx(adapter.size * UNIT / 2**20, abs=0.06)
+    assert mebibytes(out, "cache") < 0.3 * mebibytes(cogmill("inspect", model, *flags)[1], "cache")
+
+    status, out, _ = cogmill("inspect", model, *flags, "--lora-memory", 1)
+    assert status == 1 and mebibytes(out, "adapters") == 1
+    assert re.search("wide +does not fit.*MiB, which is more than lora_memory=1", out, re.DOTALL)
