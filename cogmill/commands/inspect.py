@@ -81,8 +81,9 @@ def _native(
     checkpoint = Checkpoint(files.folder, files.weights)
     config, backend = checkpoint.config, backend_for(device, checkpoint.stored_dtype)
     context = options.max_seq_len or natural_length(config.rope, options.rope_scale)
+    stored = title(checkpoint.layout, checkpoint.settings)
     report.facts |= {
-        "Format": f"{title(checkpoint.layout, checkpoint.settings)}, {config.architecture.name}, {config.layers} layers",
+        "Format": f"{stored}, {config.architecture.name}, {config.layers} layers",
         "Bits": f"{checkpoint.bits:.3g} for each weight of the projections",
         "Context": f"{context:,} tokens, {config.rope.kind} RoPE",
     }

@@ -99,6 +99,9 @@ class Heads:
     value_column: int
     norm_weight: Tensor | None  # float32 [2, head_dim]: an RMSNorm on each query head, and one on each key head
     eps: float
+    # float32 [KV heads, head_dim], taken off the rotated keys of an 8-bit cache. That moves all of a query's scores
+    # alike, and so changes no weight.
+    key_offset: Tensor | None = None
 
 
 class Rotate(Protocol):

@@ -21,6 +21,7 @@ from cogmill.model.experts import Mixture
 from cogmill.model.layers import MLP, Layer, Norm, SelfAttention
 from cogmill.model.linear import Linear, Projection
 from cogmill.model.model import Model
+from cogmill.model.rope import steady_channels
 from cogmill.model.vocabulary import Embedding, Head
 
 
@@ -77,7 +78,8 @@ class _Reader:
         config, modules = self._config, self._config.architecture.modules
         qkv, out, mlp = self._linear(n, modules.qkv), self._linear(n, [modules.out]), self._feed_forward(n)
         qk_norms = [self._norm_weight(in_layer(n, module)) for module in modules.qk_norms]
-        heads = Heads(config.heads, qkv.starts[1], qkv.starts[2], torch.cat(qk_norms) if qk_norms else None, config.eps)
+        norm_weight = torch.cat(qk_norms) if qk_norms else None
+        heads = Heads(config.heads, qkv.starts[1], qkv.starts[2], norm_weight, config.eps, self._key_offset(n))
         scoring = Scoring(config.attention_scale, config.windows[n], config.attention_cap)
         return Layer(
             attention_norm=self.norm(in_layer(n, modules.attention_norm), qkv.permutation, self.post_norm(n - 1, 1)),
@@ -93,6 +95,15 @@ class _Reader:
         """The weight of the norm that ends a layer's attention (block 0) or its MLP (block 1)."""
         modules = self._config.architecture.modules.post_norms
         return self._norm_weight(in_layer(layer, modules[block])) if modules and layer >= 0 else None
+
+    def _key_offset(self, n: int) -> Tensor | None:
+        """The part of the keys' bias that all positions share. Qwen2's is so large that it would use up 8 bits."""
+        config, modules = self._config, self._config.architecture.modules
+        bias = self._checkpoint.bias(in_layer(n, modules.qkv[1]))
+        if bias is None or modules.qk_norms or config.attention_cap:
+            return None
+        steady = steady_channels(config.rope, config.rotary_dim, config.head_dim)
+        return (bias.view(config.kv_heads, -1) * steady).to(self._backend.device)
 
     def _feed_forward(self, n: int) -> MLP | Mixture:
         modules, mixture = self._config.architecture.modules, self._config.mixture

@@ -36,6 +36,12 @@ def ntk_base(theta: float, alpha: float, size: int) -> float:
     return float(theta * alpha ** (size / (size - 2)))
 
 
+def steady_channels(config: RopeConfig, size: int, head_dim: int) -> Tensor:
+    """bool [head_dim]: those that turn by under a radian in the whole context, when RoPE turns the first `size`."""
+    slow = config.rope_theta ** (-2 * torch.arange(size // 2) / size) * config.max_position_embeddings < 1
+    return torch.cat([slow, slow, slow.new_ones(head_dim - size)])
+
+
 class Rope:
     """Dynamic RoPE and longrope change with the length of the sequence, so there are several sets of frequencies.
 

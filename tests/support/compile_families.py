@@ -26,7 +26,7 @@ def launch_all():
         (24, 8, 128, 48, torch.float16, 8, Scoring(128**-0.5)),  # Phi-4-mini
     ]:
         cache = KVCache.allocate(1, kv_heads, size, dtype, CPU, bits)
-        layout = Heads(heads, heads * size, (heads + kv_heads) * size, None, 1e-6)
+        layout = Heads(heads, heads * size, (heads + kv_heads) * size, None, 1e-6, torch.zeros(kv_heads, size))
         queries = rope.decode(planes, layout, torch.zeros(ROWS, 2, pairs), integers[0], cache)
         attention.DecodeAttention(integers[0], integers)(queries, cache, scoring, None)
         if scoring.cap:

@@ -15,9 +15,10 @@ static void rotate_head(const float *head, const float *weight, const float *cos
     for (int64_t i = 2 * pairs; i < head_dim; i++) out[i] = weight ? head[i] * scale * weight[i] : head[i];
 }
 
-void rotate(const float *y, const float *norm_weight, const float *cos_sin, const int32_t *slots, void *cache,
-            float *scales, float *queries, int64_t rows, int64_t columns, int64_t key_column, int64_t value_column,
-            int64_t heads, int64_t kv_heads, int64_t head_dim, int64_t pairs, double eps) {
+void rotate(const float *y, const float *norm_weight, const float *key_offset, const float *cos_sin,
+            const int32_t *slots, void *cache, float *scales, float *queries, int64_t rows, int64_t columns,
+            int64_t key_column, int64_t value_column, int64_t heads, int64_t kv_heads, int64_t head_dim, int64_t pairs,
+            double eps) {
     const float *key_weight = norm_weight ? norm_weight + head_dim : 0;
     EACH_ROW {
         const float *own = y + row * columns, *angles = cos_sin + row * 2 * pairs;
@@ -27,6 +28,7 @@ void rotate(const float *y, const float *norm_weight, const float *cos_sin, cons
             float key[head_dim];
             int64_t head = key_head(slots[row], n, kv_heads);
             rotate_head(own + key_column + n * head_dim, key_weight, angles, key, head_dim, pairs, eps);
+            for (int64_t d = 0; scales && key_offset && d < head_dim; d++) key[d] -= key_offset[n * head_dim + d];
             write_head(cache, scales, head, key, head_dim);
             write_head(cache, scales, head + key_to_value(kv_heads), own + value_column + n * head_dim, head_dim);
         }

@@ -18,8 +18,10 @@ def rotate(planes: Tensor, heads: Heads, cos_sin: Tensor, slots: Tensor, cache: 
         if heads.norm_weight is not None:
             x = torch.rms_norm(x, (cache.head_dim,), None, heads.eps) * heads.norm_weight[which]
         first, second, rest = x.tensor_split([cos.shape[2], 2 * cos.shape[2]], 2)
-        return narrow(torch.cat([first * cos - second * sin, second * cos + first * sin, rest], 2), cache.dtype)
+        return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], 2)
 
-    keys, values = heads_at(heads.key_column, cache.kv_heads), heads_at(heads.value_column, cache.kv_heads)
-    cache.write(slots, rotated(keys, 1), narrow(values, cache.dtype))
-    return rotated(heads_at(0, heads.queries), 0)
+    keys, values = rotated(heads_at(heads.key_column, cache.kv_heads), 1), heads_at(heads.value_column, cache.kv_heads)
+    if cache.scales is not None and heads.key_offset is not None:
+        keys -= heads.key_offset
+    cache.write(slots, narrow(keys, cache.dtype), narrow(values, cache.dtype))
+    return narrow(rotated(heads_at(0, heads.queries), 0), cache.dtype)

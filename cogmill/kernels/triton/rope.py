@@ -18,6 +18,7 @@ from cogmill.kernels.triton.launch import launch
 def _rotate(
     PLANES: tl.tensor,
     NORM_WEIGHT: tl.tensor,
+    KEY_OFFSET: tl.tensor,
     COS_SIN: tl.tensor,
     SLOTS: tl.tensor,
     CACHE: tl.tensor,
@@ -66,8 +67,11 @@ def _rotate(
         tl.load(COS_SIN + row * (2 * PAIRS) + i, i < PAIRS, 1.0 if PAIRS < HALF else 0.0),
         tl.load(COS_SIN + row * (2 * PAIRS) + PAIRS + i, i < PAIRS, 0.0),
     )
-    first = narrow(tl.where(is_value, first, a * cos - b * sin), Q.dtype.element_ty)
-    second = narrow(tl.where(is_value, second, b * cos + a * sin), Q.dtype.element_ty)
+    first, second = tl.where(is_value, first, a * cos - b * sin), tl.where(is_value, second, b * cos + a * sin)
+    if KEY_OFFSET is not None:
+        offset, is_key = KEY_OFFSET + (head - HEADS) * HEAD_DIM + channel, live & ~is_query & ~is_value
+        first, second = first - tl.load(offset, is_key, 0.0), second - tl.load(offset + apart, is_key, 0.0)
+    first, second = narrow(first, Q.dtype.element_ty), narrow(second, Q.dtype.element_ty)
 
     query = Q + (row * HEADS + head) * HEAD_DIM + channel
     tl.store(query, first, mask=live & is_query)
@@ -96,6 +100,7 @@ class Rotate:
             PLANES=planes, NORM_WEIGHT=heads.norm_weight, COS_SIN=cos_sin, SLOTS=slots, CACHE=cache.data,
             SCALES=cache.scales, Q=queries, plane=rows * columns, eps=heads.eps, COLUMNS=columns,
             KEY_COLUMN=heads.key_column, VALUE_COLUMN=heads.value_column, HEADS=heads.queries, KV_HEADS=cache.kv_heads,
+            KEY_OFFSET=None if cache.scales is None else heads.key_offset,
             HEAD_DIM=cache.head_dim, PAIRS=cos_sin.shape[2], SPLITS=splits, BLOCK=self.block,
         )  # fmt: skip
         return queries

@@ -161,6 +161,19 @@ def test_rotate(kernels, size, columns, normed):
     assert pocket.error(ours, theirs) < 1e-6
 
 
+def test_an_8_bit_cache_with_partial_rope_and_a_cap(kernels):
+    heads, slots = Heads(4, 448, 704, None, 0.1, torch.randn(2, 100)), torch.arange(70).int()
+    arguments = torch.randn(1, 70, 960), heads, torch.randn(70, 2, 17), slots
+    arguments[0][0, 5, 704:] = 0  # heads with no largest channel
+    ours, theirs = (KVCache.allocate(2, 2, 100, torch.float32, slots.device, 8).blank() for _ in range(2))
+    queries = rotate_cpu.rotate(*arguments, ours)
+    assert pocket.error(queries, rotate.rotate(*arguments, theirs)) < 1e-6
+    assert torch.equal(ours.data, theirs.data) and torch.equal(ours.scales, theirs.scales)
+    table, scoring = torch.tensor([[0, 1]] * 70).int(), Scoring(0.3, 40, 2.0)
+    got, want = (m.DecodeAttention(slots, table)(queries, ours, scoring, None) for m in (attention_cpu, attention))
+    assert pocket.error(got, want) < 1e-5
+
+
 def test_with_no_compiler_the_references_give_the_same_answers(monkeypatch, caplog):
     monkeypatch.setenv("CC", "/no/compiler")
     monkeypatch.setattr(library, "library", cache(library.library.__wrapped__))

@@ -1,33 +1,110 @@
 """Gemma, Phi, the mixtures and the 8-bit cache on the CUDA path: its layouts, types, kernels and graphs."""
 
+import contextlib
+import json
+import os
+import subprocess
+import sys
 from dataclasses import replace
 
 import pytest
 import torch
-from support import families, oracle
+from support import families, oracle, pocket, recorded_graphs, second_device
+from support.compile_kernels import CARDS
 
 from cogmill import LLM
 from cogmill.kernels import backend
 from cogmill.kernels.triton import flash
+from cogmill.model import graphs, kernel_check
 from cogmill.runtimes import native
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
-SMALL = {"max_batch": 1, "speculation": "off"}
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning")
+SMALL = {"max_batch": 1, "speculation": "off", "max_seq_len": 64}
+INTERPRETED = ("gemma2", "gemma3", "phi4-mini", "qwen2moe")  # between them, they take every path of the others
 
 
-def kernels(case, **changes):
+def use_kernels(monkeypatch, case, **changes):
     """A prompt with a soft cap needs no library, so the interpreter can run its kernel too."""
     capped = {"prefill_attention": flash.PrefillAttention} if case == "gemma2" else {}
-    return lambda *of: replace(backend.triton_backend(*of), **capped, **changes)
+    monkeypatch.setattr(native, "backend_for", lambda *of: replace(backend.triton_backend(*of), **capped, **changes))
 
 
 @pytest.mark.parametrize("case", families.CASES)
 def test_prompts_and_steps_match_transformers_and_peft(gpu, monkeypatch, tmp_path, case):
-    monkeypatch.setattr(native, "backend_for", kernels(case))
-    base, ids = families.write(tmp_path / "base", case), oracle.random_ids(17 if case == "phi4-mini" else 12)
+    if gpu.type == "cpu" and case not in INTERPRETED:
+        pytest.skip("the interpreter is slow")
+    use_kernels(monkeypatch, case)
+    base, ids = families.write(tmp_path / "base", case), oracle.random_ids(5)
     adapted = families.adapted(tmp_path / "base", tmp_path / "lora")
     with LLM(tmp_path / "base", loras={"it": tmp_path / "lora"}, device=gpu.type, **SMALL) as llm:
         assert (llm._runtime._runner.forward.backend.dtype == torch.bfloat16) == case.startswith("gemma")
         errors = families.errors(llm, base, ids, steps=1) + families.errors(llm, adapted, ids, "it", steps=1)
-    print(case, errors)
-    assert max(errors) < 0.01
+    assert max(errors) < 0.01 and not llm.kernel_faults
+
+
+ONE_LAYER = pytest.mark.parametrize(
+    ("case", "changes"),
+    [
+        ("gemma3", {"num_hidden_layers": 1, "layer_types": ["sliding_attention"], "final_logit_softcapping": 3.0}),
+        ("qwen2moe", {"num_hidden_layers": 1}),
+    ],
+)
+
+
+@ONE_LAYER
+def test_graphs_change_no_bit(gpu, monkeypatch, tmp_path, case, changes):
+    families.write(tmp_path, case, **changes)
+    if gpu.type == "cpu":
+        recorded_graphs.install(monkeypatch)
+        monkeypatch.setattr(graphs, "PROMPT_SIZES", (3,))
+        monkeypatch.setattr("cogmill.model.forward._LONG_PROMPT", 4)
+    replays, replay = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(graph) or replay(graph))
+
+    def answer(capturable):
+        use_kernels(monkeypatch, case, capturable=capturable)
+        with LLM(tmp_path, device=gpu.type, cache_bits=8, lora_memory=0, **SMALL) as llm:
+            return llm.generate([7, 300], seed=1, min_new_tokens=2, max_new_tokens=2, logprobs=5)
+
+    assert answer(False) == answer(True) and len(replays) >= 3
+
+
+@ONE_LAYER
+def test_the_check_at_start_passes_the_kernels_and_finds_a_wrong_mixture(
+    gpu, monkeypatch, tmp_path, caplog, case, changes
+):
+    """In the interpreter it runs on a pretend card, which also finds tensors on the wrong device."""
+    families.write(tmp_path, case, **changes)
+    monkeypatch.setattr(kernel_check, "cache_home", lambda: tmp_path / "cache")
+    right = backend.triton_backend(torch.device("cpu"), torch.half).prefill
+    wrong = replace(right, mix=lambda x, logits, *rest: right.mix(x, -logits, *rest))
+    use_kernels(monkeypatch, case, capturable=False, prefill=wrong)
+    if gpu.type == "cpu":
+        monkeypatch.setattr(graphs, "PROMPT_SIZES", (2,))
+        monkeypatch.setattr(kernel_check, "_CONTEXT", 100)
+        monkeypatch.setattr(kernel_check, "_exercise_sampler", lambda *_, drafts: None)
+        monkeypatch.setattr(kernel_check, "_LONG_PROMPTS", (2,))
+        monkeypatch.setattr(torch.backends.cuda, "is_flash_attention_available", lambda: False)
+    with (
+        second_device.installed(monkeypatch) if gpu.type == "cpu" else contextlib.nullcontext(),
+        LLM(tmp_path, device="cuda", cache_bits=8, lora_memory=0, **SMALL) as llm,
+    ):
+        assert list(llm.kernel_faults) == ["prefill.mix"] * (case == "qwen2moe") and "replay" not in caplog.text
+        assert llm.logits([7]).isfinite().all()
+
+
+def test_their_kernels_compile_for_every_card():
+    paths = os.pathsep.join([str(pocket.ROOT), str(pocket.ROOT / "tests")])
+    command = [sys.executable, "-m", "support.compile_families", *map(str, CARDS)]
+    environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": paths, "OMP_NUM_THREADS": "1"}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr[-4000:]
+    for capability, card in CARDS.items():
+        kernels = json.loads(done.stdout)[str(capability)]
+        assert {kernel["name"] for kernel in kernels} >= {"_attend", "_capped", "_rotate", "_add", "_gate"}
+        for kernel in kernels:
+            assert kernel["shared"] <= card.shared_memory and not kernel["stack"] and not kernel["float_atomics"], (
+                kernel
+            )
+            assert kernel["waits"] == (capability >= 90) and not (kernel["waits"] and kernel["writes_early"]), kernel
+            assert kernel["prefetches"] or kernel["name"] not in ("_attend", "_capped"), kernel

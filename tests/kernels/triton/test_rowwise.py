@@ -73,7 +73,8 @@ def test_gate_saturates_where_float16_ends(gpu, step):
 )
 def test_rotate(gpu, step, size, pairs, normed, bits):
     weight = torch.rand(2, size, device=gpu) if normed else None
-    heads = Heads(3, key_column=384, value_column=512, norm_weight=weight, eps=1e-6)
+    offset = torch.randn(1, size, device=gpu)
+    heads = Heads(3, key_column=384, value_column=512, norm_weight=weight, eps=1e-6, key_offset=offset)
     planes, cos_sin = torch.randn(2, 3, 640, device=gpu), torch.randn(3, 2, pairs, device=gpu)
     planes[:, 1, 512:] = 0  # a head with no largest channel
     slots = torch.tensor([70, 2, 5], dtype=torch.int32, device=gpu)
