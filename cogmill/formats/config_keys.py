@@ -25,7 +25,7 @@ class CommonKeys(BaseModel):
     head_dim: Size | None = None
     rms_norm_eps: float = Field(default=1e-6, gt=0, le=1, strict=True)
     tie_word_embeddings: bool = False
-    sliding_window: Size | None = None
+    sliding_window: int | None = Field(default=None, ge=0, le=2**24, strict=True)  # Qwen2-MoE writes 0 for none
     use_sliding_window: bool = False
     max_window_layers: int = 0
     layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
@@ -63,6 +63,8 @@ def read_windows(architecture: Architecture, file: CommonKeys, period: int, path
     layers = range(file.num_hidden_layers)
     if architecture.window == "never" or (architecture.needs_window_switch and not file.use_sliding_window):
         return (None,) * len(layers)
+    if file.sliding_window == 0:
+        raise ModelError(f"{path}: sliding_window=0: should be above 0, or null")
     if file.layer_types is None:
         sliding = {
             "always": layers,

@@ -14,7 +14,7 @@ from cogmill.formats.peft import Adapter
 from cogmill.formats.quantized import Matrix, Outline
 from cogmill.kernels.backend import Backend
 from cogmill.kernels.experts import Router, stack_experts
-from cogmill.kernels.layout import Permutation
+from cogmill.kernels.layout import Permutation, padded
 from cogmill.kernels.ops import Heads, Scoring
 from cogmill.model.adapters import Target
 from cogmill.model.experts import Mixture
@@ -30,9 +30,12 @@ def load_model(
 ) -> Model:
     """`advance` is told of each layer."""
     reader, layers = _Reader(checkpoint, adapters, backend), []
-    table = checkpoint.weight(EMBEDDING).to(backend.device, _embedding_dtype(checkpoint, backend), copy=True)
+    table = torch.zeros(
+        _table_shape(checkpoint, backend), dtype=_embedding_dtype(checkpoint, backend), device=backend.device
+    )
+    rows = table[: checkpoint.config.vocabulary].copy_(checkpoint.weight(EMBEDDING))
     head = Head(backend, checkpoint, table, adapters)  # the largest matrix, while there is most room
-    embedding = Embedding(table, adapters, backend.device)
+    embedding = Embedding(rows, adapters, backend.device)
     for n in range(checkpoint.config.layers):
         layers.append(reader.layer(n))
         advance(1)
@@ -44,11 +47,10 @@ def load_model(
 
 def weight_bytes(checkpoint: Checkpoint, backend: Backend) -> int:
     """What `load_model` will take for the base's matrices."""
-    hidden, vocabulary = checkpoint.shapes[HEAD]
-    matrices = list(checkpoint.outlines.values())
-    if checkpoint.tied and (backend.dtype == torch.float32 or vocabulary % backend.layout.column_multiple):
-        matrices.append(Outline(hidden, vocabulary, 16, 16))  # the head cannot share the embedding's memory
-    embedding = vocabulary * hidden * _embedding_dtype(checkpoint, backend).itemsize
+    (rows, hidden), matrices = _table_shape(checkpoint, backend), list(checkpoint.outlines.values())
+    if checkpoint.tied and backend.dtype == torch.float32:
+        matrices.append(Outline(hidden, rows, 16, 16))  # the head cannot share the embedding's memory
+    embedding = rows * hidden * _embedding_dtype(checkpoint, backend).itemsize
     return embedding + sum(n * backend.layout.size(matrix) for matrix, n in Counter(matrices).items())
 
 
@@ -59,6 +61,12 @@ def step_bytes(checkpoint: Checkpoint, backend: Backend) -> int:
         expert = [checkpoint.outlines[in_layer(n, name)] for n in mixture.layers for name in names.expert(0)]
         idle = (mixture.experts - mixture.top_k) * sum(map(backend.layout.size, expert))
     return weight_bytes(checkpoint, backend) - idle
+
+
+def _table_shape(checkpoint: Checkpoint, backend: Backend) -> tuple[int, int]:
+    """The embedding's. One that is also the head has whole tiles, so that a GPU holds it once."""
+    config = checkpoint.config
+    return padded(config.vocabulary, backend.layout.column_multiple if checkpoint.tied else 1), config.hidden
 
 
 def _embedding_dtype(checkpoint: Checkpoint, backend: Backend) -> torch.dtype:

@@ -43,16 +43,19 @@ class Head:
     def __init__(
         self, backend: Backend, checkpoint: Checkpoint, embedding: Tensor, adapters: Sequence[Adapter]
     ) -> None:
-        matrix = embedding if checkpoint.tied else checkpoint.matrix(HEAD, backend.device)
+        """`embedding` may have rows of padding after the vocabulary's."""
+        vocabulary = checkpoint.config.vocabulary
+        matrix = embedding[:vocabulary] if checkpoint.tied else checkpoint.matrix(HEAD, backend.device)
         base = Projection(matrix, checkpoint.bias(HEAD))
-        self.width = max([checkpoint.config.vocabulary, *(adapter.vocabulary for adapter in adapters)])
+        self.width = max([vocabulary, *(adapter.vocabulary for adapter in adapters)])
         self._own: dict[int, Linear] = {}
         for n, adapter in enumerate(adapters, 1):
             own = _adapted_head(base, adapter, tied=checkpoint.tied)
             if own is not None:
                 self._own[n] = Linear(backend, [replace(own, matrix=dense(own.matrix).to(backend.device))])
-        self._base = Linear(backend, [base], site=0)
-        (self.target,) = self._base.targets
+        self._base = Linear(backend, [Projection(embedding) if checkpoint.tied else base], site=0)
+        (target,) = self._base.targets
+        self.target = target._replace(columns=target.columns.where(target.columns < vocabulary, 0))
         self.permutation = None if self._own else self._base.permutation
         self.replaced_by = set(self._own)
 

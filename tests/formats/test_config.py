@@ -26,6 +26,8 @@ def test_missing_keys_take_the_architectures_own_defaults(tmp_path, name, given)
             read_config(tmp_path)
         return
     ours, theirs = read_config(tmp_path), transformers.AutoConfig.from_pretrained(tmp_path)
+    theirs.save_pretrained(tmp_path)
+    assert read_config(tmp_path) == ours, "transformers writes out the same model"
     assert (ours.vocabulary, ours.hidden, ours.inner, ours.heads, ours.kv_heads, ours.eps, ours.tied) == (
         *(theirs.vocab_size, theirs.hidden_size, theirs.intermediate_size, theirs.num_attention_heads),
         *(theirs.num_key_value_heads, theirs.rms_norm_eps, theirs.tie_word_embeddings),

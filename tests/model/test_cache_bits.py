@@ -7,7 +7,7 @@ from support import families, oracle, pocket
 from bench.perplexity import perplexity
 from cogmill import LLM
 from cogmill.formats.config import read_config
-from cogmill.model import memory
+from cogmill.model import loading, memory
 from cogmill.options import LoadOptions
 
 
@@ -27,7 +27,7 @@ def test_perplexity_rises_by_under_a_percent():
     assert wide != narrow < 1.01 * wide
 
 
-def test_keys_with_a_large_bias_in_their_slowest_channels(tmp_path, device):
+def test_keys_with_a_large_bias_in_their_slowest_channels(tmp_path, monkeypatch, device):
     def enlarge(tensors):
         for layer in range(2):
             tensors[f"model.layers.{layer}.self_attn.k_proj.bias"][[11, 22, 47]] = 200
@@ -42,6 +42,8 @@ def test_keys_with_a_large_bias_in_their_slowest_channels(tmp_path, device):
     usual = error()
     pocket.edit_tensors(tmp_path, enlarge)
     assert error() < 1.5 * usual
+    monkeypatch.setattr(loading._Reader, "_key_offset", lambda *_: None)
+    assert error() > 10 * usual, "this bias should be one that matters"
 
 
 def test_nearly_twice_the_context_fits(tmp_path):

@@ -63,6 +63,7 @@ def test_a_seed_replays_in_a_batch_from_the_cache_and_with_drafts(tmp_path, devi
         ("phi3", {"lora_bias": True}),
         ("gemma2", {"modules_to_save": ["post_feedforward_layernorm", "input_layernorm"]}),
         ("gemma3", {"target_modules": ["q_proj", "embed_tokens", "lm_head"]}),
+        ("gemma2, head size 256, no caps", {"target_modules": ["lm_head"], "use_dora": True}),
     ],
 )
 def test_other_kinds_of_adapter(tmp_path, device, case, settings):

@@ -28,3 +28,10 @@ def test_the_size_of_the_weights_is_known_before_they_are_read(tmp_path, model, 
     held = sum(dict(storages(load_model(checkpoint, [], backend, lambda _: None))).values())
     # Left out are norms and permutations, and the wider code of an EXL2 block that has two, all large in a tiny model.
     assert 0.92 * held < weight_bytes(checkpoint, backend) <= held
+
+
+def test_a_gpu_holds_a_tied_embedding_once_whatever_its_size(tmp_path):
+    """Gemma 3's vocabulary is not whole tiles, and its embedding is a fifth of a quantized model."""
+    checkpoint = Checkpoint(tied(tmp_path, 20000), [file := tmp_path / "model.safetensors"])
+    model = load_model(checkpoint, [], reference_backend(torch.device("cpu"), torch.half, ""), lambda _: None)
+    assert sum(dict(storages(model)).values()) < 1.1 * file.stat().st_size
