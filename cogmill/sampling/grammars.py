@@ -16,6 +16,10 @@ from cogmill.sampling.markers import Marker
 # In place of any options that a schema brings, one of which would skip the keywords that cannot be enforced.
 # Without a bound on whitespace, a model can pad an answer until it runs out of tokens.
 _JSON_OPTIONS = {"whitespace_pattern": r"[\x20\x0A\x0D\x09]{1,20}"}
+# All of \u00e9 and its kin, or none: by default, a model that began one would have to finish it as a control character.
+# Where an object takes other keys, a listed key that was spelt with one would escape its schema.
+_ANY_ESCAPE: dict[str, Any] = {"json_allow_general_unicode_escapes": True}
+_SHORT_ESCAPES: dict[str, Any] = {"json_allowed_escapes": 'nrbtf\\"'}
 _NUMERIC = ("const", "enum", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
 _TEMPERATURE = re.compile(r"^\W*\w+\s*\[[^\]\n]*\btemperature\s*=", re.MULTILINE)
 
@@ -55,8 +59,6 @@ def json_rule(schema: Mapping[str, Any] | str, param: str) -> str:
     except RecursionError:
         raise _too_deep(param) from None
     level: list[Any] = [root]
-    # Without \u00e9 and its kin, a model that began such an escape would have to finish it as a control character.
-    # But where other keys are allowed, a listed key that was spelt with one would escape its schema.
     escapes = True
     for _ in range(limits.SCHEMA_DEPTH):
         for node in level:
@@ -67,7 +69,7 @@ def json_rule(schema: Mapping[str, Any] | str, param: str) -> str:
         level = [value for value in values if isinstance(value, Mapping | list | tuple)]
     if level:
         raise _too_deep(param)
-    options = _JSON_OPTIONS | {"json_allow_general_unicode_escapes": escapes}
+    options = _JSON_OPTIONS | (_ANY_ESCAPE if escapes else _SHORT_ESCAPES)
     return "%json " + json.dumps({**root, "x-guidance": options}, ensure_ascii=False, separators=(",", ":"))
 
 
