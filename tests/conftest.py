@@ -11,9 +11,19 @@ if not CUDA:
 for name in [name for name in os.environ if name.startswith("COGMILL_") or name == "COG_WEIGHTS"]:
     del os.environ[name]
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job would ignore it
+if worker := os.environ.get("PYTEST_XDIST_WORKER"):
+    # Each worker keeps to cores of its own. The engine's threads spin while they wait, and would slow the others'.
+    cores = sorted(os.sched_getaffinity(0))
+    os.sched_setaffinity(0, cores[int(worker[2:]) :: int(os.environ["PYTEST_XDIST_WORKER_COUNT"])] or cores)
+    torch.set_num_threads(len(os.sched_getaffinity(0)))
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
+
+
+def pytest_xdist_auto_num_workers():
+    """A model takes most of a card's free memory, so there the tests run in turn."""
+    return 0 if CUDA else min(4, len(os.sched_getaffinity(0)))
 
 
 def pytest_runtest_setup(item):
