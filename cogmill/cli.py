@@ -1,13 +1,10 @@
 """The `cogmill` command. Each command imports its work late, so that help and mistakes come back at once."""
 
-import functools
 import importlib.util
-import inspect
 import io
 import os
 import sys
 import threading
-from collections.abc import Callable
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
@@ -16,18 +13,27 @@ import typer
 
 import cogmill
 from cogmill import limits
+from cogmill.commands.flags import described, with_load_options
+from cogmill.commands.help import Command
 from cogmill.errors import CogmillError, InputError
-from cogmill.options import LoadOptions, options_from_environment, variable
+from cogmill.options import LoadOptions, options_from_environment
 from cogmill.progress import log_to_stderr
+from cogmill.serving.openai.options import ServerOptions
 
 app = typer.Typer(
     help=cogmill.__doc__,
+    epilog="Example: cogmill predict -i prompt='Name a colour.'\n\n`cogmill COMMAND --help` lists a command's flags.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-Inputs = Annotated[list[str] | None, typer.Option("--input", "-i", metavar="NAME=VALUE", help="May be repeated.")]
+_SERVER = {name: field.description for name, field in ServerOptions.model_fields.items()}
+Inputs = Annotated[
+    list[str] | None, typer.Option("--input", "-i", metavar="NAME=VALUE", help="An input, from the list below. Repeatable.")
+]
+ServedModelName = Annotated[str | None, typer.Option(metavar="NAME", help=_SERVER["served_model_name"])]
+Reasoning = Annotated[str | None, typer.Option(metavar="inline|separate", help=_SERVER["reasoning"])]
 
 
 class Api(StrEnum):
@@ -36,26 +42,26 @@ class Api(StrEnum):
     RAY = "ray"
 
 
-def with_load_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Gives a command a flag for each load option, and passes it those that were set as `flags`."""
-    own = [parameter for name, parameter in inspect.signature(command).parameters.items() if name != "flags"]
-    added = []
-    for name, field in LoadOptions.model_fields.items():
-        option = typer.Option(f"--{name.replace('_', '-')}", help=f"{field.description} [env: {variable(name)}]")
-        annotation: Any = Annotated[bool | None, option] if field.annotation is bool else Annotated[str | None, option]
-        added.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation))
-
-    @functools.wraps(command)
-    def wrapper(**arguments: Any) -> None:
-        flags = {name: value for name in LoadOptions.model_fields if (value := arguments.pop(name)) is not None}
-        command(flags=flags, **arguments)
-
-    wrapper.__signature__ = inspect.Signature([*own, *added])  # type: ignore[attr-defined]
-    wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in (*own, *added)}
-    return wrapper
+def _server_options(**given: object) -> ServerOptions:
+    return ServerOptions.parse({name: value for name, value in given.items() if value not in (None, False)})
 
 
-@app.command()
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"cogmill {cogmill.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", help="Show the version and exit.", callback=_print_version, is_eager=True)
+    ] = False,
+) -> None:
+    pass
+
+
+@app.command(cls=Command)
 @with_load_options
 def predict(flags: dict[str, Any], inputs: Inputs = None) -> None:
     """One prediction with Cog's inputs and no Docker. Text streams to stdout, and the rest goes to stderr."""
@@ -73,27 +79,46 @@ def predict(flags: dict[str, Any], inputs: Inputs = None) -> None:
     print(" ".join(f"{k}={v:.4g}" if isinstance(v, float) else f"{k}={v}" for k, v in metrics.items()), file=sys.stderr)
 
 
-@app.command()
+@app.command(cls=Command)
 @with_load_options
 def serve(
     flags: dict[str, Any],
     api: Annotated[Api, typer.Option(help="Cog's own server, OpenAI's routes, or those on Ray Serve.")] = Api.COG,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=1, max=65535)] = 5000,
+    port: Annotated[int, typer.Option(min=1, max=65535, help="The port to listen on.")] = 5000,
     api_key: Annotated[
-        str | None, typer.Option(envvar="COGMILL_API_KEY", help="Required of clients (openai, ray).")
+        str | None, typer.Option(envvar="COGMILL_API_KEY", help="Required of clients (openai, ray) [default: none].")
     ] = None,
     max_waiting: Annotated[
-        int | None, typer.Option(min=0, max=limits.WAITING_REQUESTS, help="Queued requests before a 429 (openai, ray).")
+        int | None,
+        typer.Option(
+            min=0,
+            max=limits.WAITING_REQUESTS,
+            help=f"Queued requests before a 429 (openai, ray) [default: {limits.QUEUE_DEFAULT}].",
+        ),
     ] = None,
-    replicas: Annotated[int | None, typer.Option(min=1, help="Engines to start (ray).")] = None,
+    replicas: Annotated[int | None, typer.Option(min=1, help="Engines to start (ray) [default: 1].")] = None,
+    served_model_name: ServedModelName = None,
+    reasoning: Reasoning = None,
+    allow_origin: Annotated[list[str] | None, typer.Option(metavar="ORIGIN", help=_SERVER["allow_origin"])] = None,
+    allow_lora_updates: Annotated[
+        bool, typer.Option("--allow-lora-updates", help=_SERVER["allow_lora_updates"])
+    ] = False,
 ) -> None:
     """Serve over HTTP, with no Docker."""
+    options = _server_options(
+        served_model_name=served_model_name,
+        reasoning=reasoning,
+        allow_origin=allow_origin or None,
+        allow_lora_updates=allow_lora_updates,
+    )
     if replicas is not None and api != Api.RAY:
         raise InputError("--replicas needs --api ray")
     if api == Api.COG:
         if api_key is not None or max_waiting is not None:
             raise InputError("Cog's server has no API key and no queue: those need --api openai or --api ray")
+        if options.model_fields_set:
+            raise InputError(f"--{min(options.model_fields_set).replace('_', '-')} needs --api openai or --api ray")
         from cogmill.serving.cog import server
 
         server.run(flags, host, port)
@@ -108,21 +133,24 @@ def serve(
         os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
         from cogmill.serving import ray
 
-        ray.run(flags, host, port, replicas or 1, api_key, max_waiting)
+        ray.run(flags, host, port, replicas or 1, api_key, max_waiting, options)
     else:
         from cogmill.serving.openai import app as openai
 
         with cogmill.LLM(**options_from_environment(flags)) as llm:
-            openai.run(llm, host, port, api_key, max_waiting)
+            openai.run(llm, host, port, api_key, max_waiting, options)
 
 
-@app.command()
+@app.command(cls=Command)
 @with_load_options
 def batch(
     flags: dict[str, Any],
-    source: Annotated[Path, typer.Argument(metavar="IN", help="JSONL, CSV or plain lines.")],
+    source: Annotated[Path, typer.Argument(metavar="IN", help="JSONL, CSV, plain lines, or OpenAI's batch JSONL.")],
     output: Annotated[Path, typer.Option("--output", "-o", help="A .jsonl or .csv file.")],
     inputs: Inputs = None,
+    template: Annotated[
+        str | None, typer.Option(help="Makes each prompt from the {columns} that it names [default: none].")
+    ] = None,
     n: Annotated[int, typer.Option("-n", min=1, max=limits.ANSWERS, help="Answers for each prompt.")] = 1,
     cache: Annotated[Path | None, typer.Option(help="Where finished answers are kept [default: OUT.cache].")] = None,
     force: Annotated[bool, typer.Option("--force", help="Recompute answers that the cache has.")] = False,
@@ -131,19 +159,26 @@ def batch(
     ] = False,
     kind: Annotated[str | None, typer.Option("--format", help="jsonl, csv or lines [default: by the name].")] = None,
     encoding: Annotated[str | None, typer.Option(help="Of the input [default: UTF-8, -16 or -32].")] = None,
+    served_model_name: ServedModelName = None,
+    reasoning: Reasoning = None,
 ) -> None:
     """Answer a file of prompts. Run it again to resume. Exits with 1 if any row failed."""
+    from cogmill.batch.columns import BARE
     from cogmill.batch.rows import RowFile
+    from cogmill.batch.template import Template
+
+    rows = RowFile(source, BARE, kind, encoding, None if template is None else Template(template))
+    server = _server_options(served_model_name=served_model_name, reasoning=reasoning)
     from cogmill.commands import batch as job
 
-    rows, options = RowFile(source, job.NAMES, kind, encoding), options_from_environment(flags)
-    if job.run(rows, output, inputs or [], options, cache, n=n, force=force, cache_only=cache_only):
+    options = options_from_environment(flags)
+    if job.run(rows, output, inputs or [], options, cache, server, n=n, force=force, cache_only=cache_only):
         raise typer.Exit(1)
 
 
-@app.command("inspect")
+@app.command("inspect", cls=Command)
 @with_load_options
-def inspect_model(flags: dict[str, Any], name: Annotated[str | None, typer.Argument(metavar="[MODEL]")] = None) -> None:
+def inspect_model(flags: dict[str, Any], name: Annotated[str | None, typer.Argument(metavar="[MODEL]", help="The same as --model.")] = None) -> None:
     """Format, bits, context, memory, runtime, adapters and faults, from headers alone. Exits with 1 on a fault."""
     from cogmill.commands import inspect as inspection
 
@@ -158,7 +193,7 @@ def inspect_model(flags: dict[str, Any], name: Annotated[str | None, typer.Argum
         raise typer.Exit(1)
 
 
-@app.command()
+@app.command(cls=Command)
 @with_load_options
 def warm(flags: dict[str, Any]) -> None:
     """Compile and check the model's kernels for this card, so that later starts need not. Exits with 1 if one fails."""
@@ -169,12 +204,12 @@ def warm(flags: dict[str, Any]) -> None:
             raise typer.Exit(1)
 
 
-@app.command()
+@app.command(cls=Command)
 def download(
     name: Annotated[str, typer.Argument(metavar="ID", help="owner/name, or owner/name@revision.")],
     lora: Annotated[bool, typer.Option("--lora", help="It is an adapter.")] = False,
-    revision: Annotated[str | None, typer.Option(help=LoadOptions.model_fields["revision"].description)] = None,
-    model_file: Annotated[str | None, typer.Option(help=LoadOptions.model_fields["model_file"].description)] = None,
+    revision: Annotated[str | None, typer.Option(help=described("revision"))] = None,
+    model_file: Annotated[str | None, typer.Option(help=described("model_file"))] = None,
 ) -> None:
     """Fetch a model from the Hugging Face Hub into weights/, or an adapter into loras/."""
     from cogmill.commands import download as fetch

@@ -4,6 +4,8 @@ Format 1, marked by `application_id` and `user_version`:
 
     answers(key, completion)            key: SHA-256 of the model, the prompt and the parameters; completion: JSON
     digests(path, stamp, digest)        the SHA-256 of each model file, kept for as long as its size and times hold
+
+A completion has `reasoning`, `content` and `tool_calls` only where they say more than its text does.
 """
 
 import dataclasses
@@ -17,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from cogmill.errors import InputError
-from cogmill.result import Completion, TokenLogprob
+from cogmill.result import Completion, TokenLogprob, ToolCall
 
 FORMAT = 1
 _APPLICATION = int.from_bytes(b"cogm")
@@ -44,12 +46,15 @@ class AnswerCache:
         if row is None:
             return None
         fields = json.loads(row[0])
-        logprobs = fields.pop("logprobs")
+        logprobs, fields["tool_calls"] = fields.pop("logprobs"), [ToolCall(**c) for c in fields.get("tool_calls", ())]
         return Completion(**fields, logprobs=None if logprobs is None else [_logprob(entry) for entry in logprobs])
 
     def put(self, key: bytes, completion: Completion) -> None:
         fields = dataclasses.asdict(completion)
-        del fields["steps"]  # which belongs to one run, and is no part of format 1
+        del fields["steps"], fields["cached_tokens"]  # which belong to one run
+        for name, implied in (("reasoning", None), ("content", completion.text), ("tool_calls", [])):
+            if fields[name] == implied:
+                del fields[name]
         text = json.dumps(fields, default=bytes.hex)
         with self._explained():
             self._db.execute("INSERT OR REPLACE INTO answers VALUES (?, ?)", (key, text))

@@ -3,16 +3,18 @@
 import csv
 import json
 import re
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO, TypeAlias
 
 from filelock import FileLock, Timeout
 
 from cogmill.errors import InputError
 
 SUFFIXES = (".jsonl", ".ndjson", ".csv", ".tsv")
+TABLES = (".csv", ".tsv")
 _FORMULA_STARTS = ("=", "+", "-", "@")
 _MONTH = (
     "(jan(uary)?|feb(ruary)?|mar(ch)?|apr(il)?|may|june?|july?|aug(ust)?"
@@ -28,6 +30,8 @@ _TIME = r"\d{1,4}(:\d{1,2}){1,2}([.,]\d+)?( ?[ap]m?)?|\d{1,2} ?[ap]m"
 # What a spreadsheet reads as a value, and then writes in its own way. It gives back a short whole number as it was.
 _VALUE = re.compile(rf"true|false|{_NUMBER}|({_DATE})([ t]({_TIME}))?|{_TIME}", re.IGNORECASE)
 _WHOLE_NUMBER = re.compile(r"0|[1-9]\d{0,10}")
+
+Write: TypeAlias = Callable[[dict[str, Any]], object]
 
 
 def check_name(path: Path) -> None:
@@ -48,14 +52,15 @@ def as_text(text: str) -> str:
 
 
 @contextmanager
-def writer(path: Path, columns: Sequence[str]) -> Iterator[Callable[[dict[str, Any]], object]]:
+def writer(path: Path, columns: Sequence[str] = (), optional: Sequence[str] = ()) -> Iterator[Write]:
+    """A table has `columns`, and then those in `optional` that some record has. Those hold parts of the answer."""
     suffix, (unfinished, lock_file) = path.suffix.lower(), working_files(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
         lock = FileLock(lock_file).acquire(timeout=0)
     except Timeout:
         raise InputError(f"{path} is being written by another run", "output") from None
-    table = suffix in (".csv", ".tsv")
+    table = suffix in TABLES
     with (
         lock,
         ExitStack() as cleanup,
@@ -63,19 +68,37 @@ def writer(path: Path, columns: Sequence[str]) -> Iterator[Callable[[dict[str, A
     ):
         cleanup.callback(unfinished.unlink, missing_ok=True)
         if table:
-            rows = csv.writer(file, delimiter="\t" if suffix == ".tsv" else ",")
-            rows.writerow(map(as_text, columns))
-            yield lambda record: rows.writerow(_cell(name, record.get(name)) for name in columns)
+            with _table(file, "\t" if suffix == ".tsv" else ",", columns, optional) as write:
+                yield write
         else:
             yield lambda record: file.write(json.dumps(record, ensure_ascii=False) + "\n")
         file.close()
         unfinished.replace(path)
 
 
-def _cell(column: str, value: Any) -> Any:
+@contextmanager
+def _table(file: TextIO, delimiter: str, columns: Sequence[str], optional: Sequence[str]) -> Iterator[Write]:
+    """The records wait on disk, since the last of them may add to the header."""
+    used: set[str] = set()
+    with tempfile.TemporaryFile("w+", dir=Path(file.name).parent) as waiting:
+
+        def write(record: dict[str, Any]) -> None:
+            used.update(record)
+            print(json.dumps(record), file=waiting)
+
+        yield write
+        header, answers = [*columns, *(name for name in optional if name in used)], {"text", *optional}
+        rows = csv.writer(file, delimiter=delimiter)
+        rows.writerow(map(as_text, header))
+        waiting.seek(0)
+        for record in map(json.loads, waiting):
+            rows.writerow(_cell(record.get(name), is_answer=name in answers) for name in header)
+
+
+def _cell(value: Any, *, is_answer: bool) -> Any:
     if isinstance(value, list | dict):
         return json.dumps(value, ensure_ascii=False)
     if not isinstance(value, str):
         return value
     formula = value.lstrip().startswith(_FORMULA_STARTS) and not re.fullmatch(r"-\d+([.,]\d+)?", value)
-    return as_text(value) if column == "text" or formula else value
+    return as_text(value) if is_answer or formula else value

@@ -28,7 +28,7 @@ class Generator(Loaded, Protocol):
     @property
     def healthy(self) -> bool: ...
 
-    def prompt_ids(self, prompt: Prompt, lora: str | None = None) -> list[int]: ...
+    def prompt_ids(self, prompt: Prompt, lora: str | None = None, params: Params | None = None) -> list[int]: ...
 
     def submit(
         self, prompt: Prompt, params: Params, notify: Callable[[bool], object], ids: Sequence[int] | None
@@ -41,6 +41,7 @@ class Row:
     prompt: Prompt
     params: Params | CogmillError  # the error, for a row that could not be read
     ids: Sequence[int] | None = None  # the prompt's, once it has been encoded
+    n: int | None = None  # answers, in place of the batch's number
 
 
 @dataclass(eq=False)
@@ -69,7 +70,10 @@ def run_batch(
     force: bool = False,
     cache_only: bool = False,
 ) -> Iterator[Answer]:
-    """A row that fails gives answers that hold its error, and the others go on. A failed engine raises."""
+    """A row that fails gives answers that hold its error, and the others go on. A failed engine raises.
+
+    A row is taken from `rows` only when the one before has had all its answers started.
+    """
     if type(n) is not int or not 1 <= n <= limits.ANSWERS:
         raise InputError(f"n={brief(n)}: should be a whole number from 1 to {limits.ANSWERS}", "n")
     if force and cache_only:
@@ -82,7 +86,7 @@ def run_batch(
             store = None if cache is None else stack.enter_context(closing(AnswerCache(cache)))
             advance = stack.enter_context(progress_bar("Answers", total and total * n, show=progress))
             window = stack.enter_context(closing(_Window(llm, store, advance, force=force, cache_only=cache_only)))
-            yield from window.run(Answer(row, index) for row in _encoded(llm, rows) for index in range(n))
+            yield from window.run(Answer(row, index) for row in _encoded(llm, rows) for index in range(row.n or n))
 
     return answers()
 
@@ -92,7 +96,7 @@ def _encoded(llm: Generator, rows: Iterable[Row]) -> Iterator[Row]:
     for row in rows:
         if row.ids is None and isinstance(row.params, Params):
             try:
-                row = replace(row, ids=array("i", llm.prompt_ids(row.prompt, row.params.lora)))
+                row = replace(row, ids=array("i", llm.prompt_ids(row.prompt, row.params.lora, row.params)))
             except (InputError, EngineError) as error:  # the second, if the chat template's process was killed
                 if not llm.healthy:
                     raise

@@ -1,1 +1,1 @@
-"""The work behind the commands. `cli.py` parses their arguments."""
+"""The work behind the commands, their shared flags and their help. `cli.py` parses their arguments."""

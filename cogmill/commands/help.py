@@ -1,0 +1,82 @@
+"""The end of each command's help: the names that `-i` takes, and examples."""
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+from typer.core import TyperCommand
+
+from cogmill.batch.columns import PARAMETERS
+from cogmill.commands.flags import shown
+from cogmill.request import Params
+
+EXAMPLES = {
+    "predict": ["-i prompt='Name a colour.' -i temperature=0", "-i prompt=@question.txt --model owner/name"],
+    "serve": ["--api openai --port 8000"],
+    "batch": [
+        "prompts.csv -o answers.jsonl -i max_tokens=200",
+        "texts.csv -o out.csv --template 'Translate {text} into {language}'",
+    ],
+    "inspect": ["owner/name --max-seq-len 8192"],
+    "warm": ["--model owner/name"],
+    "download": ["owner/name@main", "owner/adapter --lora"],
+}
+
+# The inputs that Cog lacks, or takes in a narrower form.
+_BATCH_INPUTS = {
+    "seed": "By default each row gets one from its prompt.",
+    "replicate_weights": "An adapter's folder, archive, URL or Hub id.",
+    "stop": "A string that ends the text, or a JSON list of them.",
+    "stop_token_ids": "A JSON list of tokens that end the text.",
+    "ignore_eos": "The model's own end tokens do not end the text.",
+    "skip_special_tokens": "Leave special tokens out of the text.",
+    "repetition_range": "The latest tokens that repetition_penalty looks at.",
+    "logit_bias": "A JSON object of token ids and what to add to their logits.",
+    "logprobs": "Give each token's log-probability, and so many alternatives.",
+    "echo": "Begin the text with the prompt.",
+    "token_healing": "Draw the prompt's last token again, so that a word may go on.",
+    "choices": "A JSON list of the answers that are allowed.",
+    "grammar": "A Lark grammar that the answer follows.",
+    "tools": "A JSON list of functions, as OpenAI defines them.",
+    "tool_choice": "auto, none, required or a tool's name.",
+    "parallel_tool_calls": "Allow several calls in one answer.",
+    "chat_template_kwargs": "A JSON object of variables for the chat template.",
+    "continue_final_message": "Go on with the last message, which is the assistant's.",
+    "reasoning_effort": "For the chat template. none turns thinking off.",
+}
+
+
+def _cog_inputs() -> dict[str, tuple[str, Any]]:
+    from cogmill.serving.cog.schema import input_properties
+    from cogmill.serving.predict import Predictor
+
+    return {name: (one["description"], one["default"]) for name, one in input_properties(Predictor.predict).items()}
+
+
+def _batch_inputs() -> dict[str, tuple[str, Any]]:
+    cog, fields = _cog_inputs(), Params.model_fields
+    return {
+        name: (_BATCH_INPUTS.get(name) or cog[name][0], fields[name].default if name in fields else cog[name][1])
+        for name in PARAMETERS
+    }
+
+
+_INPUTS: dict[str, Callable[[], dict[str, tuple[str, Any]]]] = {"predict": _cog_inputs, "batch": _batch_inputs}
+
+
+class Command(TyperCommand):
+    """Looks the inputs up only when help is asked for."""
+
+    def format_epilog(self, ctx: Any, formatter: Any) -> None:
+        command = str(self.name)
+        if command in _INPUTS:
+            with formatter.section("Inputs, as -i NAME=VALUE or -i NAME=@FILE"):
+                inputs = _INPUTS[command]().items()
+                formatter.write_dl([(name, f"{text} [default: {_typed(value)}]") for name, (text, value) in inputs])
+        with formatter.section("Examples"):
+            for example in EXAMPLES[command]:
+                formatter.write(f"  cogmill {command} {example}\n")  # unwrapped, so that it can be copied
+
+
+def _typed(value: object) -> str:
+    return json.dumps(value) if isinstance(value, str) and "\n" in value else shown(value)
