@@ -30,7 +30,8 @@ app = typer.Typer(
 )
 _SERVER = {name: field.description for name, field in ServerOptions.model_fields.items()}
 Inputs = Annotated[
-    list[str] | None, typer.Option("--input", "-i", metavar="NAME=VALUE", help="An input, from the list below. Repeatable.")
+    list[str] | None,
+    typer.Option("--input", "-i", metavar="NAME=VALUE", help="An input, from the list below. Repeatable."),
 ]
 ServedModelName = Annotated[str | None, typer.Option(metavar="NAME", help=_SERVER["served_model_name"])]
 Reasoning = Annotated[str | None, typer.Option(metavar="inline|separate", help=_SERVER["reasoning"])]
@@ -131,6 +132,8 @@ def serve(
         # Ray reads these when it is imported. The first keeps a local Ray on the loopback address.
         os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
         os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+        if not sys.stderr.isatty():
+            os.environ.setdefault("RAY_COLOR_PREFIX", "0")
         from cogmill.serving import ray
 
         ray.run(flags, host, port, replicas or 1, api_key, max_waiting, options)
@@ -178,8 +181,14 @@ def batch(
 
 @app.command("inspect", cls=Command)
 @with_load_options
-def inspect_model(flags: dict[str, Any], name: Annotated[str | None, typer.Argument(metavar="[MODEL]", help="The same as --model.")] = None) -> None:
-    """Format, bits, context, memory, runtime, adapters and faults, from headers alone. Exits with 1 on a fault."""
+def inspect_model(
+    flags: dict[str, Any],
+    name: Annotated[str | None, typer.Argument(metavar="[MODEL]", help="The same as --model.")] = None,
+) -> None:
+    """Describe a model from its headers alone.
+
+    Gives its format, bits, context, memory, runtime, adapters and faults. Exits with 1 on a fault.
+    """
     from cogmill.commands import inspect as inspection
 
     if name is not None and flags.setdefault("model", name) != name:
@@ -196,7 +205,7 @@ def inspect_model(flags: dict[str, Any], name: Annotated[str | None, typer.Argum
 @app.command(cls=Command)
 @with_load_options
 def warm(flags: dict[str, Any]) -> None:
-    """Compile and check the model's kernels for this card, so that later starts need not. Exits with 1 if one fails."""
+    """Compile and check the model's kernels for this card. Later starts then need not. Exits with 1 if one fails."""
     from cogmill.serving.cog.bridge import warmed
 
     with warmed(options_from_environment(flags)) as llm:
@@ -211,7 +220,7 @@ def download(
     revision: Annotated[str | None, typer.Option(help=described("revision"))] = None,
     model_file: Annotated[str | None, typer.Option(help=described("model_file"))] = None,
 ) -> None:
-    """Fetch a model from the Hugging Face Hub into weights/, or an adapter into loras/."""
+    """Fetch from the Hugging Face Hub. A model goes into weights/, and an adapter into loras/."""
     from cogmill.commands import download as fetch
 
     print(fetch.run(name, revision, model_file, lora=lora))

@@ -32,7 +32,8 @@ class Template:
         if missing := self.missing(headings):
             hint = "" if all(plain(column).isidentifier() for column in missing) else f"; {_ESCAPES}"
             raise InputError(
-                f"--template names {listed(missing)}, but the columns are {listed(headings) or 'none'}{hint}", "template"
+                f"--template names {listed(missing)}, but the columns are {listed(headings) or 'none'}{hint}",
+                "template",
             )
 
     def fill(self, cells: Mapping[str, Any]) -> str:

@@ -35,13 +35,16 @@ class Seeds:
     """A seed for each row that has none, from its prompt, so that a resumed or reordered file gets the same answers."""
 
     def __init__(self) -> None:
-        self._repeats: Counter[bytes] = Counter()
+        self._repeats: Counter[tuple[bytes, str | None]] = Counter()
 
-    def given(self, prompt: Prompt, params: Params) -> Params:
+    def given(self, prompt: Prompt, params: Params, source: str | None = None) -> Params:
+        """Repeats are counted for each adapter's `source`, so one that fails to load moves no other row's seed."""
         if params.seed is not None:
             return params
-        self._repeats[key := digest_of(prompt)] += 1
-        return params.model_copy(update={"seed": int.from_bytes(digest_of([key.hex(), self._repeats[key]])[:4])})
+        key = digest_of(prompt)
+        self._repeats[key, source] += 1
+        seed = int.from_bytes(digest_of([key.hex(), self._repeats[key, source]])[:4])
+        return params.model_copy(update={"seed": seed})
 
 
 class Translator:
@@ -57,7 +60,7 @@ class Translator:
         with ExitStack() as borrowed:
             try:
                 inputs = inputs_of(file_row, self._defaults)
-                if inputs.get("replicate_weights"):
+                if source := inputs.get("replicate_weights") or None:
                     params_of(inputs, [])  # a mistake should not wait for a download
                     inputs["lora"] = self._borrow(inputs.pop("replicate_weights"), borrowed)
                 request = self._translated(inputs)
@@ -67,7 +70,7 @@ class Translator:
                 if request.note and request.note not in self._notes:
                     self._notes.add(request.note)
                     log.info("From %s: %s", place, request.note)
-                row = Row(place, request.prompt, self._seeds.given(request.prompt, request.params))
+                row = Row(place, request.prompt, self._seeds.given(request.prompt, request.params, source))
             yield row
 
     def _borrow(self, source: str, borrowed: ExitStack) -> str:

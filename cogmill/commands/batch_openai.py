@@ -1,4 +1,4 @@
-"""`cogmill batch` on a file in the shape of OpenAI's Batch API: each line is a request, answered as the server would."""
+"""`cogmill batch` on a file in the shape of OpenAI's Batch API: each line is a request, with the server's reply."""
 
 import logging
 from collections import deque

@@ -18,18 +18,6 @@ CLEAN = (
 )
 
 
-@pytest.fixture
-def batch(cogmill, tmp_path):
-    def run(name, content, *flags):
-        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        (tmp_path / "out.jsonl").unlink(missing_ok=True)
-        status, _, err = cogmill("batch", name, "-o", "out.jsonl", *MODEL, *flags)
-        lines = (tmp_path / "out.jsonl").read_text().splitlines() if (tmp_path / "out.jsonl").exists() else []
-        return status, [json.loads(line) for line in lines], err
-
-    return run
-
-
 def answers(records):
     return [(record.get("id", record.get("ID")), record["text"], record["seed"]) for record in records]
 

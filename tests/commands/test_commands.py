@@ -57,6 +57,9 @@ def test_where_the_model_comes_from(cogmill, tmp_path, monkeypatch):
         (["predict", "--max-batch", "lots"], "max_batch='lots'"),
         (["predict", "--loras", "nowhere"], "'nowhere' is not a folder"),
         (["serve", "--api-key", "a"], "has no API key"),
+        (["serve", "--allow-lora-updates"], "--allow-lora-updates needs --api openai"),
+        (["serve", "--api", "openai", "--reasoning", "apart"], "reasoning='apart'"),
+        (["serve", "--api", "openai", "--allow-origin", "*", "--allow-origin", "a.com"], "'a.com' should be"),
         (["download", "no id"], "not a Hub id"),
     ],
 )
