@@ -68,10 +68,11 @@ def predict(flags: dict[str, Any], inputs: Inputs = None) -> None:
     """One prediction with Cog's inputs and no Docker. Text streams to stdout, and the rest goes to stderr."""
     from cogmill.serving.cog import bridge, schema
     from cogmill.serving.cog.inputs import params_of
+    from cogmill.serving.cog.weights import cog_options
     from cogmill.serving.predict import Predictor
 
     values = schema.parse_inputs(inputs or [], schema.input_properties(Predictor.predict))
-    options, metrics = options_from_environment(flags), dict[str, Any]()
+    options, metrics = cog_options(flags), dict[str, Any]()
     params_of(values, list(options["loras"]))  # a mistake should not wait for the model
     with cogmill.LLM(**options) as llm:
         for text in bridge.chunks(llm, values, metrics.__setitem__, threading.Event()):
@@ -132,6 +133,7 @@ def serve(
         # Ray reads these when it is imported. The first keeps a local Ray on the loopback address.
         os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
         os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+        os.environ.setdefault("RAY_DEDUP_LOGS_ALLOW_REGEX", "^request id=")  # or Ray folds requests' lines into one
         if not sys.stderr.isatty():
             os.environ.setdefault("RAY_COLOR_PREFIX", "0")
         from cogmill.serving import ray
@@ -173,9 +175,9 @@ def batch(
     rows = RowFile(source, BARE, kind, encoding, None if template is None else Template(template))
     server = _server_options(served_model_name=served_model_name, reasoning=reasoning)
     from cogmill.commands import batch as job
+    from cogmill.serving.cog.weights import cog_options
 
-    options = options_from_environment(flags)
-    if job.run(rows, output, inputs or [], options, cache, server, n=n, force=force, cache_only=cache_only):
+    if job.run(rows, output, inputs or [], cog_options(flags), cache, server, n=n, force=force, cache_only=cache_only):
         raise typer.Exit(1)
 
 
@@ -190,10 +192,11 @@ def inspect_model(
     Gives its format, bits, context, memory, runtime, adapters and faults. Exits with 1 on a fault.
     """
     from cogmill.commands import inspect as inspection
+    from cogmill.serving.cog.weights import cog_options
 
     if name is not None and flags.setdefault("model", name) != name:
         raise InputError(f"{name!r} and --model {flags['model']!r} are two models; give one")
-    report = inspection.run(LoadOptions.parse(options_from_environment(flags)))
+    report = inspection.run(LoadOptions.parse(cog_options(flags)))
     lines = [*report.facts.items(), *(("Fault", fault) for fault in report.faults)]
     width = max(len(label) for label, _ in lines)
     for label, text in lines:
@@ -207,8 +210,9 @@ def inspect_model(
 def warm(flags: dict[str, Any]) -> None:
     """Compile and check the model's kernels for this card. Later starts then need not. Exits with 1 if one fails."""
     from cogmill.serving.cog.bridge import warmed
+    from cogmill.serving.cog.weights import cog_options
 
-    with warmed(options_from_environment(flags)) as llm:
+    with warmed(cog_options(flags)) as llm:
         if llm.kernel_faults:
             raise typer.Exit(1)
 

@@ -5,7 +5,7 @@ Format 1, marked by `application_id` and `user_version`:
     answers(key, completion)            key: SHA-256 of the model, the prompt and the parameters; completion: JSON
     digests(path, stamp, digest)        the SHA-256 of each model file, kept for as long as its size and times hold
 
-A completion has `reasoning`, `content` and `tool_calls` only where they say more than its text does.
+A completion has `reasoning`, `reasoning_tokens`, `content` and `tool_calls` only where they add to its text.
 """
 
 import dataclasses
@@ -52,10 +52,9 @@ class AnswerCache:
     def put(self, key: bytes, completion: Completion) -> None:
         fields = dataclasses.asdict(completion)
         del fields["steps"], fields["cached_tokens"]  # which belong to one run
-        for name, implied in (("reasoning", None), ("content", completion.text), ("tool_calls", [])):
-            if fields[name] == implied:
-                del fields[name]
-        text = json.dumps(fields, default=bytes.hex)
+        implied = {"reasoning": None, "reasoning_tokens": 0, "content": completion.text, "tool_calls": []}
+        kept = {name: value for name, value in fields.items() if name not in implied or value != implied[name]}
+        text = json.dumps(kept, default=bytes.hex)
         with self._explained():
             self._db.execute("INSERT OR REPLACE INTO answers VALUES (?, ?)", (key, text))
 

@@ -16,21 +16,22 @@ from cogmill.errors import CogmillError, InputError, brief
 from cogmill.llm import LLM
 from cogmill.progress import progress
 from cogmill.result import Completion
-from cogmill.serving.openai import failures, replies, requests
+from cogmill.serving.cog.inputs import DEFAULT_ADAPTER
+from cogmill.serving.openai import failures, translate
 from cogmill.serving.openai.options import ServerOptions
+from cogmill.serving.openai.requests import CompletionRequest
 from cogmill.settings import unknown_name
 
 log = logging.getLogger(__name__)
 
 _KEYS = ["custom_id", "method", "url", "body"]
-_CHAT = {"/v1/chat/completions": True, "/v1/completions": False}
 
 
 @dataclass
 class _Line:
     number: int
     custom_id: Any
-    request: requests.CompletionRequest | InputError
+    request: CompletionRequest | InputError
     outcomes: list[Completion | CogmillError] = field(default_factory=list)
 
 
@@ -46,6 +47,8 @@ def holds_requests(source: RowFile) -> bool:
 def answer(llm: LLM, source: RowFile, total: int, write: Write, server: ServerOptions, **settings: Any) -> int:
     """Returns how many requests failed."""
     failed, pending, seeds = 0, deque[_Line](), Seeds()
+    if DEFAULT_ADAPTER in llm.loras:
+        log.warning("The adapter in %s answers only the requests that give that name as their model.", DEFAULT_ADAPTER)
 
     def rows() -> Iterator[Row]:
         for line in _lines(llm, source, server):
@@ -62,7 +65,7 @@ def answer(llm: LLM, source: RowFile, total: int, write: Write, server: ServerOp
             (line := pending[0]).outcomes.append(result.outcome)
             if not isinstance(line.request, InputError) and len(line.outcomes) < line.request.choices:
                 continue
-            status, body = _response(pending.popleft())
+            status, body = _response(pending.popleft(), server)
             if status != 200:
                 failed += 1
                 log.error("%s, line %d: %s", source.path, line.number, body["error"]["message"])
@@ -84,7 +87,7 @@ def _lines(llm: LLM, source: RowFile, server: ServerOptions) -> Iterator[_Line]:
         yield line
 
 
-def _request(llm: LLM, value: Any, server: ServerOptions) -> requests.CompletionRequest:
+def _request(llm: LLM, value: Any, server: ServerOptions) -> CompletionRequest:
     if isinstance(value, InputError):
         raise value
     if not isinstance(value, dict):
@@ -95,24 +98,22 @@ def _request(llm: LLM, value: Any, server: ServerOptions) -> requests.Completion
         raise InputError(f"custom_id={brief(custom_id)}: should be text", "custom_id")
     if str(method := value.get("method", "POST")).upper() != "POST":
         raise InputError(f"method={brief(method)}: should be POST", "method")
-    if not isinstance(url := value.get("url"), str) or url not in _CHAT:
-        raise InputError(f"url={brief(url)}: should be {' or '.join(_CHAT)}", "url")
     models = [server.served_model_name or llm.name, *llm.loras]
     try:
-        request = requests.parse(value.get("body"), models, llm.context_length, chat=_CHAT[url])
-    except requests.UnknownModelError as error:
-        raise requests.UnknownModelError(f"{error}. --served-model-name renames the base", "model") from None
+        request = translate.parse(value.get("url", ""), value.get("body"), models, llm.context_length)
+    except failures.UnknownModelError as error:
+        raise failures.UnknownModelError(f"{error}. --served-model-name renames the base", "model") from None
     if request.stream:
         raise InputError("stream=true has no meaning in a batch", "stream")
     return request
 
 
-def _response(line: _Line) -> tuple[int, Any]:
+def _response(line: _Line, server: ServerOptions) -> tuple[int, Any]:
     """A request with several answers fails if any of them does."""
     done = [outcome for outcome in line.outcomes if isinstance(outcome, Completion)]
     if isinstance(line.request, InputError) or len(done) < len(line.outcomes):
         return failures.describe(next(outcome for outcome in line.outcomes if not isinstance(outcome, Completion)))
-    return 200, replies.whole_reply(line.request, done)
+    return 200, translate.whole_reply(line.request, done, server.reasoning)
 
 
 def _record(line: _Line, status: int, body: Any) -> dict[str, Any]:

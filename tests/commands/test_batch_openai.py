@@ -3,6 +3,7 @@ import json
 import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion
+from openai.types.responses import Response
 from support import pocket
 from support.pocket import ANSWERS, HELLO, POCKET, STORY
 
@@ -36,6 +37,11 @@ def test_requests_are_answered_in_openais_shape(batch, tmp_path, llm):
     for flag in ("--cache-only", "--force"):
         again = batch("in.jsonl", "\n".join(lines), *NAMED, flag)[1]
         assert [record["response"]["body"]["choices"] for record in again] == [body["choices"] for body in bodies]
+
+
+def test_a_response(batch):
+    status, (record,), _ = batch("in.jsonl", line("a", {"input": "Count to three.", "temperature": 0}, "/v1/responses"))
+    assert status == 0 and Response.model_validate(record["response"]["body"]).output_text == "one, two, three."
 
 
 def test_a_bad_request_fails_alone(batch):

@@ -103,6 +103,13 @@ def test_rows_name_their_own_adapters(batch, tmp_path, monkeypatch):
     assert batch("in.jsonl", jsonl(rows[0]))[1][0]["text"] == ANSWERS[HELLO]["base"]
 
 
+def test_an_adapter_in_cog_weights_answers_the_rows_that_name_none(batch, monkeypatch):
+    monkeypatch.setenv("COG_WEIGHTS", str(POCKET / "lora-robot"))
+    rows = [{"prompt": HELLO, **GREEDY, "params.replicate_weights": one} for one in (None, str(POCKET / "lora-pirate"))]
+    texts = [record["text"] for record in batch("in.jsonl", jsonl(*rows))[1]]
+    assert texts == [ANSWERS[HELLO]["lora-robot"], ANSWERS[HELLO]["lora-pirate"]]
+
+
 def test_an_adapter_that_fails_moves_no_other_rows_seed(batch, tmp_path):
     table = f"prompt,params.replicate_weights\nHi,./lora-robot\nHi,{POCKET / 'lora-pirate'}"
     status, (_, before), _ = batch("in.csv", table, *SHORT, "-i", "lora_scale=0.5")
