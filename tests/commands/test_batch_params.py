@@ -1,9 +1,11 @@
 import csv
+import io
 import json
 import re
 import shutil
+from contextlib import contextmanager
 
-from support import pocket
+from support import pocket, tool_models
 from support.pocket import ANSWERS, GREEDY, HELLO, POCKET
 
 from cogmill import LLM, Params
@@ -116,3 +118,40 @@ def test_an_adapter_that_fails_moves_no_other_rows_seed(batch, tmp_path):
     pocket.copy("lora-robot", tmp_path)
     again, (_, after), _ = batch("in.csv", table, *SHORT, "-i", "lora_scale=0.5")
     assert (status, again, before) == (1, 0, after)
+
+
+def test_thoughts_and_calls_reach_the_output_and_the_cache(cogmill, tmp_path, monkeypatch):
+    call = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
+    model, tools = tool_models.folder("hermes", tmp_path), [{"name": "weather"}]
+
+    @contextmanager
+    def scripted(**options):
+        with LLM(**options) as llm, tool_models.saying(llm, f"<think>=2</think>Let me look.{call}"):
+            yield llm
+
+    def run(target, *flags):
+        assert cogmill("batch", "in.jsonl", "-o", target, "--cache", "c", "--model", model, *flags)[0] == 0
+        return (tmp_path / target).read_text("utf-8-sig")
+
+    monkeypatch.setattr("cogmill.commands.batch.LLM", scripted)
+    params = {"tools": tools, "chat_template_kwargs": {"note": "!"}, "enable_thinking": True}
+    (tmp_path / "in.jsonl").write_text(jsonl({"prompt": "Hi", "content": "mine", "params": params}))
+    record = json.loads(first := run("out.jsonl"))
+    assert (record["reasoning"], record["content"], record["output_content"]) == ("=2", "mine", "Let me look.")
+    ((_, name, arguments),) = map(dict.values, record["tool_calls"])
+    assert (name, json.loads(arguments), record["finish_reason"]) == ("weather", {"city": "Oslo"}, "tool_calls")
+    with LLM(model, device="cpu") as llm:
+        messages = [{"role": "user", "content": "Hi"}]
+        want = llm.tokenize(messages, None, Params(tools=tools, chat_template_kwargs={"note": "!"}))
+        assert record["prompt_tokens"] == len(want) > len(llm.tokenize(messages))
+    assert run("out.jsonl", "--cache-only") == first
+    (row,) = csv.DictReader(io.StringIO(run("out.csv", "--cache-only")))
+    assert list(row)[-4:] == ["error", "reasoning", "output_content", "tool_calls"]
+    assert (row["reasoning"], json.loads(row["tool_calls"])) == ("'=2", record["tool_calls"])
+
+
+def test_a_table_with_no_thoughts_or_calls_has_no_columns_for_them(cogmill, tmp_path):
+    (tmp_path / "in.csv").write_text("reasoning,prompt\nmine,Hi")
+    assert cogmill("batch", "in.csv", "-o", "out.csv", "--model", POCKET / "gptq-4bit", *SHORT)[0] == 0
+    header = "line,reasoning,answer,text,finish_reason,seed,prompt_tokens,completion_tokens,logprobs,error\r\n"
+    assert (tmp_path / "out.csv").read_bytes().startswith(header.encode("utf-8-sig"))
