@@ -5,13 +5,9 @@ import os
 import re
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 
 import pytest
 from support.pocket import ROOT
-
-from cogmill import hardware
 
 LAUNCHED = {
     name
@@ -29,16 +25,9 @@ def run(script, *arguments):
     return subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
 
 
-@pytest.fixture(scope="module")
-def compiled():
-    """Each card's compiler process, as many at once as there are cores."""
-    with ThreadPoolExecutor(hardware.cpu_threads()) as pool:
-        return dict(zip(CAPABILITIES, pool.map(partial(run, "compile_kernels"), CAPABILITIES), strict=True))
-
-
 @pytest.mark.parametrize("capability", CAPABILITIES)
-def test_kernels_compile_ahead_of_time(compiled, capability):
-    done = compiled[capability]
+def test_kernels_compile_ahead_of_time(capability):
+    done = run("compile_kernels", capability)
     assert done.returncode == 0, done.stderr[-4000:]
     report = json.loads(done.stdout)
     assert {kernel["name"] for kernel in report["kernels"]} == LAUNCHED
@@ -51,12 +40,11 @@ def test_kernels_compile_ahead_of_time(compiled, capability):
             assert kernel["prefetches"], kernel
             assert kernel["stack"] == 0 or capability == 100, kernel  # which is supported, but not tuned for
             assert set(kernel["k_widths"]) <= {"2"}, kernel  # any other regroups the inputs, and so changes the sums
+    if capability != 90:  # Hopper does take two, with the same bits: see test_a_row_has_the_same_bits_at_any_height
+        assert_the_size_of_a_batch_picks_no_matrix_instruction(report["kernels"])
 
 
-@pytest.mark.parametrize("capability", [capability for capability in CAPABILITIES if capability != 90])
-def test_the_size_of_a_batch_does_not_pick_the_matrix_instruction(compiled, capability):
-    """Hopper does take two, which give the same bits on an H100: see test_a_row_has_the_same_bits_at_any_height."""
-    kernels = json.loads(compiled[capability].stdout)["kernels"]
+def assert_the_size_of_a_batch_picks_no_matrix_instruction(kernels):
     products = [kernel for kernel in kernels if kernel["name"] in (*PRODUCTS, "_shrink", "_expand")]
     assert len({kernel["constants"]["BM"] for kernel in products}) >= 4
     for ranks in (None, "16", "64"):  # `_shrink` has one tile for prompts and one for decoding, whatever the batch
