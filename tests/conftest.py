@@ -17,6 +17,9 @@ if worker := os.environ.get("PYTEST_XDIST_WORKER"):
     os.sched_setaffinity(0, cores[int(worker[2:]) :: int(os.environ["PYTEST_XDIST_WORKER_COUNT"])] or cores)
     torch.set_num_threads(len(os.sched_getaffinity(0)))
 
+QUICK = tuple(f"tests/{name}" for name in ("batch", "engine", "formats", "model", "sampling", "text", "test_released"))
+SLOW = ("tests/formats/sources", "tests/model/test_kernel_check")
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
 
@@ -24,6 +27,11 @@ settings.load_profile("seeded")
 def pytest_xdist_auto_num_workers():
     """A model takes most of a card's free memory, so there the tests run in turn."""
     return 0 if CUDA else min(4, len(os.sched_getaffinity(0)))
+
+
+def pytest_itemcollected(item):
+    if item.nodeid.startswith(QUICK) and not item.nodeid.startswith(SLOW) and "interpreter" not in item.nodeid:
+        item.add_marker("quick")
 
 
 def pytest_runtest_setup(item):

@@ -24,7 +24,7 @@ from cogmill.text.folder import for_adapter
 from cogmill.text.tokenizer import Tokenizer
 
 CHUNK = 1024
-ADVICE = "runtime='native' can, for the Llama, Mistral and Qwen families"
+ADVICE = "runtime='native' can, for the architectures that it knows"
 
 
 def has_flash_attn() -> bool:
