@@ -44,6 +44,10 @@ class Row:
     n: int | None = None  # answers, in place of the batch's number
 
 
+class Pause:
+    """In place of a row that cannot be made until a running answer has ended."""
+
+
 @dataclass(eq=False)
 class Answer:
     row: Row
@@ -61,7 +65,7 @@ class Answer:
 
 def run_batch(
     llm: Generator,
-    rows: Iterable[Row],
+    rows: Iterable[Row | Pause],
     total: int | None,
     *,
     n: int = 1,
@@ -86,22 +90,30 @@ def run_batch(
             store = None if cache is None else stack.enter_context(closing(AnswerCache(cache)))
             advance = stack.enter_context(progress_bar("Answers", total and total * n, show=progress))
             window = stack.enter_context(closing(_Window(llm, store, advance, force=force, cache_only=cache_only)))
-            yield from window.run(Answer(row, index) for row in _encoded(llm, rows) for index in range(row.n or n))
+            yield from window.run(_wanted(llm, rows, n))
 
     return answers()
 
 
-def _encoded(llm: Generator, rows: Iterable[Row]) -> Iterator[Row]:
-    """Once for all of a row's answers. A bad prompt or adapter gets its error here, before it can get a cache key."""
+def _wanted(llm: Generator, rows: Iterable[Row | Pause], n: int) -> Iterator[Answer | Pause]:
     for row in rows:
-        if row.ids is None and isinstance(row.params, Params):
-            try:
-                row = replace(row, ids=array("i", llm.prompt_ids(row.prompt, row.params.lora, row.params)))
-            except (InputError, EngineError) as error:  # the second, if the chat template's process was killed
-                if not llm.healthy:
-                    raise
-                row = replace(row, params=error)
-        yield row
+        if isinstance(row, Pause):
+            yield row
+        else:
+            encoded = _encoded(llm, row)
+            yield from (Answer(encoded, index) for index in range(row.n or n))
+
+
+def _encoded(llm: Generator, row: Row) -> Row:
+    """Once for all of a row's answers. A bad prompt or adapter gets its error here, before it can get a cache key."""
+    if row.ids is not None or not isinstance(row.params, Params):
+        return row
+    try:
+        return replace(row, ids=array("i", llm.prompt_ids(row.prompt, row.params.lora, row.params)))
+    except (InputError, EngineError) as error:  # the second, if the chat template's process was killed
+        if not llm.healthy:
+            raise
+        return replace(row, params=error)
 
 
 class _Window:
@@ -120,17 +132,18 @@ class _Window:
         self._ready: SimpleQueue[Answer] = SimpleQueue()  # those whose streams have news
         self._missing: list[str] = []
 
-    def run(self, upcoming: Iterator[Answer]) -> Iterator[Answer]:
+    def run(self, upcoming: Iterator[Answer | Pause]) -> Iterator[Answer]:
         queue: deque[Answer] = deque()
         while True:
             # Twice the batch, so that a slot that falls free always finds a request waiting.
             has_room = len(self._streams) < 2 * self._llm.max_batch and len(queue) < _READ_AHEAD
-            if has_room and (answer := next(upcoming, None)):
+            answer = next(upcoming, None) if has_room else Pause()
+            if isinstance(answer, Answer):
                 if self._start(answer):
                     queue.append(answer)
             elif self._streams:
                 self._wait()
-            elif not queue:
+            elif answer is None and not queue:
                 break
             while queue and queue[0].outcome is not None:
                 yield queue.popleft()

@@ -12,10 +12,10 @@ from typing import Any
 from cogmill.batch import output
 from cogmill.batch.columns import BARE, NEST, PARAMETERS, is_nested, listed, output_names, plain
 from cogmill.batch.rows import FileRow, RowFile
-from cogmill.batch.run import Answer, Row, run_batch
+from cogmill.batch.run import Answer, Pause, Row, run_batch
 from cogmill.commands import batch_openai
 from cogmill.commands.batch_inputs import Translator, defaults_of, inputs_of
-from cogmill.errors import InputError, brief
+from cogmill.errors import BusyError, InputError, brief
 from cogmill.llm import LLM
 from cogmill.request import Params
 from cogmill.result import Completion
@@ -68,11 +68,18 @@ def _run_rows(
     parts = output_names(_PARTS, set(carried.values()), "output_")
     failed, pending = 0, deque[FileRow]()
 
-    def rows(translator: Translator) -> Generator[Row, None, None]:
+    def rows(translator: Translator) -> Generator[Row | Pause, None, None]:
         for file_row in source:
             pending.append(file_row)
-            with translator.row(file_row) as row:
-                yield row  # the next is asked for once this one's answers are all under way
+            while True:
+                try:
+                    with translator.row(file_row) as row:
+                        yield row  # the next is asked for once this one's answers are all under way
+                    break
+                except BusyError:
+                    if len(pending) == 1:  # no other row can make room
+                        raise
+                yield Pause()
 
     with (
         output.writer(target, [_COLUMNS[0], *carried.values(), *_COLUMNS[1:]], list(parts.values())) as write,
@@ -80,8 +87,7 @@ def _run_rows(
         closing(rows(Translator(llm, defaults, source.template))) as upcoming,
     ):
         for answer in run_batch(llm, upcoming, total, progress=True, **settings):
-            if answer.index == 0:
-                file_row = pending.popleft()
+            file_row = pending.popleft() if answer.index + 1 == settings.get("n", 1) else pending[0]
             if not isinstance(answer.outcome, Completion):
                 failed += 1
                 log.error("%s, %s: %s", source.path, answer.row.place, answer.outcome)

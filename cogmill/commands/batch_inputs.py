@@ -55,7 +55,10 @@ class Translator:
 
     @contextmanager
     def row(self, file_row: FileRow) -> Iterator[Row]:
-        """Submit the row inside the block: an adapter that it names in `replicate_weights` is borrowed for so long."""
+        """Submit the row inside the block: an adapter that it names in `replicate_weights` is borrowed for so long.
+
+        Raises `BusyError` if other rows' adapters leave no memory for that one.
+        """
         place = f"line {file_row.line}"
         with ExitStack() as borrowed:
             try:

@@ -79,4 +79,6 @@ class Command(TyperCommand):
 
 
 def _typed(value: object) -> str:
+    if value is None:
+        return "unset"  # since `none` is a value of some
     return json.dumps(value) if isinstance(value, str) and "\n" in value else shown(value)

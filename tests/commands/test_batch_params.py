@@ -1,5 +1,6 @@
 import csv
 import io
+import itertools
 import json
 import re
 import shutil
@@ -8,8 +9,9 @@ from contextlib import contextmanager
 from support import pocket, tool_models
 from support.pocket import ANSWERS, GREEDY, HELLO, POCKET
 
-from cogmill import LLM, Params
+from cogmill import LLM, BusyError, Params
 from cogmill.batch.columns import BARE, PARAMETERS, Columns
+from cogmill.model.pool import HostCache
 
 SHORT = ["-i", "max_tokens=2"]
 
@@ -36,7 +38,7 @@ def test_every_way_to_write_a_parameter_gives_one_answer(batch):
         ("in.jsonl", jsonl({"prompt": "Hi", **{f"params.{name}": value for name, value in params.items()}}), []),
         ("in.csv", f'prompt,Params\nHi,"{quoted}"', []),
         ("in.csv", "Prompt;Params.Regex;TOP_K;params.max tokens;params.temperature\nHi; ?[a-f]{3};-1;9;1,5", []),
-        ("in.txt", "Hi", [flag for name, value in params.items() for flag in ("-i", f"{name}={value}")]),
+        ("in.txt", "Hi", [flag for key, value in params.items() for flag in ("-i", f"{key}={value}")]),
     ]:
         status, (record,), _ = batch(name, content, "--cache-only", *flags)
         assert (status, record["text"], record["seed"]) == (0, want["text"], want["seed"]), content
@@ -103,6 +105,26 @@ def test_rows_name_their_own_adapters(batch, tmp_path, monkeypatch):
     assert batch("in.jsonl", jsonl(rows[0]), "--cache-only")[1][0]["text"] == records[0]["text"]
     pocket.edit_json(pirate / "adapter_config.json", lora_alpha=0.001)
     assert batch("in.jsonl", jsonl(rows[0]))[1][0]["text"] == ANSWERS[HELLO]["base"]
+
+
+def test_more_adapters_than_memory_holds(batch, tmp_path, monkeypatch):
+    rows, calls, make_room = [], itertools.count(), HostCache.make_room
+
+    def cramped(host, size):
+        host._limit = 3 * size
+        if next(calls) == 1:  # at least once, however quickly the engine ends its rows
+            raise BusyError("full")
+        make_room(host, size)
+
+    monkeypatch.setattr(HostCache, "make_room", cramped)
+    for number in range(24):
+        folder = pocket.copy("lora-pirate", tmp_path / str(number))
+        alpha = json.loads((folder / "adapter_config.json").read_text())["lora_alpha"] if number % 2 else 0
+        pocket.edit_json(folder / "adapter_config.json", lora_alpha=alpha + (number + 1) / 10000)
+        rows.append({"prompt": HELLO, **GREEDY, "params.replicate_weights": str(folder)})
+    status, records, _ = batch("in.jsonl", jsonl(*rows), "--max-batch", 8, "--lora-memory", 1)
+    assert status == 0 and next(calls) > 24
+    assert [record["text"] for record in records] == [ANSWERS[HELLO]["base"], ANSWERS[HELLO]["lora-pirate"]] * 12
 
 
 def test_an_adapter_in_cog_weights_answers_the_rows_that_name_none(batch, monkeypatch):
