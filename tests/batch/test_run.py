@@ -58,7 +58,7 @@ def test_a_prompt_is_encoded_once_for_all_its_answers(llm, method, monkeypatch, 
 def test_a_bad_prompt_is_named_before_any_work(llm, submitted):
     with pytest.raises(InputError, match=r"prompts\[2\]: the prompt has 600 tokens"):
         llm.batch([HELLO, HELLO, [5] * 600])
-    with pytest.raises(InputError, match="should be a list of prompts"):
+    with pytest.raises(InputError, match="prompts should be a list"):
         llm.batch(HELLO)
     for keywords in ({"n": 0}, {"force": True}, {"cache_only": True}):
         with pytest.raises(InputError, match=next(iter(keywords))):
