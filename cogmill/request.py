@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeAlias, TypedDict
 
 from pydantic import AliasChoices, BaseModel, Field, field_validator, model_validator
+from pydantic.json_schema import GenerateJsonSchema
 
 from cogmill import limits
 from cogmill.errors import brief
@@ -187,9 +188,21 @@ class Params(Settings):
         return self if self.seed is None else self.model_copy(update={"seed": (self.seed + index) % SEEDS})
 
 
+class _Closed(GenerateJsonSchema):
+    """A class drops the keys that it does not know, and a small model can go on inventing them until it is cut off."""
+
+    def model_schema(self, schema: Any) -> dict[str, Any]:
+        made = super().model_schema(schema)
+        return (
+            made
+            if schema.get("root_model")
+            else made | {"additionalProperties": made.get("additionalProperties", False)}
+        )
+
+
 def _schema(schema: Any) -> Mapping[str, Any]:
     if isinstance(schema, type) and issubclass(schema, BaseModel):
-        return schema.model_json_schema()
+        return schema.model_json_schema(schema_generator=_Closed)
     if not isinstance(schema, Mapping):
         raise ValueError("should be a JSON schema, which is an object, or a pydantic model class")
     return schema

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +12,8 @@ from cogmill.text.scanner import Reading, Scanner
 OPENING, NAME_END, CLOSING = "<parameter=", ">\n", "\n</parameter>"
 
 _STRUCTURE = re.compile(r'["\\{}]')
+_FIRST_LINE = 16  # the largest `minLength` of a string without quotes, which has to meet it on its first line
+_OPTIONS = 16  # in an `anyOf` that may be written without quotes. Each can bring a long list by `$ref`
 _NOTES = {"title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly", "$comment"}
 _DEFINITIONS = {"$schema", "$id", "$defs", "definitions"}
 _LISTING = {"type", "properties", "required", "additionalProperties"}
@@ -42,8 +44,8 @@ def signature(name: str, schema: Mapping[str, Any]) -> dict[str, Any]:
     return {"type": "object", **({"additionalProperties": False} if closed else {}), **schema}
 
 
-def tagged_values(name: str, schema: Mapping[str, Any]) -> tuple[dict[str, Value], set[str]]:
-    """Each argument of a tool whose calls have tags, and the names of the required ones."""
+def tagged_values(name: str, schema: Mapping[str, Any]) -> Iterator[tuple[str, Value, bool]]:
+    """Each argument of a tool whose calls have tags: its name, how it is written, and whether it is required."""
     root = signature(name, _resolved(schema, schema))
     if unknown := root.keys() - _LISTING - _NOTES - _DEFINITIONS:
         raise InputError(
@@ -51,11 +53,12 @@ def tagged_values(name: str, schema: Mapping[str, Any]) -> tuple[dict[str, Value
             "model that writes arguments in tags",
             "tools",
         )
-    properties, required = root.get("properties", {}), root.get("required", [])
+    properties, required = root.get("properties", {}), dict.fromkeys(root.get("required", []))
     properties = properties | {key: root.get("additionalProperties", {}) for key in required if key not in properties}
     if unfit := [key for key in properties if not re.fullmatch(r"[^<>\n]+", key)]:
         raise InputError(f"{name} has the parameter {brief(unfit[0])}, which cannot be written in a tag", "tools")
-    return {key: _bare(one, schema) or _json(one, schema) for key, one in properties.items()}, set(required)
+    for key, one in properties.items():
+        yield key, _bare(one, schema) or _json(one, schema), key in required
 
 
 def read_json(scanner: Scanner, keep: Callable[[str], object]) -> Reading[None]:
@@ -114,7 +117,8 @@ def _bare(schema: Any, root: Mapping[str, Any]) -> Value | None:
     """None, unless it is made of plain strings, listed strings, booleans and null."""
     schema, value = _resolved(schema, root), Value()
     united = isinstance(schema, dict) and schema.keys() - _NOTES == {"anyOf"} and isinstance(schema["anyOf"], list)
-    for option in (_resolved(one, root) for one in (schema["anyOf"] if united else [schema])):
+    options = schema["anyOf"] if united and len(schema["anyOf"]) <= _OPTIONS else [schema]
+    for option in (_resolved(one, root) for one in options):
         if not isinstance(option, dict):
             return None
         rules = option.keys() - _NOTES - {"type"}
@@ -125,11 +129,14 @@ def _bare(schema: Any, root: Mapping[str, Any]) -> Value | None:
                 return None
             value.words.update({word: _quoted(word) for word in words})
         elif rules <= {"minLength", "maxLength"} and all(kind in ("string", *_WORDS) for kind in kinds):
-            if not all(type(option[rule]) is int and option[rule] >= 0 for rule in rules):
+            least, most = option.get("minLength", 0), option.get("maxLength")
+            if any(type(option[rule]) is not int for rule in rules):
+                return None
+            if not 0 <= least <= (_FIRST_LINE if most is None else min(most, _FIRST_LINE)):
                 return None
             value.words.update({word: text for kind in kinds for word, text in _WORDS.get(kind, {}).items()})
             if "string" in kinds:
-                value = Value(value.words, (option.get("minLength", 0), option.get("maxLength")))
+                value = Value(value.words, (least, most))
         else:
             return None
     return value if value.words or value.lengths else None

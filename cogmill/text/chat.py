@@ -83,8 +83,10 @@ class Chat:
         given = {name: self._veil.value(value, "chat_template_kwargs") for name, value in given.items()}
         tools = self._veil.value(self._tools(params), "tools")
         if tools or uses_tools(messages):
-            support = self.tool_support
-            messages = self._veiled(for_template(messages, support.family), params)
+            support, family = self.tool_support, self.tool_support.family
+            messages = self._veiled(for_template(messages, family), params)
+            if params.tool_choice == "none" and family and not family.bare and family.triggers[0] not in self.ids:
+                support = ToolSupport(None, False, False, False)  # it would copy a marker that has no token to ban
             if not support.calls:
                 messages = with_calls_as_text(messages)
             if not support.results:

@@ -150,7 +150,8 @@ class Parser:
             digest = hashlib.sha256(self._salt + str(len(self._calls)).encode()).hexdigest()
             self._calls.append((f"call_{digest[:24]}", name, arguments))
             if calls.family.tagged:
-                yield from read_tagged(scanner, arguments.add, tagged_values(name, calls.tools[name])[0])
+                values = {key: value for key, value, _ in tagged_values(name, calls.tools[name])}
+                yield from read_tagged(scanner, arguments.add, values)
             else:
                 yield from read_json(scanner, arguments.add)
         scanner.take(len(scanner.text))

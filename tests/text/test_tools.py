@@ -130,6 +130,21 @@ def test_the_grammar_admits_a_call_as_the_template_writes_it(model, family):
     assert (call.name, json.loads(call.arguments)) == ("get", arguments)
 
 
+@pytest.mark.parametrize("bounds", [{}, {"minLength": 5, "maxLength": 200}, {"maxLength": 100_000}])
+def test_a_string_between_tags_ends_at_the_first_closing_tag(model, bounds):
+    llm, tools = model("coder"), [tool("get", {"properties": {"a": {"type": "string", **bounds}}})]
+    matcher = llm._prepare(ASK, Params(tools=tools))[0].sampling.constraint.later
+
+    def admits(value):
+        ids = ids_of(
+            llm, f"<tool_call>\n<function=get>\n<parameter=a>\n{value}\n</parameter>\n</function>\n</tool_call>"
+        )
+        return matcher.deep_copy().validate_tokens(ids) == len(ids)
+
+    assert admits('if a:\n  "<b>"\n</param') and not admits("a\n</parameter>\nmore text")
+    assert admits("") == admits("a" * 201) == ("minLength" not in bounds)
+
+
 def test_a_round_trip_in_chunks(model):
     llm = model("hermes")
     with saying(llm, text := f"<think>\nHmm.\n</think>\n\nLooking.\n{CALL}\n{CALL}"):
@@ -175,6 +190,24 @@ def test_a_model_of_no_known_family_calls_only_when_it_is_made_to(llm):
     )
     assert "Does it." in prompt_of(llm, ASK, tools=TOOLS)
     assert prompt_of(llm, ASK, tools=TOOLS, tool_choice="none") == prompt_of(llm, ASK)
+
+
+def test_under_none_a_model_sees_no_marker_that_it_could_not_be_kept_from_copying(model):
+    chat, params = [*ASK, calling({}), {"role": "tool", "content": "Rain"}], {"tools": BRIEF, "tool_choice": "none"}
+    assert "<tool_call>" in prompt_of(model("hermes"), chat, **params)
+    plain = prompt_of(model("hermes in letters"), chat, **params)
+    assert "<tool_" not in plain and "The result of get: Rain" in plain
+
+
+def test_a_pydantic_class_admits_other_keys_only_if_it_says_so():
+    class Open(pydantic.BaseModel, extra="allow"):
+        weather: Weather
+        counts: pydantic.RootModel[dict[str, int]]
+
+    judge = jsonschema.Draft202012Validator(json.loads(Params(json_schema=Open).json_schema))
+    weather = {"city": "Oslo", "unit": "C"}
+    assert judge.is_valid({"weather": weather, "counts": {"a": 1}, "other": 1})
+    assert not judge.is_valid({"weather": weather | {"other": 1}, "counts": {}})
 
 
 def test_prompts_match_transformers(model):
@@ -308,6 +341,7 @@ DEEP = functools.reduce(lambda inner, _: {"a": inner}, range(200), {})
         ("hermes", ASK, {"tools": [tool("a", {"properties": {"b": {"uniqueItems": True}}})]}, "tools.*uniqueItems"),
         ("coder", ASK, {"tools": [tool("a", {"properties": {"b": {"uniqueItems": True}}})]}, "tools.*uniqueItems"),
         ("coder", ASK, {"tools": [tool("a", {"minProperties": 1})]}, "use 'minProperties'"),
+        ("coder", ASK, {"tools": [tool("a", {"properties": {"b>": {}}})]}, "cannot be written in a tag"),
         ("hermes", ASK, {"tools": [tool("a", DEEP)]}, "limit is 128"),
         ("hermes", ASK, {"tools": [tool("a", {}, "\udc80")]}, "lone surrogate"),
         ("hermes", ASK, {"tools": TOOLS, "tool_choice": "got"}, "the tools are: get, get_time"),
