@@ -70,6 +70,11 @@ class Replica:
     async def report(self) -> tuple[str, Values, Values]:
         return self._fleet.report()
 
+    def __del__(self) -> None:
+        """Ray calls this once a replica has drained, and then kills its process, so no exit handler runs."""
+        if hasattr(self, "_fleet"):
+            self._fleet.remove_files()
+
     def _check_loras(self) -> None:
         """A replica that stays without the others' adapters is replaced."""
         for name, fault in self._fleet.faults.items():

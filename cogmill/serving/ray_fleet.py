@@ -92,6 +92,9 @@ class RayFleet(Fleet):
     def report(self) -> tuple[str, Values, Values]:
         return serve.get_replica_context().replica_id.unique_id, *self.metrics.values()
 
+    def remove_files(self) -> None:
+        self._folders.clear()
+
     def _apply(self, name: str, wanted: ray_ledger.Changes) -> None:
         if wanted.get(name) is not None:
             folder = tempfile.TemporaryDirectory(prefix="cogmill-lora-")

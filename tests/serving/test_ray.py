@@ -31,7 +31,8 @@ def replicas(server):
 
 
 def test_replicas_share_adapters_and_metrics_and_one_is_killed_under_load(tmp_path):
-    with openai_server(tmp_path, "--replicas", 2, "--allow-lora-updates", api="ray") as server:
+    model = pocket.copy("gptq-4bit", tmp_path)
+    with openai_server(tmp_path, "--model", model, "--replicas", 2, "--allow-lora-updates", api="ray") as server:
         client, started, stop = server.client, [], []
 
         def hello(_=None):
@@ -94,7 +95,7 @@ def test_replicas_share_adapters_and_metrics_and_one_is_killed_under_load(tmp_pa
         assert models() == ("gptq-4bit", "lora-pirate", "new")
         assert metrics(server)["requests_total.stop"] > 12  # both of the replicas that counted those are gone
 
-        shutil.rmtree(tmp_path / "loras")  # so that no replica can start again
+        shutil.rmtree(model)  # so that no replica can start again
         for replica in replicas(server):
             replica.kill()
         assert server.process.wait(600) == 1
