@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeAlias
 
 from cogmill import limits
 from cogmill.errors import InputError, brief
-from cogmill.request import CONSTRAINTS, SEEDS, Params, Prompt
+from cogmill.request import SEEDS, Params, Prompt
 from cogmill.serving.openai.fields import Fields, flag, lora_of
 
 Api: TypeAlias = Literal["completions", "chat", "responses"]
@@ -19,7 +19,7 @@ PASSED_ON = (
     *("tools", "tool_choice", "parallel_tool_calls", "reasoning_effort"),
     *("top_k", "min_p", "repetition_penalty", "repetition_range", "lora_scale", "token_healing"),
     *("stop_token_ids", "ignore_eos", "skip_special_tokens", "chat_template_kwargs", "continue_final_message"),
-    *CONSTRAINTS,
+    *("json_schema", "regex", "choices"),  # not `grammar`: a caller's own Lark could stall the engine
 )
 # Labels, and hints about speed, billing and what OpenAI keeps.
 HARMLESS = (
@@ -38,7 +38,7 @@ _LACKING: dict[str, tuple[Any, ...]] = {
     "modalities": (["text"],),
     "verbosity": ("medium",),
     "suffix": ("",),
-    **dict.fromkeys(("audio", "moderation", "web_search_options"), ()),
+    **dict.fromkeys(("audio", "moderation", "web_search_options", "grammar"), ()),
 }
 CHAT = Fields((*_COMMON, "messages", "top_logprobs", "add_generation_prompt"), _IGNORED, _LACKING)
 COMPLETIONS = Fields((*_COMMON, "prompt", "echo", "best_of"), _IGNORED, _LACKING)

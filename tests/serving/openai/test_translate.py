@@ -39,7 +39,7 @@ def parse(route, **fields):
 def test_every_field_of_the_official_client_is_honoured_ignored_or_refused_by_name(route):
     fields, theirs = ROUTES[route]
     assert not typing.get_type_hints(theirs).keys() - {*fields.honoured, *fields.ignored, *fields.lacking}
-    for name in fields.lacking:
+    for name in {*fields.lacking, "grammar"}:
         with pytest.raises(InputError, match=f"{name}.*not supported") as failure:
             parse(route, **{name: "something"})
         assert failure.value.param == name

@@ -21,7 +21,7 @@ RESPONSES = Fields(
         "truncation": ("disabled",),
         "top_logprobs": (0,),
         "context_management": ([],),
-        **dict.fromkeys((*_STATEFUL, "background_options", "moderation"), ()),
+        **dict.fromkeys((*_STATEFUL, "background_options", "moderation", "grammar"), ()),
     },
 )
 _TEXT = Fields(["format"], lacking={"verbosity": ("medium",)})
