@@ -75,6 +75,8 @@ def run(
 ) -> tuple[Counter[tuple[str, bool]], list[tuple[int, int]]]:
     """The outcomes, and the state at rest after each round. The right answers are those of a load at start."""
     folders = [write_adapter(scratch / f"random{n}", model, rank, seed=n) for n, rank in enumerate(_RANKS)]
+    for folder, rank in zip(folders, _RANKS, strict=True):  # strong enough for each to have an answer of its own
+        (folder / "adapter_config.json").write_text(json.dumps({"r": rank, "lora_alpha": 10 * rank}))
     with LLM(model, loras={folder.name: folder for folder in folders}) as llm:
         lengths: dict[str, Any] = {"min_new_tokens": _TOKENS, "max_new_tokens": _TOKENS}
         answers = {
