@@ -37,7 +37,8 @@ class PrefillAttention:
     def __call__(self, queries: Tensor, cache: KVCache, scoring: Scoring, permutation: Permutation | None) -> Tensor:
         outs, row = [], 0
         for span, pages in self._spans:
-            keys, values = cache.read_pages(pages)
+            # Rounded as flash attention gets an 8-bit cache. Where scores are large, that moves the weights a lot.
+            keys, values = (half.to(cache.dtype).float() for half in cache.read_pages(pages))
             for half in (keys, values):
                 half[span.stop :] = 0
             positions = torch.arange(len(keys), device=queries.device)

@@ -1,3 +1,4 @@
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -5,6 +6,8 @@ import torch
 from support.pocket import error
 from torch._subclasses.fake_tensor import FakeTensorMode
 
+from cogmill.kernels.backend import reference_backend
+from cogmill.kernels.comparison import Comparison
 from cogmill.kernels.kv_cache import PAGE, KVCache
 from cogmill.kernels.layout import Permutation
 from cogmill.kernels.ops import Scoring, Span
@@ -157,3 +160,15 @@ def test_prompt_attention_with_a_cap_or_an_8_bit_cache(gpu, size, dtype, bits, s
         if scoring.cap:  # a row has the same bits when the pages before it were cached
             rest = make([Span(128, 150, spans[1].pages)], gpu)(queries[1][64:86], cache, scoring, None)
             assert torch.equal(rest, got[69:91])
+
+
+@pytest.mark.parametrize("dtype", ROUNDING)
+def test_the_check_at_start_accepts_an_8_bit_cache_with_scores_as_large_as_qwens(gpu, dtype):
+    torch.manual_seed(0)
+    cache, table, (content,) = paged([300], 1, 64, gpu)
+    cache, _ = in_type(cache, table, [30 * content], dtype, 8)
+    flash = partial(attention_flash.PrefillAttention, flash=flash_by_its_manual if gpu.type == "cpu" else None)
+    check = Comparison(replace(reference_backend(gpu, dtype, ""), prefill_attention=flash), compare=True)
+    attend = check.backend.prefill_attention([Span(0, 300, table[0].tolist())], gpu)
+    attend(30 * torch.randn(300, 2, 64, device=gpu).to(dtype), cache, Scoring(0.125), None)
+    assert check.calls and not check.verdict.faults
