@@ -28,7 +28,11 @@ class Lora(Tenant):
 
 
 class HostCache:
-    """Any thread may call it."""
+    """Any thread may call it.
+
+    Its adapters are not pinned: PyTorch rounds pinned memory up to a power of two and keeps it once it is freed, so no
+    limit would hold.
+    """
 
     def __init__(self, limit: int) -> None:
         self._limit, self._lock = limit, threading.Lock()
@@ -97,7 +101,7 @@ class LoraPool(Residency):
 
     def move_in(self, tenant: Lora) -> None:
         assert tenant.packed is not None
-        self._room_of(tenant).copy_(tenant.packed, non_blocking=True)
+        self._room_of(tenant).copy_(tenant.packed)
         if self._sites is not None:
             self._sites.update(tenant.sites)
         if self._data.is_cpu:

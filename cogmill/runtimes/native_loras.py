@@ -16,7 +16,6 @@ from cogmill.formats.peft import Adapter
 from cogmill.formats.quantized import dense
 from cogmill.kernels.backend import Backend
 from cogmill.kernels.lora_layout import UNIT
-from cogmill.kernels.transfer import staged
 from cogmill.model import adapters
 from cogmill.model.model import Model
 from cogmill.model.pool import HostCache, Lora, LoraPool
@@ -95,8 +94,6 @@ class NativeLoras:
             packed, sites = adapters.pack(
                 adapter, targets, self._sites, backend, lambda m: dense(self._checkpoint.matrix(m, backend.device))
             )
-            with hardware.current(backend.device):
-                packed = staged(packed, torch.uint8, backend.device)
             lora = Lora(size=len(packed) // UNIT, digest=digest, packed=packed, sites=sites)
         lora.wanted = True
         self.host.keep(lora)
