@@ -10,7 +10,7 @@ from cogmill.engine.scheduler import Capacity
 from cogmill.errors import InputError, ModelError
 from cogmill.formats.config import ModelConfig
 from cogmill.kernels.kv_cache import PAGE, KVCache
-from cogmill.model.graphs import PROMPT_SIZES
+from cogmill.model.graphs import PROMPT_SIZES, batch_sizes
 from cogmill.options import LoadOptions
 
 log = logging.getLogger(__name__)
@@ -32,14 +32,17 @@ def _page_bytes(config: ModelConfig, dtype: torch.dtype, bits: int) -> int:
 
 def working_bytes(config: ModelConfig, options: LoadOptions, device: torch.device) -> int:
     """Room for a step: a chunk's activations, one dequantized matrix, the sampler, logits, graphs and slack."""
-    rows = _CHUNKS[device.type][0] + (PROMPT_SIZES[-1] if device.type == "cuda" else 0)  # graphs keep their own
+    rows, logit_rows = _CHUNKS[device.type][0], 24 * options.max_batch + 8 * options.verified_rows + 512
+    if device.type == "cuda":  # each set of graphs keeps its own activations, and each graph its own logits
+        rows += PROMPT_SIZES[-1] + options.max_batch + options.verified_rows
+        logit_rows += 2 * sum(batch_sizes(options.verified_rows))  # with adapters and without
     inner, routed = config.inner, 0
     if mixture := config.mixture:
         inner = max(mixture.shared_inner, inner if len(mixture.layers) < config.layers else config.hidden)
         routed = mixture.top_k * (10 * mixture.inner + 6 * config.hidden)
     activations = rows * (4 * (4 * inner + 6 * config.hidden + 3 * config.heads * config.head_dim) + routed)
-    vocabulary_rows = (24 * options.max_batch + 8 * options.verified_rows + 512) * 4 * config.vocabulary
-    return activations + vocabulary_rows + (4 * inner * config.hidden + 2**29 if device.type == "cuda" else 0)
+    logits = logit_rows * 4 * config.vocabulary
+    return activations + logits + (4 * inner * config.hidden + 2**29 if device.type == "cuda" else 0)
 
 
 def plan_capacity(
