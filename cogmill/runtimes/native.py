@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from itertools import zip_longest
 from pathlib import Path
 
@@ -50,7 +51,9 @@ class NativeRuntime:
             model, backend = self._load(files.name, checkpoint, given, options)
             loaded = [(model, backend)]
             if draft is not None:  # which takes no adapters
-                loaded.append(self._load("the draft model", draft, [], options.model_copy(update={"lora_memory": 0})))
+                small, own = self._load("the draft model", draft, [], options.model_copy(update={"lora_memory": 0}))
+                # Its steps draw with the main model's sampler, which may have given way to the reference.
+                loaded.append((small, replace(own, capturable=own.capturable and backend.capturable)))
             shapes = [(each.config, own.dtype) for each, own in loaded]
             self._loras = NativeLoras(checkpoint, files.folder, tokenizer, model, backend)
             needed, reserve = self._loras.sizes(given, options)

@@ -99,6 +99,16 @@ def test_only_a_prompts_attention_can_be_replaced_inside_graphs():
     assert not comparison.with_references(graphed, ["prefill_attention", "decode.multiply"]).capturable
 
 
+def test_a_draft_model_records_no_graph_of_a_sampler_that_was_replaced(monkeypatch, few_rows):
+    right = replace(REFERENCE, capturable=True)
+    wrong = comparison._with_operations(replace(right, needs_check=True), {"sampler.draw": spoilt("sampler.draw")})
+    backends = iter([wrong, right])
+    monkeypatch.setattr(native, "backend_for", lambda *_: next(backends))
+    with pocket.load("fp16", max_batch=2, speculation=1, draft_model=pocket.POCKET / "fp16") as llm:
+        assert list(llm.kernel_faults) == ["sampler.draw"]
+        assert llm.generate(pocket.HELLO, **pocket.GREEDY, max_new_tokens=3).text == " I am a"
+
+
 @pytest.mark.parametrize("layout", ["gptq", "exl2"])
 def test_the_real_kernels_pass(device, monkeypatch, request, tmp_path, caplog, layout):
     """On a card, or in the interpreter on a pretend one."""
