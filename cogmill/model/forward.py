@@ -51,16 +51,16 @@ class Forward:
             self._prompt_graphs_for(model.adapters > 0)
             self._warm_up_long_prompts()
 
-    def prefill(self, rows: list[Row], spans: list[Span], adapted: bool) -> tuple[Tensor, Tensor]:
-        """The rows' fields on the device, and their hidden states."""
+    def prefill(self, rows: list[Row], spans: list[Span], adapted: bool) -> Tensor:
+        """The rows' hidden states."""
         device, recorded = self.backend.device, self._prompt_graphs_for(adapted)
         attention = self.backend.prefill_attention(spans, device)
         if recorded is None or len(rows) > recorded.sizes[-1]:
             fields = fields_on(device, rows)
-            return fields, self._hidden(self.backend.prefill, attention, fields[TOKEN], fields, adapted)
+            return self._hidden(self.backend.prefill, attention, fields[TOKEN], fields, adapted)
         size = graphs.padded_size(recorded.sizes, len(rows))
         self._prompt_fields[:, :size] = fields_on(device, rows + [self._padding] * (size - len(rows)))
-        return self._prompt_fields[:, : len(rows)], recorded(len(rows), attention)
+        return recorded(len(rows), attention)
 
     def decode(self, tokens: Tensor, fields: Tensor, adapted: bool) -> Tensor:
         """Logits, inside a function that was given to `step`."""

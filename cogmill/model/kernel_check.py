@@ -20,6 +20,7 @@ from cogmill.kernels.triton.matmul import DENSE_ROWS
 from cogmill.model import adapters, graphs
 from cogmill.model.layers import Batch
 from cogmill.model.model import Model
+from cogmill.model.runner import SCORED_ROWS
 from cogmill.options import LoadOptions, cache_home
 from cogmill.request import Params
 from cogmill.sampling import Sampler, Sampling
@@ -93,7 +94,9 @@ def exercise(model: Model, backend: Backend, options: LoadOptions) -> None:
             # A new prompt, and the rest of one whose first page is cached.
             own = [page % pages for page in range(pages + 1)]
             spans = [Span(0, rows // 2, own), Span(PAGE, PAGE + rows - rows // 2, own)]
-            forward(backend.prefill, backend.prefill_attention(spans, device), rows, adapted)
+            hidden, _ = forward(backend.prefill, backend.prefill_attention(spans, device), rows, adapted)
+    for rows in graphs.batch_sizes(SCORED_ROWS):
+        model.head(backend.head, hidden[:rows], None)
 
     _exercise_sampler(backend, 4 * normal(len(_SETTINGS), logits.shape[1]), model, drafts=options.verified_rows > 0)
 

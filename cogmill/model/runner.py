@@ -17,7 +17,7 @@ from cogmill.model.forward import Forward
 from cogmill.model.rows import DEPTH, DRAW_SEQ_ID, NEXT_POSITION, SEQ_ID, TOKEN, Row, fields_on, rows_of
 from cogmill.sampling import Sampler
 
-_SCORED_ROWS = 64  # prompt rows whose logits are held at once
+SCORED_ROWS = 64  # prompt rows whose logits are held at once
 
 
 class ModelRunner:
@@ -59,11 +59,11 @@ class ModelRunner:
     ) -> None:
         forward, device, row = self.forward, self.forward.backend.device, 0
         spans = [Span(piece.start, piece.stop, piece.sequence.pages) for piece in step.pieces]
-        fields, hidden = forward.prefill(rows, spans, adapted)
+        hidden = forward.prefill(rows, spans, adapted)
         for job, start, stop, _ in step.pieces:
-            for first in range(start, stop, _SCORED_ROWS) if job.prompt_output else ():
-                own = slice(row + first - start, row + min(stop, first + _SCORED_ROWS) - start)
-                readout.add_prompt(job, first, forward.logits(hidden[own], fields[:, own], adapted))
+            for first in range(start, stop, SCORED_ROWS) if job.prompt_output else ():
+                own = slice(row + first - start, row + min(stop, first + SCORED_ROWS) - start)
+                readout.add_prompt(job, first, forward.logits(hidden[own], fields_on(device, rows[own]), adapted))
             row += stop - start
         if last := [n for n, _ in drawing]:
             fields = fields_on(device, [rows[n] for n in last])

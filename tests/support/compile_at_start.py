@@ -57,7 +57,7 @@ def main(scratch):
     run = JITFunction.run
     JITFunction.run = lambda self, *args, grid, warmup, **kwargs: run(self, *args, grid=grid, warmup=True, **kwargs)
     steps = [[20], [3] * 9, [13] * 32, *([rows] for rows in (*graphs.PROMPT_SIZES, 321, 1000))]
-    run_steps(folder, adapter.folder, steps)
+    run_steps(folder, adapter.folder, steps, "scores")
     print(json.dumps(report | {"late": compiled[len(report["compiled"]) :]}))
 
 

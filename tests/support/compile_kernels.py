@@ -54,7 +54,7 @@ class Driver:
         self.get_current_stream = lambda device: 0
 
 
-def run_steps(folder, adapter, prompts):
+def run_steps(folder, adapter, prompts, prompt_output=None):
     checkpoint, cpu = Checkpoint(folder, [folder / "model.safetensors"]), torch.device("cpu")
     config, capacity = checkpoint.config, Capacity(1024, 32, 64, 2048, 2048)
     adapters = [Adapter(adapter, checkpoint.shapes, config.norms())] if adapter else []
@@ -79,6 +79,7 @@ def run_steps(folder, adapter, prompts):
                     adapter=len(adapters),
                     lora=lora,
                     vocabulary=4096,
+                    prompt_output=prompt_output,
                 )
             )
         for _ in range(2):
