@@ -2,25 +2,27 @@
 
 import copy
 import hashlib
-import re
 import threading
-from collections import Counter, OrderedDict
+from collections import OrderedDict
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Self
 
 from cogmill.batch.keys import adapter_files
-from cogmill.errors import InputError, brief
+from cogmill.engine.residency import Tenant
+from cogmill.errors import InputError, ModelError, brief, printable
 from cogmill.prepare import Preparer
 from cogmill.runtimes.base import Runtime, ServedModel
 from cogmill.runtimes.loras import Loras
+from cogmill.sampling.constraints import Compiler, Trials
 from cogmill.text.sandbox import Sandbox
+from cogmill.text.tokenizer import Tokenizer
 
 _LISTED = 20  # names in an error
 _REMEMBERED = 256  # borrowed adapters whose files need not be read again while they stay as they are
-_NAME = re.compile(r"[^\x00-\x1f\x7f]{1,256}")
 _BORROWED = "sha256:"
 
 
@@ -36,23 +38,25 @@ class Catalog:
     def __init__(self, runtime: Runtime, loras: Loras) -> None:
         self._runtime, self._lock = runtime, threading.RLock()
         # A borrowed adapter may be a caller's, whose template must not keep the operator's waiting.
-        self.sandboxes = self._sandbox, self._callers_sandbox = Sandbox(), Sandbox()
+        self.processes = self._sandbox, self._callers_sandbox, self._trials = Sandbox(), Sandbox(), Trials()
         base = runtime.served[None]
-        self._base = Entry(base, Preparer(base.tokenizer, self._sandbox, runtime))
+        self._compiler = Compiler(base.tokenizer, self._trials)
+        self._base = Entry(base, Preparer(base.tokenizer, self._sandbox, self._compiler, runtime))
         # These two are replaced, and never changed, so that readers need no lock.
         self.named = {
             name: self._entry(runtime.served[name], path, self._sandbox) for name, path in loras.paths.items()
         }
         self.errors = loras.errors
-        self._borrowed: dict[str, Entry] = {}
-        self._borrowers: Counter[str] = Counter()
+        self._borrowed: dict[str, list[Entry]] = {}  # an entry for each block that is open; the lists never change
         self._remembered: OrderedDict[object, Entry] = OrderedDict()
 
     def __getitem__(self, name: str | None) -> Entry:
         if name is None:
             return self._base
-        if entry := self.named.get(name) or self._borrowed.get(name):
+        if entry := self.named.get(name):
             return entry
+        if copies := self._borrowed.get(name):
+            return replace(copies[0], served=replace(copies[0].served, weights=partial(_weights_of_any, copies)))
         if name in self.errors:
             raise InputError(f"lora={brief(name)} could not be loaded: {self.errors[name]}", "lora")
         names = list(self.named)
@@ -60,7 +64,7 @@ class Catalog:
         raise InputError(f"lora={brief(name)} is not loaded; the adapters are: {listed or 'none'}", "lora")
 
     def add(self, name: str, path: Path) -> None:
-        entry = self._entry(self._runtime.read_lora(path), path, self._sandbox)
+        entry = self._read(path, self._sandbox)
         with self._lock:
             old, self.named = self.named.get(name), self.named | {name: entry}
             self._retire(name, old)
@@ -74,38 +78,48 @@ class Catalog:
 
     @contextmanager
     def borrow(self, path: Path) -> Iterator[str]:
-        stamp = [
-            (str(file), s.st_size, s.st_mtime_ns, s.st_ctime_ns) for file in adapter_files(path) for s in [file.stat()]
-        ]
-        entry = self._remembered.get(key := tuple(stamp))
-        entry = entry or self._entry(self._runtime.read_lora(path), path, self._callers_sandbox)
+        entry = self._remembered.get(key := _stamp(path)) or self._read(path, self._callers_sandbox)
         name = _BORROWED + hashlib.sha256(repr(entry.identity).encode()).hexdigest()[:32]
         with self._lock:
-            self._remembered[key] = self._borrowed[name] = entry
+            self._remembered[key] = entry
             self._remembered.move_to_end(key)
             if len(self._remembered) > _REMEMBERED:
                 self._remembered.popitem(last=False)
-            self._borrowers[name] += 1
+            self._borrowed[name] = [*self._borrowed.get(name, ()), entry]
         try:
             yield name
         finally:
             with self._lock:
-                self._borrowers[name] -= 1
-                if not self._borrowers[name]:
-                    del self._borrowers[name], self._borrowed[name]
+                (others := list(self._borrowed[name])).remove(entry)
+                if others:
+                    self._borrowed[name] = others
+                else:
+                    del self._borrowed[name]
 
     def snapshot(self) -> Self:
         """One in which each name keeps today's meaning, whatever is added or removed later."""
         return copy.copy(self)
+
+    def _read(self, path: Path, sandbox: Sandbox) -> Entry:
+        stamp, entry = _stamp(path), self._entry(self._runtime.read_lora(path), path, sandbox)
+        if _stamp(path) != stamp:  # its identity could be that of other weights
+            self._runtime.forget_lora(entry.served)
+            raise ModelError(f"{path} changed while it was read; try again once it has been written")
+        return entry
 
     def _entry(self, served: ServedModel, path: Path, sandbox: Sandbox) -> Entry:
         identity = []
         for file in adapter_files(path):
             with file.open("rb") as content:
                 identity.append(hashlib.file_digest(content, "sha256").hexdigest())
-        shares = served.tokenizer is self._base.served.tokenizer
-        preparer = self._base.preparer if shares else Preparer(served.tokenizer, sandbox, self._runtime)
-        return Entry(served, preparer, path, tuple(identity))
+        return Entry(served, self._preparer(served.tokenizer, sandbox), path, tuple(identity))
+
+    def _preparer(self, tokenizer: Tokenizer, sandbox: Sandbox) -> Preparer:
+        if tokenizer is (base := self._base.served.tokenizer):
+            return self._base.preparer
+        only_template = tokenizer.pieces is base.pieces
+        compiler = self._compiler if only_template else Compiler(tokenizer, self._trials)
+        return Preparer(tokenizer, sandbox, compiler, self._runtime)
 
     def _retire(self, name: str, old: Entry | None) -> None:
         self.errors = {other: error for other, error in self.errors.items() if other != name}
@@ -113,8 +127,22 @@ class Catalog:
             self._runtime.forget_lora(old.served)
 
 
+def _stamp(path: Path) -> object:
+    facts = {file: file.stat() for file in adapter_files(path)}
+    return tuple((file, one.st_size, one.st_mtime_ns, one.st_ctime_ns) for file, one in facts.items())
+
+
+def _weights_of_any(copies: list[Entry]) -> Tenant:
+    """They may have to be read again, and the folder of a block that has ended meanwhile may be gone."""
+    *others, last = (entry.served.weights for entry in copies if entry.served.weights is not None)
+    for weights in others:
+        with suppress(InputError):
+            return weights()
+    return last()
+
+
 def check_name(name: object, model: str) -> None:
-    if not isinstance(name, str) or not _NAME.fullmatch(name) or name.startswith(_BORROWED):
+    if not isinstance(name, str) or not 0 < len(name) <= 256 or printable(name) != name or name.startswith(_BORROWED):
         rule = f"should be 1 to 256 characters of text that do not begin with {_BORROWED}"
         raise InputError(f"the adapter's name {brief(name)} {rule}", "lora")
     if name == model:

@@ -31,8 +31,8 @@ from cogmill.runtimes import choose
 from cogmill.runtimes.base import ServedModel
 from cogmill.runtimes.loras import Loras
 from cogmill.stream import Source, Stream
+from cogmill.text.process import LineProcess
 from cogmill.text.prompts import checked_ids
-from cogmill.text.sandbox import Sandbox
 
 log = logging.getLogger(__name__)
 
@@ -63,7 +63,7 @@ class LLM:
         hardware.release_threads()  # from here on, the arithmetic runs on the engine's thread
         self._catalog = Catalog(self._runtime, loras)
         self._engine = Engine(self._runtime)
-        self._close = weakref.finalize(self, _release, self._engine, self._catalog.sandboxes)
+        self._close = weakref.finalize(self, _release, self._engine, self._catalog.processes)
         log.info(
             "Loaded %s in %.1f s with the %s runtime (%s). Context: %d tokens. Adapters: %s.",
             *(self.name, time.monotonic() - started, self.runtime, self._runtime.description),
@@ -151,13 +151,11 @@ class LLM:
 
     def tokenize(self, prompt: Prompt, lora: str | None = None, params: Params | None = None) -> list[int]:
         """The ids that the model would be given, BOS included. `params` brings tools and the template's variables."""
-        entry = self._catalog[lora]
-        return entry.preparer.encoder.encode(prompt, entry.served.vocabulary, None, params)
+        return self._encoded(prompt, lora, params, None)
 
     def prompt_ids(self, prompt: Prompt, lora: str | None = None, params: Params | None = None) -> list[int]:
         """`tokenize` for a prompt that is about to be run. One past the context raises `ContextLengthError` early."""
-        entry = self._catalog[lora]
-        return entry.preparer.encoder.encode(prompt, entry.served.vocabulary, self.context_length, params)
+        return self._encoded(prompt, lora, params, self.context_length)
 
     def detokenize(self, tokens: Sequence[int], lora: str | None = None, *, special: bool = False) -> str:
         """Special tokens are left out, unless `special` asks for their spellings."""
@@ -171,6 +169,10 @@ class LLM:
 
     def has_chat_template(self, lora: str | None = None) -> bool:
         return self._served(lora).tokenizer.chat_template is not None
+
+    def tool_template(self, lora: str | None = None) -> str | None:
+        """The chat template for requests with tools, if the model has a second one for them."""
+        return self._served(lora).tokenizer.tool_template
 
     def spells_special_token(self, text: str, lora: str | None = None) -> bool:
         return self._catalog[lora].preparer.encoder.formatted.search(text) is not None
@@ -244,6 +246,10 @@ class LLM:
         view._catalog, view._original = self._catalog.snapshot(), self
         return view
 
+    def _encoded(self, prompt: Prompt, lora: str | None, params: Params | None, context: int | None) -> list[int]:
+        entry = self._catalog[params.lora if lora is None and params is not None else lora]
+        return entry.preparer.encoder.encode(prompt, entry.served.vocabulary, context, params)
+
     def _checked(self, prompt: Prompt, params: Params) -> list[int]:
         entry = self._catalog[params.lora]
         return entry.preparer.checked(entry.served, prompt, params, None)
@@ -254,6 +260,7 @@ class LLM:
 
 
 _BATCH_KEYWORDS = BatchKeywords.__optional_keys__ - ParamsKeywords.__optional_keys__
+_LIMIT_NAMES = frozenset({"max_new_tokens", "max_tokens"})
 
 
 def _rows(prompts: Iterable[Prompt], each: Iterable[EachParams] | None, shared: Mapping[str, Any]) -> Iterator[Row]:
@@ -275,15 +282,17 @@ def _row(number: int, prompt: Any, own: Any, shared: Mapping[str, Any]) -> Row:
             own = {name: getattr(own, name) for name in own.model_fields_set}
         if not isinstance(own, Mapping | None):
             raise InputError(f"its params should be a dict or a Params, not {brief(own)}", "params")
+        if own and not _LIMIT_NAMES.isdisjoint(own):
+            shared = {name: value for name, value in shared.items() if name not in _LIMIT_NAMES}
         return Row(f"prompts[{number}]", prompt, Params.parse({**shared, **(own or {})}))
     except InputError as error:
         return Row(f"prompts[{number}]", prompt, error)
 
 
-def _release(engine: Engine, sandboxes: Iterable[Sandbox]) -> None:
+def _release(engine: Engine, processes: Iterable[LineProcess]) -> None:
     engine.close()
-    for sandbox in sandboxes:
-        sandbox.close()
+    for process in processes:
+        process.close()
     if torch.cuda.is_initialized():
         gc.collect()  # the exllamas' models are full of cycles
         torch.cuda.empty_cache()

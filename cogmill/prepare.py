@@ -30,10 +30,10 @@ class _Plan(NamedTuple):
 class Preparer:
     """For one tokenizer, which the base model and most adapters share."""
 
-    def __init__(self, tokenizer: Tokenizer, sandbox: Sandbox, runtime: Runtime) -> None:
+    def __init__(self, tokenizer: Tokenizer, sandbox: Sandbox, compiler: Compiler, runtime: Runtime) -> None:
         self.tokenizer, self.encoder = tokenizer, PromptEncoder(tokenizer, sandbox)
         self._runtime, self._context = runtime, runtime.capacity.context
-        self._compiler = Compiler(tokenizer)
+        self._compiler = compiler
 
     def checked(self, served: ServedModel, prompt: Prompt, params: Params, known: Sequence[int] | None) -> list[int]:
         """The ids of a request that this model can take."""

@@ -205,6 +205,8 @@ def _schema(schema: Any) -> Mapping[str, Any]:
         return schema.model_json_schema(schema_generator=_Closed)
     if not isinstance(schema, Mapping):
         raise ValueError("should be a JSON schema, which is an object, or a pydantic model class")
+    if "type" not in schema and isinstance(schema.get("schema"), Mapping):  # as a schema, it would admit any JSON
+        raise ValueError("should be the schema itself, which is under the key 'schema' here")
     return schema
 
 

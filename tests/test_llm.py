@@ -99,3 +99,9 @@ def test_refusals_need_no_memory_and_fresh_processes_pick_fresh_seeds():
     runs = [subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines() for _ in range(2)]
     assert runs[0][0] != runs[1][0]
     assert ["the limit is" in line for line in runs[0][1:]] == [True] * 5
+
+
+def test_a_prompts_own_limit_goes_over_the_batchs_by_either_name(llm):
+    for own, shared in [("max_tokens", "max_new_tokens"), ("max_new_tokens", "max_tokens")]:
+        answers = llm.batch(["One,"] * 2, [{own: 1}, {}], ignore_eos=True, **{shared: 3})
+        assert [done.completion_tokens for done in answers] == [1, 3]

@@ -19,6 +19,7 @@ from cogmill.formats.peft import WEIGHT_FILES
 from cogmill.formats.sources.locate import ModelFiles
 from cogmill.options import LoadOptions
 from cogmill.request import Params, Prompt
+from cogmill.text.messages import checked_messages
 
 _SIDE_FILES = (
     "adapter_config.json",
@@ -39,6 +40,7 @@ _FORMAT_1_PARAMS = {  # always in the key, defaults included
     *("repetition_range", "presence_penalty", "frequency_penalty", "logit_bias", "seed", "stop", "lora_scale"),
     *("logprobs", "echo", "token_healing"),
 }
+_FORMAT_1_FIELDS = ("role", "content", "name")  # of a message
 # The load options that can change an answer, besides those that show in the files, runtime, device and context.
 KEYED_OPTIONS = {"rope_scale", "rope_alpha", "gpu_layers", "model_type", "cache_bits"}
 
@@ -53,6 +55,8 @@ class Loaded(Protocol):
     context_length: int
 
     def lora_identity(self, lora: str) -> tuple[str, ...]: ...
+
+    def tool_template(self, lora: str | None = None) -> str | None: ...
 
 
 def adapter_files(path: Path) -> list[Path]:
@@ -72,6 +76,13 @@ def digest_of(value: Any) -> bytes:
         return dict(other) if isinstance(other, Mapping) else int(other)  # a mapping that is no dict; a NumPy integer
 
     return hashlib.sha256(json.dumps(value, sort_keys=True, default=plain).encode()).digest()
+
+
+def _keyed(prompt: Prompt) -> Any:
+    """A past call's arguments are held as text, since a template writes their keys in order and `digest_of` sorts."""
+    messages = [one for one in prompt if isinstance(one, Mapping)] if isinstance(prompt, list | tuple) else []
+    later = (value for message in messages for key, value in message.items() if key not in _FORMAT_1_FIELDS)
+    return checked_messages(messages) if any(value not in (None, []) for value in later) else prompt
 
 
 class Keys:
@@ -98,7 +109,9 @@ class Keys:
             exclude={"lora"}, exclude_defaults=True
         )
         adapter = None if params.lora is None else self._llm.lora_identity(params.lora)
-        keys = [digest_of([model, adapter, prompt, fields]) for model in self._models]
+        if params.tools is not None and (template := self._llm.tool_template(params.lora)) is not None:
+            fields["tool_template"] = template  # it may have a file of its own, which format 1 does not read
+        keys = [digest_of([model, adapter, _keyed(prompt), fields]) for model in self._models]
         if params.seed is None and params.temperature > 0:
             self._unseeded[keys[0]] += 1
             return [digest_of([key.hex(), self._unseeded[keys[0]]]) for key in keys]

@@ -23,7 +23,7 @@ from cogmill.runtimes.loras import Loras
 log = logging.getLogger(__name__)
 
 _TENSOR_FILES = ("safetensors", "pickle")
-_TRUE_OF_ALL = (("max_batch", 1), ("speculation", "off"))
+_TRUE_OF_ALL = (("max_batch", 1), ("speculation", "off"), ("lora_memory", 0))
 _ROPE = ("rope_scale", "rope_alpha")
 
 
@@ -40,7 +40,8 @@ class _Entry:
 RUNTIMES = {
     "native": _Entry(
         "NativeRuntime", _TENSOR_FILES,
-        ("loras", "threads", "cache_tokens", "cache_bits", "max_batch", "speculation", "draft_model", *_ROPE),
+        ("loras", "lora_memory", "threads", "cache_tokens", "cache_bits", "max_batch", "speculation", "draft_model",
+         *_ROPE),
     ),
     "llamacpp": _Entry(
         "LlamaCppRuntime", ("gguf",), ("loras", "threads", "gpu_layers", *_ROPE),

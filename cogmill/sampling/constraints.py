@@ -4,7 +4,6 @@ import json
 import re
 import signal
 import threading
-import weakref
 from collections.abc import Collection, Sequence
 from functools import lru_cache, partial
 
@@ -124,14 +123,33 @@ class Constraint:
         return matcher
 
 
+class Trials(LineProcess):
+    """Where a new grammar is compiled first."""
+
+    def __init__(self) -> None:
+        super().__init__(trial_worker.__file__)
+
+    def check(self, grammar: Grammar) -> None:
+        seconds, mebibytes = limits.GRAMMAR_SECONDS, trial_worker.MEMORY_BYTES // 2**20
+        status = self.ask(json.dumps([LLMatcher.grammar_from_lark(grammar.lark), seconds]).encode())
+        if status == -signal.SIGPROF:
+            raise refusal(grammar.param, f"compiling it takes more than {seconds} seconds, which is the limit")
+        if status in (-signal.SIGSEGV, -signal.SIGBUS):
+            raise refusal(grammar.param, "its rules or $refs lead through too many others")
+        if status == -signal.SIGABRT:
+            raise refusal(grammar.param, f"compiling it takes more than {mebibytes:,} MiB")
+        if isinstance(status, int):
+            raise EngineError(
+                f"the process that tries grammars ended with status {status}; the next request starts another"
+            )
+
+
 class Compiler:
     """It costs nothing until its first use. Any thread may call it."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, trials: Trials) -> None:
         self._tokenizer, self._lock = tokenizer, threading.Lock()
         self._lexicon: Lexicon | None = None
-        trials = LineProcess(trial_worker.__file__)
-        weakref.finalize(self, trials.close)
         self._compiled = lru_cache(_KEPT)(partial(_compile, trials))
 
     def compile(
@@ -166,26 +184,14 @@ class Compiler:
 
 
 def _compile(
-    trials: LineProcess,
+    trials: Trials,
     lexicon: Lexicon,
     grammar: Grammar,
     thoughts: Thoughts | None,
     triggers: Sequence[Trigger],
     drops_space: bool,
 ) -> Constraint:
-    status = trials.ask(json.dumps([LLMatcher.grammar_from_lark(grammar.lark), limits.GRAMMAR_SECONDS]).encode())
-    if status == -signal.SIGPROF:
-        raise refusal(
-            grammar.param, f"compiling it takes more than {limits.GRAMMAR_SECONDS} seconds, which is the limit"
-        )
-    if status in (-signal.SIGSEGV, -signal.SIGBUS):
-        raise refusal(grammar.param, "its rules or $refs lead through too many others")
-    if status == -signal.SIGABRT:
-        raise refusal(grammar.param, f"compiling it takes more than {trial_worker.MEMORY_BYTES // 2**20:,} MiB")
-    if isinstance(status, int):
-        raise EngineError(
-            f"the process that tries grammars ended with status {status}; the next request starts another"
-        )
+    trials.check(grammar)
     return Constraint(lexicon, grammar, thoughts, triggers, drops_space)
 
 

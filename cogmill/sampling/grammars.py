@@ -117,6 +117,8 @@ def _rounded(value: Any) -> Iterator[int]:
     while values:
         if isinstance(value := values.pop(), list | tuple):
             values += value
+        elif isinstance(value, Mapping):
+            values += value.values()
         elif isinstance(value, int) and abs(value) > 2**53 and (value.bit_length() > 1023 or float(value) != value):
             yield value
 

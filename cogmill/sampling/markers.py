@@ -4,7 +4,11 @@ from collections.abc import Iterator, Sequence
 from enum import Enum, auto
 from typing import NamedTuple, TypeAlias
 
+from cogmill.text.families import SPACE
+
 Marker: TypeAlias = int | str  # a token's id, or a text of several tokens
+
+_SPACE = SPACE.encode()
 
 
 class Thoughts(NamedTuple):
@@ -65,7 +69,7 @@ class Markers:
         """The place after a token that prints `text`."""
         if not (cues := self._cues[place.phase]):
             return Move(place)
-        head, tail = None if place.head is None else (place.head + text).lstrip(), place.tail + text
+        head, tail = None if place.head is None else (place.head + text).lstrip(_SPACE), place.tail + text
         for marker, at_start, leads_to in cues:
             if isinstance(marker, int):
                 if marker == token and (place.head == b"" or not at_start):

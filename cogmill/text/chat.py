@@ -56,7 +56,7 @@ class Chat:
         self.ids = tokenizer.special | {marker: tokenizer.added[marker] for marker in self._markers}
         self._any_token = any_of(self.ids)
         # A template must see the `</think>` in a past answer, to drop the thoughts before it.
-        read = {marker for marker in self.ids if _reads(source, marker)} & {*self._markers, *(self.thoughts or ())}
+        read = {marker for marker in (*self._markers, *(self.thoughts or ())) if _reads(source, marker)}
         self._veil, self._answer_veil = Veil(self.ids.keys()), Veil(self.ids.keys() - read)
         # The answer that is to be continued may be in the middle of its thoughts.
         self._open_answer_veil = Veil(self.ids.keys() - read - set(self.thoughts or ()))

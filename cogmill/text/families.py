@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from cogmill.text.tokenizer import any_of
 
 THOUGHTS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"))
+SPACE = " \t\r\n"  # what may stand before a marker that counts only at the start
 ID = "[A-Za-z0-9]{9}"  # what Mistral's models write, and their templates demand
 
 

@@ -3,7 +3,9 @@
 import hashlib
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections import defaultdict, deque
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain, groupby
 from typing import Any
 
 from cogmill import limits
@@ -57,26 +59,40 @@ def for_template(messages: list[dict[str, Any]], family: Family | None) -> list[
         return hashlib.sha256(given.encode()).hexdigest()[:9]
 
     shaped: list[dict[str, Any]] = []
-    unanswered: dict[str, str] = {}  # id → name
-    for n, message in enumerate(messages):
-        shaped.append(message := dict(message))
-        if "tool_calls" in message:
-            calls = [(call["id"] or f"call_{n}_{k}", call["function"]) for k, call in enumerate(message["tool_calls"])]
-            unanswered = {given: function["name"] for given, function in calls}
-            message["tool_calls"] = [
-                {
-                    "id": fitting(given),
-                    "type": "function",
-                    "function": one | {"arguments": json.loads(one["arguments"])},
-                }
-                for given, one in calls
-            ]
-        elif message["role"] == "tool":
-            given = message.get("tool_call_id") or next(iter(unanswered), f"call_{n}")
-            message["tool_call_id"] = fitting(given)
-            if name := unanswered.pop(given, None):
-                message.setdefault("name", name)
+    calls: list[tuple[str, dict[str, str]]] = []  # the id and the function of each of the latest
+    for are_results, group in groupby(messages, lambda message: message["role"] == "tool"):
+        for message in _paired(list(group), calls, len(shaped)) if are_results else map(dict, group):
+            if are_results:
+                message["tool_call_id"] = fitting(message["tool_call_id"])
+            elif made := message.get("tool_calls"):
+                calls = [(call["id"] or f"call_{len(shaped)}_{k}", call["function"]) for k, call in enumerate(made)]
+                message["tool_calls"] = [
+                    {
+                        "id": fitting(given),
+                        "type": "function",
+                        "function": one | {"arguments": json.loads(one["arguments"])},
+                    }
+                    for given, one in calls
+                ]
+            shaped.append(message)
     return shaped
+
+
+def _paired(
+    results: list[dict[str, Any]], calls: list[tuple[str, dict[str, str]]], start: int
+) -> Iterator[dict[str, Any]]:
+    """In the order of their calls: most templates write no ids, so the model has only that to go by.
+
+    A result with no id answers the first call that no other does. One that answers no call comes last.
+    """
+    named: defaultdict[str, deque[int]] = defaultdict(deque)
+    for n, result in enumerate(results):
+        named[result.get("tool_call_id", "")].append(n)
+    for given, function in calls:
+        if waiting := named[given] or named[""]:
+            yield {"name": function["name"], **results[waiting.popleft()], "tool_call_id": given}
+    for n in sorted(chain(*named.values())):
+        yield results[n] | {"tool_call_id": results[n].get("tool_call_id") or f"call_{start + n}"}
 
 
 def with_calls_as_text(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:

@@ -8,10 +8,9 @@ from typing import NamedTuple
 
 from cogmill.result import ToolCall, ToolCallDelta
 from cogmill.text.arguments import read_json, read_tagged, tagged_values
+from cogmill.text.families import SPACE
 from cogmill.text.layout import Calls, Layout
 from cogmill.text.scanner import SIGILS, Reading, Scanner
-
-_SPACE = " \t\r\n"
 
 
 class Sorted(NamedTuple):
@@ -67,7 +66,7 @@ class Parser:
             return self._calling
         ahead = self._scanner.text + self._waiting
         if self._layout.calls.family.bare:
-            return ahead.lstrip().startswith(tuple(self._triggers))
+            return ahead.lstrip(SPACE).startswith(tuple(self._triggers))
         return any(trigger in ahead for trigger in self._triggers)
 
     def advance(self, characters: int) -> None:
@@ -106,7 +105,7 @@ class Parser:
 
     def _read(self) -> Reading[None]:
         layout, scanner = self._layout, self._scanner
-        gap = "" if layout.constrained else _SPACE  # under a grammar, a space may belong to the answer
+        gap = "" if layout.constrained else SPACE  # under a grammar, a space may belong to the answer
         if layout.thoughts is not None:
             yield from self._read_thoughts(self._mark(layout.thoughts[0]), self._mark(layout.thoughts[1]), gap)
         if layout.calls is not None and (yield from self._reach_calls(layout.calls, gap)):

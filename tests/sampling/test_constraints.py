@@ -5,7 +5,7 @@ import threading
 
 import pytest
 from support import constrained
-from support.constrained import PERSON
+from support.constrained import PERSON, TRIALS
 from support.pocket import POCKET
 
 from cogmill import InputError, Params, limits
@@ -55,6 +55,8 @@ REFUSED = [
     ("json_schema", {"$ref": "#"}, "no text that this model can write matches it"),
     ("json_schema", {"type": "integer", "minimum": 3, "maximum": 1}, "minimum (3) is greater than maximum (1)"),
     ("json_schema", {"enum": [1, 2**53 + 1]}, "enum has 9007199254740993"),
+    ("json_schema", {"const": {"a": [2**53 + 1]}}, "const has 9007199254740993"),
+    ("json_schema", {"name": "person", "schema": PERSON}, "under the key 'schema'"),
     ("json_schema", {"type": "integer", "maximum": 2**63 - 1}, "maximum has"),
     ("json_schema", {"type": "object", "minProperties": 2}, "minProperties=2"),
     ("json_schema", nested(limits.SCHEMA_DEPTH + 1), "more than 64 deep"),
@@ -117,7 +119,7 @@ def test_what_cannot_break_one_is_taken():
 def test_one_lexicon_serves_all_threads_and_a_schema_is_compiled_once(monkeypatch):
     built, lexicon = [], constraints.Lexicon
     monkeypatch.setattr(constraints, "Lexicon", lambda tokenizer: built.append(tokenizer) or lexicon(tokenizer))
-    compiler, params = constraints.Compiler(TOKENIZER), Params.parse({"json_schema": PERSON})
+    compiler, params = constraints.Compiler(TOKENIZER, TRIALS), Params.parse({"json_schema": PERSON})
     assert built == []
     threads = [threading.Thread(target=compiler.compile, args=(grammars.of(params), params, {2})) for _ in range(4)]
     for thread in threads:

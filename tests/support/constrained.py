@@ -1,14 +1,15 @@
 """Schemas, and requests whose thoughts and triggers are given outright, since the pocket model's template has none."""
 
+import atexit
 import json
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 
 import jsonschema
 
 from cogmill import Params
 from cogmill.sampling import grammars
-from cogmill.sampling.constraints import Compiler
+from cogmill.sampling.constraints import Compiler, Trials
 from cogmill.stream import Stream
 
 
@@ -27,7 +28,9 @@ TREE = {
     },
     "$ref": "#/$defs/node",
 }
-compiler_for = cache(Compiler)
+TRIALS = Trials()
+atexit.register(TRIALS.close)
+compiler_for = cache(partial(Compiler, trials=TRIALS))
 
 
 def check(text, schema):

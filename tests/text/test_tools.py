@@ -4,6 +4,7 @@ import contextlib
 import enum
 import functools
 import json
+import re
 
 import jsonschema
 import pydantic
@@ -15,7 +16,7 @@ from support import pocket, tool_models
 from support.pocket import GREEDY, HELLO
 from support.tool_models import TEMPLATES, TOKENS, ids_of, saying
 
-from cogmill import LLM, InputError, Params
+from cogmill import LLM, CacheMissError, InputError, Params
 
 
 class Unit(enum.StrEnum):
@@ -366,3 +367,40 @@ def test_bad_input_is_named(model, family, prompt, params, message):
     with pytest.raises(InputError, match=message):
         model(family).stream(prompt, **params)
     pocket.assert_idle(model(family))
+
+
+def test_results_reach_the_model_in_the_order_of_their_calls(llm):
+    def results(ids, *answers):
+        calls = [calling({}, name)["tool_calls"][0] | {"id": given} for name, given in zip("abc", ids, strict=True)]
+        chat = [*ASK, {"role": "assistant", "tool_calls": calls}]
+        chat += [{"role": "tool", "tool_call_id": given, "content": content} for given, content in answers]
+        return re.findall(r"The result of (.+): (.)", prompt_of(llm, chat))
+
+    paired = [("a", "1"), ("b", "2"), ("c", "3")]
+    assert results("xyz", ("z", "3"), ("x", "1"), ("y", "2")) == paired
+    assert results("xyz", (None, "2"), (None, "3"), ("x", "1")) == paired
+    assert results("xxx", ("x", "1"), ("x", "2"), ("x", "3")) == paired
+    assert results("xyz", ("w", "4"), ("y", "2")) == [("b", "2"), ("the call", "4")]
+
+
+def test_stored_answers_follow_the_order_of_past_arguments(model, tmp_path):
+    def chat(arguments, **fields):
+        call = {"function": {"name": "get", "arguments": arguments}}
+        return [*ASK, {"role": "assistant", "tool_calls": [call], **fields}, {"role": "tool", "content": "Rain"}]
+
+    llm, stored = model("hermes"), {"cache": tmp_path / "answers", "max_new_tokens": 1, "seed": 0}
+    (done,) = llm.batch([chat({"a": 1, "b": 2})], **stored)
+    assert llm.batch([chat('{"a": 1, "b": 2}', parsed=object())], **stored, cache_only=True) == [done]
+    with pytest.raises(CacheMissError):
+        llm.batch([chat({"b": 2, "a": 1})], **stored, cache_only=True)
+
+
+def test_the_file_of_a_template_for_tools_is_in_the_keys_of_requests_with_tools_alone(tmp_path):
+    folder, stored = tool_models.folder("hermes", tmp_path), {"cache": tmp_path / "answers", "max_new_tokens": 1}
+    with LLM(folder, device="cpu") as llm:
+        llm.batch([ASK] * 2, [{}, {"tools": BRIEF}], **stored)
+    (folder / "additional_chat_templates").mkdir()
+    (folder / "additional_chat_templates/tool_use.jinja").write_text(TEMPLATES["coder"])
+    with LLM(folder, device="cpu") as llm, pytest.raises(CacheMissError) as miss:
+        llm.batch([ASK] * 2, [{}, {"tools": BRIEF}], **stored, cache_only=True)
+    assert miss.value.missing == ["prompts[1]"]

@@ -142,8 +142,11 @@ def _auto_round(source: _Section) -> dict[str, Any]:
 
 
 def _compressed_tensors(source: _Section) -> dict[str, Any]:
-    source.accept(transform_config=(), sparsity_config=(), moe_sparsity_config=(), kv_cache_scheme=())
-    source.accept(format=(*_COMPRESSED_FORMATS, "mixed-precision"), quantization_status=("compressed",))
+    source.accept(transform_config=(), moe_sparsity_config=(), kv_cache_scheme=())
+    if source.child("sparsity_config").text("format") != "dense":  # which only notes how many weights are zero
+        source.accept(sparsity_config=())
+    # The first releases saved compressed weights as `frozen`. Any that are not compressed are refused by their type.
+    source.accept(format=(*_COMPRESSED_FORMATS, "mixed-precision"), quantization_status=("compressed", "frozen"))
     symmetries, blocks = set(), list[tuple[int, int]]()
     for group in source.children("config_groups"):
         group.accept(format=_COMPRESSED_FORMATS, output_activations=())

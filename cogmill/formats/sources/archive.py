@@ -33,25 +33,28 @@ def is_url(name: str) -> bool:
 
 def public(url: str) -> str:
     """A URL without its credentials and query, fit for a log."""
-    parts = urlsplit(url)
+    try:
+        parts = urlsplit(url)
+    except ValueError:
+        raise ModelError("the URL's host is not valid") from None
     return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
 
 
 def fetch(url: str, cache_dir: str | None, *, offline: bool = False) -> Path:
     """The unpacked archive. Its folder appears only when it is whole, and is used again from then on."""
-    pairs = parse_qsl(urlsplit(url).query)
+    shown, pairs = public(url), parse_qsl(urlsplit(url).query)
     query = [pair for pair in pairs if not _SIGNATURE.fullmatch(pair[0])]
-    folder = _folder([public(url), query], cache_dir)
-    if "sig" in dict(pairs) and not folder.exists():  # earlier releases kept it under the whole SAS
-        folder = _folder([public(url), [pair for pair in query if not _SAS.fullmatch(pair[0])]], cache_dir)
+    folder = _folder([shown, query], cache_dir)
+    if "sig" in dict(pairs) and not folder.exists():  # a folder under the whole SAS still serves
+        folder = _folder([shown, [pair for pair in query if not _SAS.fullmatch(pair[0])]], cache_dir)
     if not folder.exists():
         if offline:
-            raise ModelError(f"{public(url)} is not among the downloads, and local_files_only is on")
+            raise ModelError(f"{shown} is not among the downloads, and local_files_only is on")
         with _locked(folder):
             if not folder.exists():
                 _download(url, file := folder.with_suffix(".partial"))
                 try:
-                    unpack(file, folder, public(url))
+                    unpack(file, folder, shown)
                 finally:
                     file.unlink()
                     file.with_suffix(".stamp").unlink(missing_ok=True)

@@ -6,7 +6,7 @@ import weakref
 from dataclasses import dataclass
 from pathlib import Path
 
-from cogmill.errors import InputError, ModelError
+from cogmill.errors import InputError, ModelError, brief
 from cogmill.formats import gguf
 from cogmill.formats.files import FileKind, kind_of
 from cogmill.formats.peft import WEIGHT_FILES
@@ -30,7 +30,6 @@ class ModelFiles:
 
 def locate_model(name: str, options: LoadOptions, outline_in: Path | None = None) -> ModelFiles:
     """With `outline_in`, a model on the Hub is not downloaded: that folder gets its small files and headers."""
-    path = Path(name).expanduser()
     if on_hub(name):
         repository = hub.Repository(name, options.revision, options.cache_dir, options.local_files_only)
         if outline_in is not None:
@@ -41,10 +40,8 @@ def locate_model(name: str, options: LoadOptions, outline_in: Path | None = None
     if archive.is_url(name):
         folder = archive.fetch(name, options.cache_dir, offline=options.local_files_only)
         return _in_folder(unpack.SUFFIX.sub("", Path(archive.public(name)).name), folder, options.model_file)
-    if path.is_dir():
+    if (path := _existing(name, "A model is")).is_dir():
         return _in_folder(path.resolve().name, path, options.model_file)
-    if not path.exists():
-        raise ModelError(f"{path} does not exist. A model is a folder, a file, a Hub id (owner/name) or a URL")
     if unpack.is_archive(path):
         folder = archive.unpacked(path, options.cache_dir)
         return _in_folder(unpack.SUFFIX.sub("", path.name), folder, options.model_file)
@@ -53,17 +50,12 @@ def locate_model(name: str, options: LoadOptions, outline_in: Path | None = None
     return _in_folder(path.stem, path.parent, path.name)
 
 
-def locate_adapters(options: LoadOptions) -> dict[str, Path]:
-    return {name: locate_adapter(where, options) for name, where in options.loras.items()}
-
-
 def locate_adapter(name: str, options: LoadOptions) -> Path:
     if on_hub(name):
         return hub.Repository(name, None, options.cache_dir, options.local_files_only).adapter()
-    if (folder := _unpacked(name, options)) is not None:
-        path = archive.adapter_in(folder, _shown(name)) or folder
-    elif not (path := Path(name).expanduser()).exists():
-        raise ModelError(f"{path} does not exist. An adapter is a folder, a file, a Hub id (owner/name) or a URL")
+    path, packed = _unpacked(name, options, "An adapter is")
+    if packed:
+        path = archive.adapter_in(path, _shown(name)) or path
     if path.is_dir() and not (path / "adapter_config.json").exists():
         found = list(path.glob("[!.]*.gguf"))
         return found[0] if len(found) == 1 else path
@@ -74,32 +66,47 @@ def is_adapter(name: str, options: LoadOptions) -> bool:
     """For a name that may be either. It fetches only what loading would. Weights with an adapter beside are a model."""
     if on_hub(name):
         return hub.Repository(name, options.revision, options.cache_dir, options.local_files_only).is_adapter()
-    folder = _unpacked(name, options)
-    if not (path := folder or Path(name).expanduser()).exists():
-        raise ModelError(f"{path} does not exist. Weights are a folder, a file, a Hub id (owner/name) or a URL")
+    path, packed = _unpacked(name, options, "Weights are")
     if not path.is_dir():
         return path.name in WEIGHT_FILES or gguf.is_adapter(path)
     if options.model_file and (path / options.model_file).exists():
         return False
     if sets := weight_sets(path, [file.name for file in path.iterdir() if not file.is_dir()]):
         return all(gguf.is_adapter(path / shards[0]) for shards in sets)
-    return archive.adapter_in(folder, _shown(name)) is not None if folder else (path / "adapter_config.json").exists()
+    return archive.adapter_in(path, _shown(name)) is not None if packed else (path / "adapter_config.json").exists()
 
 
 def on_hub(name: str) -> bool:
-    return hub.is_hub_id(name) and not name.startswith(_OUR_FOLDERS) and not Path(name).exists()
+    return hub.is_hub_id(name) and not name.startswith(_OUR_FOLDERS) and _found(name) is None
 
 
-def _unpacked(name: str, options: LoadOptions) -> Path | None:
-    """The folder of an archive, or None if `name` is not one."""
+def _unpacked(name: str, options: LoadOptions, kind: str) -> tuple[Path, bool]:
+    """What `name` stands for on this machine, and whether that came out of an archive."""
     if archive.is_url(name):
-        return archive.fetch(name, options.cache_dir, offline=options.local_files_only)
-    path = Path(name).expanduser()
-    return archive.unpacked(path, options.cache_dir) if path.is_file() and unpack.is_archive(path) else None
+        return archive.fetch(name, options.cache_dir, offline=options.local_files_only), True
+    if (path := _existing(name, kind)).is_file() and unpack.is_archive(path):
+        return archive.unpacked(path, options.cache_dir), True
+    return path, False
+
+
+def _existing(name: str, kind: str) -> Path:
+    if (path := _found(name)) is None:
+        forms = "a folder, a file, a Hub id (owner/name) or a URL that begins with http:// or https://"
+        raise ModelError(f"{_shown(name)} does not exist. {kind} {forms}")
+    return path
+
+
+def _found(name: str) -> Path | None:
+    try:
+        return path if (path := Path(name).expanduser()).exists() else None
+    except RuntimeError:  # the home of a user who does not exist
+        return None
+    except OSError as error:
+        raise ModelError(f"{brief(_shown(name))} cannot be read: {error.strerror}") from None
 
 
 def _shown(name: str) -> str:
-    return archive.public(name) if archive.is_url(name) else name
+    return archive.public(name) if "://" in name else name
 
 
 def _in_folder(name: str, folder: Path, model_file: str | None) -> ModelFiles:

@@ -4,13 +4,10 @@ from pathlib import Path
 
 _CONFIG = ("config.json", "generation_config.json")
 _QUANTIZATION = ("quantize_config.json", "quant_config.json")
-VOCABULARY = ("tokenizer.json", "tokenizer.model")
-TOKENIZER = (
-    *VOCABULARY,
-    *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
-    *("chat_template.jinja", "chat_template.json"),
-)
-NAMES = (*_CONFIG, *_QUANTIZATION, *TOKENIZER)
+_VOCABULARY = ("tokenizer.json", "tokenizer.model")
+CHAT = ("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja", "chat_template.json")
+_TOKENIZER = (*_VOCABULARY, "added_tokens.json", *CHAT)
+NAMES = (*_CONFIG, *_QUANTIZATION, *_TOKENIZER)
 
 
 def side_files(root: Path, subfolder: Path) -> dict[str, Path]:
@@ -22,7 +19,7 @@ def side_files(root: Path, subfolder: Path) -> dict[str, Path]:
     inherited = [
         *(() if has("config.json") else _CONFIG),
         *(() if has("config.json", *_QUANTIZATION) else _QUANTIZATION),
-        *(() if has(*VOCABULARY) else (*TOKENIZER, "generation_config.json")),  # which names the end tokens
+        *(() if has(*_VOCABULARY) else (*_TOKENIZER, "generation_config.json")),  # which names the end tokens
     ]
     files = [*(root / name for name in inherited), *(subfolder / name for name in NAMES)]
     return {file.name: file for file in files if file.exists()}

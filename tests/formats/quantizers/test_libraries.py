@@ -134,7 +134,7 @@ REFUSED_SETTINGS = {
     PACKED: [
         *((key, {"a": 1}) for key in ("transform_config", "sparsity_config", "moe_sparsity_config", "kv_cache_scheme")),
         *(("format", name) for name in ("int-quantized", "marlin-24", "sparse-24-bitmask", "nvfp4-pack-quantized")),
-        ("quantization_status", "frozen"),
+        ("quantization_status", "calibration"),
         ("group.format", "mxfp4-pack-quantized"),
         ("group.output_activations", {"num_bits": 8}),
         ("group.weights.strategy", "tensor_group"),
@@ -214,3 +214,10 @@ def test_config_files_that_name_different_quantizers_are_refused(tmp_path):
     (tmp_path / "quantize_config.json").write_bytes((POCKET / "gptq-4bit/quantize_config.json").read_bytes())
     with pytest.raises(ModelError, match=r"says quant_method='awq' but .*quantize_config\.json says .*'gptq'"):
         layer(AWQ, tmp_path)
+
+
+@pytest.mark.parametrize("name", [PACKED, "ct-fp8-tensor"])
+def test_the_first_releases_of_compressed_tensors_wrote_other_settings_for_the_same_weights(tmp_path, name):
+    want = read(*layer(name, tmp_path)).dequantize()
+    early = {"quantization_status": "frozen", "sparsity_config": {"format": "dense", "global_sparsity": 0.14}}
+    assert torch.equal(read(*layer(name, tmp_path, early)).dequantize(), want)

@@ -9,7 +9,7 @@ from support.pocket import ANSWERS, GREEDY, HELLO, POCKET
 
 from cogmill import LLM, ModelError
 from cogmill.formats.sources import archive
-from cogmill.formats.sources.locate import locate_adapter
+from cogmill.formats.sources.locate import is_adapter, locate_adapter, locate_model
 from cogmill.options import LoadOptions, options_from_environment
 
 
@@ -158,3 +158,13 @@ def test_retry_after_is_obeyed(server, waits):
     with pytest.raises(ModelError, match="asks for a wait of 3,600 s"):
         archive.fetch(f"{server.url}/a", None)
     assert (archive.fetch(f"{server.url}/a", None) / "a").exists() and waits == [7]
+
+
+@pytest.mark.parametrize(
+    "name", ["s3://bucket/a.zip?sig=secret", "http://[a/a.zip?sig=secret", "a" * 300, f"a/{'a' * 300}", "~no one/a"]
+)
+@pytest.mark.parametrize("locate", [locate_model, locate_adapter, is_adapter])
+def test_a_name_that_can_be_nothing_is_refused_without_its_query(locate, name):
+    with pytest.raises(ModelError) as refusal:
+        locate(name, LoadOptions(local_files_only=True))
+    assert "secret" not in str(refusal.value)

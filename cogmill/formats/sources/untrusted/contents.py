@@ -20,12 +20,14 @@ CONFIG = "adapter_config.json"
 
 
 def wanted(names: Collection[str], source: str) -> dict[str, int]:
-    """The files that make the adapter, with the most bytes that each may have. The config is first."""
+    """The files that make the adapter, with the most bytes that each may have. The config is first.
+
+    A tokenizer is not among them: its rules would run in this process, and can blow one letter up without bound.
+    """
     weights = next((name for name in WEIGHT_FILES if name in names), None)
     if CONFIG not in names or weights is None:
         raise ModelError(f"{source} is not an adapter: it should hold {CONFIG}, and {' or '.join(WEIGHT_FILES)}")
-    limits = dict.fromkeys((CONFIG, *side_files.TOKENIZER), caps.TEXT_BYTES)
-    limits |= dict.fromkeys(side_files.VOCABULARY, caps.VOCABULARY_BYTES) | {weights: caps.UNPACKED_BYTES}
+    limits = dict.fromkeys((CONFIG, *side_files.CHAT), caps.TEXT_BYTES) | {weights: caps.UNPACKED_BYTES}
     return {name: limit for name, limit in limits.items() if name in names}
 
 

@@ -165,3 +165,10 @@ def test_the_docs_state_every_cap():
             assert (f" {cap // 2**30} GiB" if cap >= 2**30 else f" {cap // 2**20} MiB") in page, name
         elif name.isupper():
             assert re.search(rf"\| {cap:,} ", page), name
+
+
+def test_a_template_is_kept_and_a_tokenizer_is_not(caller, server):
+    server.files["/a"] = zipped(
+        PIRATE | dict.fromkeys(["tokenizer.json", "tokenizer.model", "chat_template.jinja"], "a")
+    )
+    assert caller.fetch(f"{server.url}/a").keys() == {*PIRATE, "chat_template.jinja"}
