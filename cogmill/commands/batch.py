@@ -24,7 +24,7 @@ from cogmill.serving.openai.options import ServerOptions
 
 log = logging.getLogger(__name__)
 
-NAMES = BARE
+NAMES = BARE  # released programs give it to `RowFile`
 _RESULTS = ("text", "finish_reason", "seed", "prompt_tokens", "completion_tokens")
 _COLUMNS = ("line", "answer", *_RESULTS, "logprobs", "error")
 _PARTS = ("reasoning", "content", "tool_calls")  # common in data sets, whose columns keep these names

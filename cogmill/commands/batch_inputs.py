@@ -11,7 +11,7 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from cogmill.batch.columns import PARAMETERS, PROMPTS
+from cogmill.batch.columns import BARE, PARAMETERS, PROMPTS
 from cogmill.batch.keys import digest_of
 from cogmill.batch.rows import FileRow
 from cogmill.batch.run import Row
@@ -19,7 +19,7 @@ from cogmill.batch.template import Template
 from cogmill.errors import CogmillError, InputError, ModelError, brief
 from cogmill.llm import LLM
 from cogmill.request import Params, Prompt
-from cogmill.serving.cog.files import from_file
+from cogmill.serving.cog.files import from_file, named_file
 from cogmill.serving.cog.inputs import ALIASES, Translation, params_of, translate
 from cogmill.settings import assignments
 
@@ -102,7 +102,18 @@ def defaults_of(pairs: Sequence[str]) -> dict[str, Any]:
     for name in PROMPTS:
         if name in texts:
             raise InputError(f"-i {name} cannot be given to a batch: each row of the file brings its own", name)
-    return {name: _typed(name, from_file(name, text)) for name, text in texts.items()}
+    return {name: _typed(name, _default_text(name, text)) for name, text in texts.items()}
+
+
+def _default_text(name: str, text: str) -> str:
+    """The `BARE` names took `@file` as text in the first release, and users' stored answers are keyed by that."""
+    if name not in BARE:
+        return from_file(name, text)
+    if named_file(text):
+        log.warning(
+            '-i %s takes %s as text. For the file\'s content, write -i %s="$(cat FILE)".', name, brief(text), name
+        )
+    return text
 
 
 def inputs_of(row: FileRow, defaults: Mapping[str, Any]) -> dict[str, Any]:

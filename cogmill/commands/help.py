@@ -1,12 +1,12 @@
 """The end of each command's help: the names that `-i` takes, and examples."""
 
 import json
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, TypeAlias
 
 from typer.core import TyperCommand
 
-from cogmill.batch.columns import PARAMETERS
+from cogmill.batch.columns import BARE, PARAMETERS
 from cogmill.commands.flags import shown
 from cogmill.request import Params
 
@@ -46,22 +46,33 @@ _BATCH_INPUTS = {
 }
 
 
-def _cog_inputs() -> dict[str, tuple[str, Any]]:
+Listing: TypeAlias = dict[str, tuple[str, Any]]  # by input, its meaning and its default
+
+_AS_TEXT, _AS_FILE = "Inputs, as -i NAME=VALUE", "Inputs, as -i NAME=VALUE or -i NAME=@FILE"
+
+
+def _cog_inputs() -> Listing:
     from cogmill.serving.cog.schema import input_properties
     from cogmill.serving.predict import Predictor
 
     return {name: (one["description"], one["default"]) for name, one in input_properties(Predictor.predict).items()}
 
 
-def _batch_inputs() -> dict[str, tuple[str, Any]]:
+def _batch_inputs(names: Iterable[str]) -> Listing:
     cog, fields = _cog_inputs(), Params.model_fields
     return {
         name: (_BATCH_INPUTS.get(name) or cog[name][0], fields[name].default if name in fields else cog[name][1])
-        for name in PARAMETERS
+        for name in names
     }
 
 
-_INPUTS: dict[str, Callable[[], dict[str, tuple[str, Any]]]] = {"predict": _cog_inputs, "batch": _batch_inputs}
+def _listings(command: str) -> dict[str, Listing]:
+    if command == "batch":
+        return {
+            _AS_TEXT: _batch_inputs(name for name in PARAMETERS if name in BARE),
+            _AS_FILE: _batch_inputs(name for name in PARAMETERS if name not in BARE),
+        }
+    return {_AS_FILE: _cog_inputs()} if command == "predict" else {}
 
 
 class Command(TyperCommand):
@@ -69,9 +80,9 @@ class Command(TyperCommand):
 
     def format_epilog(self, ctx: Any, formatter: Any) -> None:
         command = str(self.name)
-        if command in _INPUTS:
-            with formatter.section("Inputs, as -i NAME=VALUE or -i NAME=@FILE"):
-                inputs = _INPUTS[command]().items()
+        for heading, listing in _listings(command).items():
+            with formatter.section(heading):
+                inputs = listing.items()
                 formatter.write_dl([(name, f"{text} [default: {_typed(value)}]") for name, (text, value) in inputs])
         with formatter.section("Examples"):
             for example in EXAMPLES[command]:

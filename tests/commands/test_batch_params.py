@@ -6,11 +6,13 @@ import re
 import shutil
 from contextlib import contextmanager
 
+import pytest
 from support import pocket, tool_models
 from support.pocket import ANSWERS, GREEDY, HELLO, POCKET
 
-from cogmill import LLM, BusyError, Params
+from cogmill import LLM, BusyError, InputError, Params
 from cogmill.batch.columns import BARE, PARAMETERS, Columns
+from cogmill.commands.batch_inputs import defaults_of
 from cogmill.model.pool import HostCache
 
 SHORT = ["-i", "max_tokens=2"]
@@ -55,6 +57,20 @@ def test_constraints_beside_columns_of_the_same_names(batch, tmp_path):
     assert json.loads(records[2]["text"]) == {"b": 1, "a": "x"}
     (tmp_path / "schema.json").write_text(json.dumps(schema, indent=2))
     assert json.loads(batch("in.txt", "Hi", "-i", "json_schema=@schema.json")[1][0]["text"]) == {"b": 1, "a": "x"}
+
+
+def test_released_parameters_keep_the_name_of_a_file_as_text(tmp_path, monkeypatch, caplog):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "file").write_text("1")
+    for name in ("system_prompt", "prompt_template", "lora", "stop", "stop_sequences", "seed", "temperature"):
+        assert defaults_of([f"{name}=@file"]) == {name: "@file"}
+        assert f"-i {name} takes '@file' as text" in caplog.text
+    assert defaults_of(["regex=@file"]) == {"regex": "1"}
+    caplog.clear()
+    assert defaults_of(["regex=@absent", "stop=@absent"]) == {"regex": "@absent", "stop": "@absent"}
+    assert not caplog.text
+    with pytest.raises(InputError, match="json_schema='@absent': there is no such file"):
+        defaults_of(["json_schema=@absent"])
 
 
 def test_a_data_sets_own_params_are_copied(batch):

@@ -8,7 +8,7 @@ import typer
 
 import cogmill as package
 from cogmill import cli
-from cogmill.batch.columns import PARAMETERS
+from cogmill.batch.columns import BARE, PARAMETERS
 from cogmill.serving.cog.schema import input_properties
 from cogmill.serving.predict import Predictor
 
@@ -37,8 +37,13 @@ def test_each_flag_has_a_meaning_and_a_default_and_the_examples_parse(cogmill, n
 @pytest.mark.parametrize(("name", "inputs"), [("predict", input_properties(Predictor.predict)), ("batch", PARAMETERS)])
 def test_the_inputs_are_listed(cogmill, name, inputs):
     listing = cogmill(name, "--help")[1].partition("\nInputs")[2].partition("\nExamples")[0]
-    assert re.findall(r"^  (\w+)", listing, re.MULTILINE) == list(inputs)
+    assert sorted(re.findall(r"^  (\w+)", listing, re.MULTILINE)) == sorted(inputs)
     assert re.search(r"temperature [^[]+\[default:\s+0\.5\]", listing)
+
+
+def test_a_batch_offers_files_only_for_the_inputs_that_read_them(cogmill):
+    listing = cogmill("batch", "--help")[1].partition("@FILE")[2].partition("\nExamples")[0]
+    assert set(re.findall(r"^  (\w+)", listing, re.MULTILINE)) == set(PARAMETERS) - set(BARE)
 
 
 def test_help_imports_nothing_slow_and_has_no_colours():

@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from cogmill.errors import InputError
+from cogmill.errors import InputError, brief
 
 # The command line goes by a file's suffix, and calls it octet-stream if it knows none.
 _TEXT_URL = re.compile(
@@ -15,6 +15,8 @@ _TEXT_URL = re.compile(
     r"(?:;charset=(?:utf-8|us-ascii|(?P<charset>[\w-]+)))?;base64,(?P<content>[a-z0-9+/]*={0,2})",
     re.IGNORECASE | re.ASCII,
 )
+# No value of these begins with @, so there it can only mean a file.
+_NEVER_AT = ("messages", "json_schema", "choices", "grammar", "tools", "chat_template_kwargs", "stop_token_ids")
 
 
 def from_data_url(name: str, value: Any) -> Any:
@@ -25,10 +27,19 @@ def from_data_url(name: str, value: Any) -> Any:
     return _text(name, base64.b64decode(url["content"]), url["charset"])
 
 
-def from_file(name: str, text: str) -> str:
-    """The file's text for `@path`, if there is such a file."""
+def named_file(text: str) -> Path | None:
+    """The file that `@path` names, if there is such a file."""
     if text.startswith("@") and os.path.isfile(path := os.path.expanduser(text[1:])):  # noqa: PTH111, PTH113 - never raise
-        return _text(name, Path(path).read_bytes())
+        return Path(path)
+    return None
+
+
+def from_file(name: str, text: str) -> str:
+    """The text of the `named_file`, or else `text` itself."""
+    if (file := named_file(text)) is not None:
+        return _text(name, file.read_bytes())
+    if name in _NEVER_AT and text.startswith("@"):
+        raise InputError(f"{name}={brief(text)}: there is no such file", name)
     return text
 
 
