@@ -56,13 +56,19 @@ class PrefillAttention:
 
 
 def _attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, scoring: Scoring) -> Tensor:
-    """Each is [1, heads, tokens, head_dim], and the keys may have fewer heads."""
-    if scoring.cap is None:
+    """Each is [1, heads, tokens, head_dim], and the keys may have fewer heads.
+
+    For a prompt on a card, PyTorch would scale the operands before their product. TF32, if the process allows it, would
+    then round them, which large scores cannot bear. Unscaled, they fit it exactly.
+    """
+    if scoring.cap is None and (mask is None or queries.is_cpu):
         return functional.scaled_dot_product_attention(
             queries, keys, values, mask, scale=scoring.scale, enable_gqa=mask is not None
         )
-    grouped = queries.unflatten(1, (keys.shape[1], -1))
-    scores: Tensor = (grouped @ keys[:, :, None].mT).mul_(scoring.scale / scoring.cap).tanh_().mul_(scoring.cap)
+    scores: Tensor = queries.unflatten(1, (keys.shape[1], -1)) @ keys[:, :, None].mT
+    scores.mul_(scoring.scale / (scoring.cap or 1))
+    if scoring.cap is not None:
+        scores.tanh_().mul_(scoring.cap)
     return ((scores if mask is None else scores.add_(mask)).softmax(-1) @ values[:, :, None]).flatten(1, 2)
 
 

@@ -6,8 +6,13 @@ import pytest
 import torch
 from support import pocket, second_device
 from support.second_device import CARD, WrongDeviceError
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from cogmill.kernels import backend
+from cogmill.kernels.kv_cache import PAGE, KVCache
+from cogmill.kernels.ops import Scoring, Span
+from cogmill.kernels.reference import attention
 from cogmill.kernels.triton import activation
 from cogmill.runtimes import native
 
@@ -49,3 +54,27 @@ def test_a_model_loads_and_answers(monkeypatch, model, make):
         assert pocket.error(llm.logits(ids[:4], "lora-pirate"), want[:4]) < 0.01
         done = llm.generate(ids[:3], max_new_tokens=3, logprobs=2, echo=True, logit_bias={5: 1}, lora="lora-robot")
     assert len(done.logprobs) == 6
+
+
+class TF32(TorchDispatchMode):
+    """As where a process allows it: a product's float32 operands keep ten bits of their mantissas."""
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        if operation is torch.ops.aten.bmm.default:
+            args = [(x.view(torch.int32) + 0x1000 & -0x2000).view(torch.float32) for x in args]
+        return operation(*args, **kwargs or {})
+
+
+def test_a_prompts_reference_attention_stays_right_under_tf32():
+    """Or the check at start would blame flash attention. Qwen2's first layer has biases of this size."""
+    queries, data = torch.randn(PAGE, 4, 128), torch.randn(PAGE, 2, 2, 128)
+    queries[..., 63] += 50
+    data[:, 0, :, 63] += 300
+
+    def attend(device):
+        made = attention.PrefillAttention([Span(0, PAGE, [0])], device)
+        return made(queries.half().to(device), KVCache(data.half().to(device)), Scoring(128**-0.5), None).cpu()
+
+    want = attend(second_device.HOST)
+    with sdpa_kernel(SDPBackend.MATH), TF32():  # which a card picks for float32 with grouped heads
+        assert pocket.error(attend(CARD), want) < 1e-3
