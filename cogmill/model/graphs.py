@@ -1,5 +1,6 @@
 """Functions of fixed buffers, recorded as CUDA graphs for each size of batch."""
 
+import threading
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -22,6 +23,9 @@ Prefill: TypeAlias = Callable[[int, Attention], Tensor]
 
 # Each size takes a graph for every layer, so there are few. A longer prompt gives each launch enough work to hide it.
 PROMPT_SIZES: Sequence[int] = (32, 64, 128, 192, 320)
+
+# A capture begins by synchronizing the device, which fails during another engine's capture and spoils that one too.
+_RECORDING = threading.Lock()
 
 
 def batch_sizes(max_batch: int) -> list[int]:
@@ -115,7 +119,7 @@ class _Recorder:
         """The graphs to replay in turn, and the result that they fill."""
         self._graphs = []
         try:
-            with self._capture:
+            with _RECORDING, self._capture:
                 self.cut()
                 return self._graphs, function()
         finally:
