@@ -52,16 +52,13 @@ class Readout:
         }
 
         def finish() -> list[tuple[Job, Event]]:
-            (ids, *drafts), events, kept = (
-                (copy.tolist() for copy in copies()),
-                list[tuple[Job, Event]](),
-                dict[Job, int](),
-            )
+            ids, *drafts = (copy.tolist() for copy in copies())
+            events: list[tuple[Job, Event]] = []
+            kept: dict[Job, int] = {}  # each job's last row that counts
             for row, job in rows:
                 if not (after_draft := job in kept) or (kept[job] == row - 1 and drafts[0][row] == ids[row - 1]):
-                    events.append(
-                        (job, Drawn(ids[row], scores[row]()[0] if row in scores else None, None, after_draft))
-                    )
+                    score = scores[row]()[0] if row in scores else None
+                    events.append((job, Drawn(ids[row], score, after_draft=after_draft)))
                     kept[job] = row
             return events
 

@@ -43,7 +43,7 @@ class Residency:
         self.tenants.move_to_end(tenant)
 
     def move_in(self, tenant: Any) -> None:
-        """For a subclass to copy. Copies queue behind the launched steps, so those still read what they expect."""
+        """For a subclass to copy. A copy waits for the launched steps, so those still read what they expect."""
 
     def move_out(self, tenant: Any) -> None:
         """Called while the tenant is still in its place."""

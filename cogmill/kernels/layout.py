@@ -99,11 +99,8 @@ def aligned_shape(matrix: Outline, multiple: int) -> tuple[int, int]:
 
 def align(matrix: Quantized, multiple: int) -> Aligned:
     """Pad each group to whole units, and K to a multiple of `multiple`. Usual shapes need no padding at all."""
-    (sizes, unit), device = (
-        _padded_groups(matrix.sizes, multiple, stepped=matrix.steps is not None),
-        matrix.codes.device,
-    )
-    group = torch.repeat_interleave(sizes)
+    sizes, unit = _padded_groups(matrix.sizes, multiple, stepped=matrix.steps is not None)
+    group, device = torch.repeat_interleave(sizes), matrix.codes.device
     within = torch.arange(len(group)) - (sizes.cumsum(0) - sizes)[group]
     real = within < matrix.sizes[group]
     row = torch.where(real, (matrix.sizes.cumsum(0) - matrix.sizes)[group] + within, 0)

@@ -69,7 +69,6 @@ def _norm(
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    BLOCKS: tl.constexpr = (HIDDEN + BLOCK - 1) // BLOCK
     row, column = tl.program_id(1), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     live = column < WIDTH
     k = column if GATHER is None else tl.load(GATHER + column, mask=live, other=0)
@@ -77,10 +76,8 @@ def _norm(
     relay(PDL)
     if ADAPTERS is not None:
         weight = tl.load(WEIGHT + tl.load(ADAPTERS + row) * HIDDEN + k, mask=live, other=0.0)
-    block = tl.arange(0, triton.next_power_of_2(BLOCKS))
-    squares = tl.load(SQUARES + row * BLOCKS + block, mask=block < BLOCKS, other=0.0)
     h = tl.load(RESIDUAL + row * HIDDEN + k, mask=live, other=0.0)
-    x = h * tl.rsqrt(tl.sum(squares) / HIDDEN + eps) * weight
+    x = h * _inverse_rms(SQUARES, eps, HIDDEN, BLOCK) * weight
     tl.store(X + row * WIDTH + column, narrow(x, X.dtype.element_ty), mask=live)
 
 

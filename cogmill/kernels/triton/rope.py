@@ -63,10 +63,8 @@ def _rotate(
         inverse = tl.rsqrt(tl.sum(a * a + b * b, 1, keep_dims=True) / HEAD_DIM + eps)
         weight = NORM_WEIGHT + tl.where(is_query, 0, HEAD_DIM) + channel
         a, b = a * inverse * tl.load(weight, live, 0.0), b * inverse * tl.load(weight + apart, live, 0.0)
-    cos, sin = (
-        tl.load(COS_SIN + row * (2 * PAIRS) + i, i < PAIRS, 1.0 if PAIRS < HALF else 0.0),
-        tl.load(COS_SIN + row * (2 * PAIRS) + PAIRS + i, i < PAIRS, 0.0),
-    )
+    cos = tl.load(COS_SIN + row * (2 * PAIRS) + i, i < PAIRS, 1.0)
+    sin = tl.load(COS_SIN + row * (2 * PAIRS) + PAIRS + i, i < PAIRS, 0.0)
     first, second = tl.where(is_value, first, a * cos - b * sin), tl.where(is_value, second, b * cos + a * sin)
     if KEY_OFFSET is not None:
         offset, is_key = KEY_OFFSET + (head - HEADS) * HEAD_DIM + channel, live & ~is_query & ~is_value

@@ -44,10 +44,8 @@ def _mix(h: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _gumbel(int_params: tl.tensor, position: tl.tensor, token: tl.tensor) -> tl.tensor:
-    first, second = (
-        tl.load(int_params + column.KEY_LOW).to(tl.uint32, bitcast=True),
-        tl.load(int_params + column.KEY_HIGH).to(tl.uint32, bitcast=True),
-    )
+    first = tl.load(int_params + column.KEY_LOW).to(tl.uint32, bitcast=True)
+    second = tl.load(int_params + column.KEY_HIGH).to(tl.uint32, bitcast=True)
     stream = _mix(first + position.to(tl.uint32) * 0x9E3779B9)
     bits = _mix(_mix(token.to(tl.uint32) ^ stream) + second)
     return -tl.log(-tl.log(((bits >> 9).to(tl.float32) + 0.5) / 8388608.0))
@@ -235,17 +233,11 @@ def _draw(
     seq_id, position = tl.load(SEQ_IDS + row), tl.load(POSITIONS + row)
     winner = tl.full((), -1, tl.int32)
     if seq_id >= 0:
-        float_params, int_params, listed = (
-            FLOAT_PARAMS + seq_id * column.FLOATS,
-            INT_PARAMS + seq_id * column.INTS,
-            LISTED + row * VOCABULARY,
-        )
+        float_params, int_params = FLOAT_PARAMS + seq_id * column.FLOATS, INT_PARAMS + seq_id * column.INTS
+        listed = LISTED + row * VOCABULARY
         count, top = tl.load(TALLY + row * 2).to(tl.int32), tl.max(_peaks(PEAKS, row, GROUPS))
-        greedy, top_p, top_k = (
-            tl.load(float_params + column.TEMPERATURE) == 0,
-            tl.load(float_params + column.TOP_P),
-            tl.load(int_params + column.TOP_K),
-        )
+        greedy = tl.load(float_params + column.TEMPERATURE) == 0
+        top_p, top_k = tl.load(float_params + column.TOP_P), tl.load(int_params + column.TOP_K)
         temperature, floor = tl.where(greedy, 1.0, tl.load(float_params + column.TEMPERATURE)), tl.zeros((), tl.uint32)
         if top_k > 1:
             floor = _cut(listed, count, top_k, top, temperature, False)
