@@ -4,7 +4,6 @@ import importlib.util
 import io
 import os
 import sys
-import threading
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
@@ -70,12 +69,13 @@ def predict(flags: dict[str, Any], inputs: Inputs = None) -> None:
     from cogmill.serving.cog.inputs import params_of
     from cogmill.serving.cog.weights import cog_options
     from cogmill.serving.predict import Predictor
+    from cogmill.serving.request_log import RequestRecord
 
     values = schema.parse_inputs(inputs or [], schema.input_properties(Predictor.predict))
     options, metrics = cog_options(flags), dict[str, Any]()
     params_of(values, list(options["loras"]))  # a mistake should not wait for the model
     with cogmill.LLM(**options) as llm:
-        for text in bridge.chunks(llm, values, metrics.__setitem__, threading.Event()):
+        for text in bridge.answer(llm, values, metrics.__setitem__, RequestRecord()):
             print(text, end="", flush=True)
     print(flush=True)
     print(" ".join(f"{k}={v:.4g}" if isinstance(v, float) else f"{k}={v}" for k, v in metrics.items()), file=sys.stderr)

@@ -18,6 +18,7 @@ def test_predict_sends_text_to_stdout_and_the_rest_to_stderr(cogmill, tmp_path):
     status, out, err = cogmill("predict", *GREEDY, "-i", "use_lora=true")
     assert (status, out) == (0, ANSWERS[HELLO]["lora-robot"] + "\n")
     assert "native runtime" in err and "finish_reason=stop" in err
+    assert "request id" not in err  # on a terminal, a server's line would run on from the answer
     assert cogmill("predict", *GREEDY, "-i", "prompt=Count to six.", "-i", 'stop_sequences=[", t"]')[1] == "one\n"
 
 

@@ -83,7 +83,7 @@ def prediction(llm: "LLM", inputs: Mapping[str, Any], record_metric: Callable[[s
 def chunks(
     llm: "LLM", inputs: Mapping[str, Any], record_metric: Callable[[str, Any], None], cancelled: threading.Event
 ) -> Generator[str, None, None]:
-    """One prediction's text, with its metrics and its line in the log."""
+    """`answer` for a server, which can cancel it and logs a line for it."""
     record = RequestRecord()
 
     def poll() -> None:
@@ -91,19 +91,30 @@ def chunks(
             raise CancelationException
 
     try:
-        with _with_adapter(llm, inputs, record, poll) as named:
-            request = translate(llm, named)
-            record.lora = record.lora or request.params.lora
-            with llm.submit(request.prompt, request.params) as stream:
-                record.streams.append(stream)
-                print(request.note, file=sys.stderr)
-                yield from _paced(stream, record.arrived, record_metric, poll)
-                record_metric("cache_pages_in_use", llm.stats.pages_in_use)
+        yield from answer(llm, inputs, record_metric, record, poll)
     except Exception as error:  # a cancel is not one
         record.error = error
         raise
     finally:
         record.log()
+
+
+def answer(
+    llm: "LLM",
+    inputs: Mapping[str, Any],
+    record_metric: Callable[[str, Any], None],
+    record: RequestRecord,
+    poll: Callable[[], None] = lambda: None,
+) -> Generator[str, None, None]:
+    """One prediction's text and metrics. It fills `record` in, and `poll` raises to end it early."""
+    with _with_adapter(llm, inputs, record, poll) as named:
+        request = translate(llm, named)
+        record.lora = record.lora or request.params.lora
+        with llm.submit(request.prompt, request.params) as stream:
+            record.streams.append(stream)
+            print(request.note, file=sys.stderr)
+            yield from _paced(stream, record.arrived, record_metric, poll)
+            record_metric("cache_pages_in_use", llm.stats.pages_in_use)
 
 
 @contextlib.contextmanager
