@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from cogmill import limits
-from cogmill.batch.columns import NEST, PARAMETERS, PROMPTS, Columns, nearest_parameter, plain
+from cogmill.batch.columns import NEST, PARAMETERS, PROMPTS, Columns, nearest_parameter, output_names, plain
 from cogmill.batch.template import Template
 from cogmill.errors import InputError, brief
 
@@ -21,6 +21,7 @@ FORMATS = {".jsonl": "jsonl", ".ndjson": "jsonl", ".csv": "csv", ".tsv": "csv", 
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"
 _TITLE_LINES = 50
+_INDEX = "index"
 _OWN_DATA = f"If {NEST} is data of your own, rename it"
 
 
@@ -95,6 +96,8 @@ class RowFile:
         for number, value in self._table(self._lines()) if self.kind == "csv" else self.values():
             if isinstance(value, InputError):
                 yield FileRow(number, {}, {}, str(value))
+            elif _is_rows(value):
+                yield FileRow(number, {}, {}, "it is a JSON list of rows; write one object on each line")
             else:
                 yield self._row(number, value if isinstance(value, dict) else {"prompt": value}, nested=nested)
 
@@ -118,7 +121,9 @@ class RowFile:
     def _table(self, lines: Iterator[tuple[int, str]]) -> Iterator[tuple[int, dict[str, str] | InputError]]:
         opening = list(islice(lines, _TITLE_LINES))
         at, delimiter, header = self._header([line for _, line in opening])
-        if fault := self.columns.fault([name for name in header if name]):
+        # pandas and R write the rows' numbers first, under no heading.
+        names = [header[0] or output_names([_INDEX], header)[_INDEX], *header[1:]]
+        if fault := self.columns.fault([name for name in names if name]):
             raise InputError(f"{self.path}, line {at + 1}: {fault}")
         self.title_lines = sum(bool(line.strip(f"{_DELIMITERS} \n")) for _, line in opening[:at])
         spaced = f"{delimiter} " in opening[at][1]  # then a space after a delimiter is layout, not text
@@ -127,7 +132,7 @@ class RowFile:
                 if isinstance(cells, csv.Error):
                     raise InputError(f"not valid CSV ({cells}); check its quotes")
                 _check_length("".join(cells))
-                named = list(zip(chain(header, [""] * len(cells)), cells, strict=False))
+                named = list(zip(chain(names, [""] * len(cells)), cells, strict=False))
                 if stray := [cell for name, cell in named if not name and cell.strip()]:
                     raise InputError(f"{brief(stray[0])} is under no heading; quote a text that holds {delimiter!r}")
             except InputError as error:
@@ -182,6 +187,11 @@ class RowFile:
                 error = error or str(fault)
         missing = None if fields.keys() & PROMPTS else "it has no prompt or messages"
         return FileRow(number, fields, carried, error or missing)
+
+
+def _is_rows(value: Any) -> bool:
+    """Any other list is a prompt: token ids or messages."""
+    return isinstance(value, list) and any(isinstance(row, dict) and "role" not in row for row in value[:1])
 
 
 def _as_object(value: Any) -> dict[str, Any] | None:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from cogmill.batch import output
-from cogmill.batch.columns import BARE, NEST, PARAMETERS, is_nested, listed, output_names, plain
+from cogmill.batch.columns import BARE, NEST, PARAMETERS, PROMPTS, is_nested, listed, output_names, plain
 from cogmill.batch.rows import FileRow, RowFile
 from cogmill.batch.run import Answer, Pause, Row, run_batch
 from cogmill.commands import batch_openai
@@ -127,6 +127,11 @@ def _survey(source: RowFile) -> tuple[int, dict[str, str]]:
         raise InputError(f"{source.path} holds no prompts")
     if source.template:
         source.template.check(columns.parameter)
+    elif carried and set(PROMPTS).isdisjoint(columns.parameter.values()):
+        raise InputError(
+            f"{source.path} has no prompt or messages column, only {listed(carried)}; "
+            "--template makes prompts from other columns"
+        )
     if source.title_lines:
         log.info("Lines above the header were passed over: %d.", source.title_lines)
     if carried:

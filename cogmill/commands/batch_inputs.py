@@ -29,6 +29,8 @@ _FLAG = TypeAdapter(bool)
 _TEXTS = ("prompt", "system_prompt", "prompt_template", "lora", "replicate_weights")
 _WORDS = ("lora", "replicate_weights", "tool_choice", "reasoning_effort")  # a space around one means nothing
 _AS_WRITTEN = ("regex", "grammar", "json_schema", "choices", "tools", "chat_template_kwargs", "stop_token_ids")
+_LIKE_A_LIST = re.compile(r"""\[\s*['"]""")  # as pandas saves one
+_NO_LIST = 'A stop string looks like a list, but is taken as text. Write a list as ["a", "b"].'
 
 
 class Seeds:
@@ -70,11 +72,16 @@ class Translator:
             except (InputError, ModelError) as error:
                 row = Row(place, "", error)
             else:
-                if request.note and request.note not in self._notes:
-                    self._notes.add(request.note)
-                    log.info("From %s: %s", place, request.note)
+                self._once(logging.INFO, place, request.note)
+                if any(map(_LIKE_A_LIST.match, request.params.stop)):
+                    self._once(logging.WARNING, place, _NO_LIST)
                 row = Row(place, request.prompt, self._seeds.given(request.prompt, request.params, source))
             yield row
+
+    def _once(self, level: int, place: str, note: str) -> None:
+        if note and note not in self._notes:
+            self._notes.add(note)
+            log.log(level, "From %s: %s", place, note)
 
     def _borrow(self, source: str, borrowed: ExitStack) -> str:
         if source not in self._failed:

@@ -10,7 +10,9 @@ from support import pocket
 from support.pocket import POCKET
 
 from cogmill import LLM, limits
+from cogmill.batch.columns import BARE
 from cogmill.batch.output import as_text
+from cogmill.batch.rows import FileRow, RowFile
 
 MODEL = ["--model", POCKET / "gptq-4bit", "--device", "cpu"]
 CLEAN = (
@@ -32,6 +34,7 @@ SAVED = {
     "letter case": CLEAN.replace("id,prompt,temperature,max_tokens", "ID, Prompt ,TEMPERATURE,Max Tokens"),
     "empty rows and columns": CLEAN.replace("\na", ",\n\n,,,\na") + " \n,,,,\n",
     "a space after each comma": CLEAN.replace(",", ", ").replace("red, ", "red,"),
+    "pandas' index": "," + CLEAN.replace("\na,", "\n0,a,").replace("\nb,", "\n1,b,").replace("\nc,", "\n2,c,"),
     "a title": "sep=,\nMy prompts, week 3\n\n" + CLEAN,
 }
 
@@ -55,6 +58,24 @@ def test_files_as_people_save_them(batch):
         assert batch(name, content, "--cache-only")[1][0]["text"] == clean[2]["text"]
 
 
+@pytest.mark.parametrize(
+    ("table", "carried"),
+    [
+        ('"","prompt"\n"1","Hi"', {"index": "1"}),
+        (",index,prompt\n0,7,Hi", {"input_index": "0", "index": "7"}),
+        (",prompt\n,Hi\n,prompt", {}),
+    ],
+)
+def test_a_first_column_with_no_heading_is_the_index(tmp_path, table, carried):
+    (tmp_path / "in.csv").write_text(table)
+    assert list(RowFile(tmp_path / "in.csv", BARE)) == [FileRow(2, {"prompt": "Hi"}, carried)]
+
+
+def test_a_stop_string_that_looks_like_a_list_gets_one_warning(batch):
+    status, _, err = batch("in.csv", "prompt,stop\na,[end]\nb,['.']\nc,['!']", "-i", "max_tokens=1")
+    assert status == 0 and err.count("warning") == 1 and "line 3: A stop string looks like a list" in err
+
+
 def test_a_bad_row_is_reported_by_line_and_the_others_go_on(batch):
     rows = [
         ('{"prompt": "Count to two."}', None),
@@ -64,6 +85,8 @@ def test_a_bad_row_is_reported_by_line_and_the_others_go_on(batch):
         ('{"question": "a"}', "no prompt or messages"),
         ('{"prompt": "a", "lora": "parrot"}', "'parrot' is not loaded"),
         ('{"prompt": 7}', "should be text"),
+        ('[{"prompt": "a"}, {"prompt": "b"}]', "one object on each line"),
+        ('[{"role": "user", "content": "Count to two."}]', None),
         (json.dumps({"prompt": [5] * 600}), "600 tokens"),
         ('{"messages": [{"role": "user", "content": "Count to two."}], "max_tokens": 9}', None),
     ]
@@ -90,6 +113,7 @@ def test_ambiguous_tables_name_the_cause(batch):
     assert [record["completion_tokens"] for record in records[3:]] == [1, 1]
     for name, content, message in [
         ("in.csv", "question\na", "no prompt or messages column"),
+        ("in.jsonl", '{"question": "a"}', "only 'question'; --template"),
         ("in.csv", "prompt,Prompt\na,b", "given twice"),
         ("in.csv", "prompt,temperture\na,1", "did you mean"),
         ("in.csv", b"PK\x03\x04", "workbook"),
