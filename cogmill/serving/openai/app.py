@@ -168,8 +168,11 @@ def create_app(
         return json_response(*describe(error))
 
     @app.exception_handler(HTTPException)
-    async def failed(_: Request, error: HTTPException) -> Response:
-        return json_response(error.status_code, error_body(error.status_code, error.detail))
+    async def failed(request: Request, error: HTTPException) -> Response:
+        message = error.detail
+        if "endpoint" not in request.scope:  # no route has that path, most often since a base URL lacks /v1
+            message += f": {brief(request.scope['path'])}; the routes that generate are {', '.join(translate.ROUTES)}"
+        return json_response(error.status_code, error_body(error.status_code, message))
 
     if options.allow_origin:
         app.add_middleware(

@@ -139,7 +139,10 @@ def test_other_errors_have_openais_shape(server, client):
     for body in (b"{", b"[]", b"\xff", b"[" * 100000, b'{"prompt": "\\ud800"}', b'{"prompt": "a", "top_p": NaN}'):
         reply = requests.post(f"{server.url}/v1/completions", data=body, timeout=60)
         assert reply.status_code == 400 and reply.json()["error"]["message"]
-    assert requests.get(f"{server.url}/v1/nothing", timeout=60).json()["error"]["message"] == "Not Found"
+    lost = requests.post(f"{server.url}/chat/completions", timeout=60)  # a base URL without /v1
+    assert lost.status_code == 404
+    assert requests.get(f"{server.url}/v1/completions", timeout=60).json()["error"]["message"] == "Method Not Allowed"
+    assert "'/chat/completions'; the routes that generate are /v1/" in lost.json()["error"]["message"]
 
 
 def test_a_body_past_the_limit_is_refused_unread(server):
