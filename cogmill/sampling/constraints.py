@@ -23,6 +23,8 @@ _KEPT = 64  # compiled grammars, for each tokenizer
 # Work is counted, and not timed, so that the load on a machine cannot decide which grammars it takes.
 # The engine waits for each mask. The default fuel let one take 33 ms; formats and bounded strings need under 20,000.
 _LIMITS = LLParserLimits(step_lexer_fuel=50_000, max_lexer_states=100_000, verbose_errors=False)
+_NO_FORCING = '%llguidance {"no_forcing": true}\n'
+_TOKEN_ID = re.compile(r"<\[(\d{1,9})")
 NOTHING_MATCHES = "no text that this model can write matches it"
 _QUOTED_LINE = re.compile(r"^ *(\d+ \|.*|\^+)$", re.MULTILINE)
 _REWORDINGS = (
@@ -54,6 +56,9 @@ class Constraint:
     ) -> None:
         self.lexicon, self.markers, self.param = lexicon, Markers(thoughts, triggers), grammar.param
         self._grammar = grammar
+        # llguidance fails on a token that it forces by its id if another has its bytes, as `<0x62>` has `b`'s.
+        named = map(int, _TOKEN_ID.findall(grammar.lark)) if grammar.param == "grammar" else ()
+        self._options = "" if lexicon.spelling.reserved.issuperset(named) else _NO_FORCING
         self.first: LLMatcher | None = None  # for an answer that is held from its first token
         self.later: LLMatcher | None = None  # for the text that a marker wakes it at
         self.spoiled = False  # one of the copies has failed
@@ -107,7 +112,8 @@ class Constraint:
         return f"{grammars.marker(character)}{{{most if ambiguous else 0},{most}}}"
 
     def _matcher(self, start: str) -> LLMatcher:
-        parts = [{"lark_grammar": f"start: {start}"}, {"name": "answer", "lark_grammar": self._grammar.lark}]
+        outer = f"{self._options}start: {start}"
+        parts = [{"lark_grammar": outer}, {"name": "answer", "lark_grammar": self._grammar.lark}]
         return LLMatcher(self.lexicon.library, json.dumps({"grammars": parts}), log_level=0, limits=_LIMITS)
 
     def _checked(self, start: str) -> LLMatcher:

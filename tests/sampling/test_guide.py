@@ -147,6 +147,14 @@ def test_an_ordinary_token_that_is_named_by_its_id_survives_a_look_ahead(merged)
     assert len(guide.masks([name])) == 2 and next_pieces(merged, write(merged, guide, "name")) == {"b"}
 
 
+def test_a_token_that_is_named_by_its_id_is_not_taken_for_another_with_its_bytes(tokenizer):
+    twins = [n for n, piece in enumerate(tokenizer.pieces) if piece == b"b"]  # the byte and the letter, if it has both
+    for ids in (twins, twins[::-1], twins[-1:] * 3):
+        guide = guide_for(tokenizer, grammar=f"start: {' '.join(map(grammars.marker, ids))}")
+        assert walk(tokenizer, guide, random.Random(0)) == ids
+    assert guide_for(tokenizer, grammar='start: <[1]> "b"').forced()[0] == 1  # special ones are still drafts
+
+
 def test_whitespace_is_bounded_and_digits_are_ascii(merged):
     guide = write(merged, guide_for(merged, json_schema={"type": "array"}), "[", *" " * 20)
     assert " " not in next_pieces(merged, guide)
