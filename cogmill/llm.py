@@ -133,6 +133,13 @@ class LLM:
         )
         return (answer.completion() for answer in answers)
 
+    def with_thoughts(
+        self, stored: Completion, prompt: Prompt, params: Params, ids: Sequence[int] | None = None
+    ) -> Completion:
+        """An answer from a cache, with `reasoning` split from `content`. The first release stored only the text."""
+        ids = self.prompt_ids(prompt, params.lora, params) if ids is None else ids
+        return self._catalog[params.lora].preparer.with_thoughts(stored, prompt, params, ids)
+
     def logits(self, tokens: Sequence[int], lora: str | None = None) -> Tensor:
         """float32 [tokens, vocabulary], on the CPU."""
         ids = checked_ids(tokens, self._served(lora).vocabulary, "tokens")

@@ -7,13 +7,16 @@ from typing import NamedTuple
 from cogmill.engine.job import Job
 from cogmill.errors import InputError
 from cogmill.request import Params, Prompt
+from cogmill.result import Completion
 from cogmill.runtimes.base import Runtime, ServedModel
 from cogmill.sampling import Sampling, calls, grammars
 from cogmill.sampling.constraints import Compiler, Constraint
 from cogmill.sampling.markers import Thoughts, Trigger
 from cogmill.stream import Source
+from cogmill.text.decoder import Decoder
 from cogmill.text.layout import Layout
 from cogmill.text.length import too_long
+from cogmill.text.parser import split_thoughts
 from cogmill.text.prompts import PromptEncoder, checked_ids, is_chat
 from cogmill.text.sandbox import Sandbox
 from cogmill.text.tokenizer import Tokenizer
@@ -54,8 +57,7 @@ class Preparer:
             text = (
                 prompt if isinstance(prompt, str) else tokenizer.decode(ids[ids[0] == tokenizer.bos_id :], special=True)
             )
-        heals = params.token_healing and params.max_new_tokens and len(ids) > 1
-        healed = tokenizer.printed(ids[-1]) if heals else b""
+        healed = self._healed(ids, params)
         first_tokens = tokenizer.extensions(ids.pop()) if healed else None
 
         seed = secrets.randbits(31) if params.seed is None else params.seed  # Cog's command line reads int32
@@ -75,6 +77,18 @@ class Preparer:
         )
         has_parts = (layout.thoughts is not None or layout.calls is not None) and not params.echo
         return job, Source(model, tokenizer, text, len(healed), owner, drops_space, layout if has_parts else None)
+
+    def with_thoughts(self, stored: Completion, prompt: Prompt, params: Params, ids: Sequence[int]) -> Completion:
+        if stored.reasoning_tokens or params.echo or params.tools is not None:
+            return stored
+        if (layout := self.encoder.layout(prompt, ids, params)).thoughts is None:
+            return stored
+        return split_thoughts(stored, layout, Decoder(self.tokenizer, len(self._healed(ids, params))))
+
+    def _healed(self, ids: Sequence[int], params: Params) -> bytes:
+        """The end of the prompt that the answer's first token spells again."""
+        heals = params.token_healing and params.max_new_tokens and len(ids) > 1
+        return self.tokenizer.printed(ids[-1]) if heals else b""
 
     def _plan(self, served: ServedModel, prompt: Prompt, params: Params, known: Sequence[int] | None) -> _Plan:
         if params.lora_scale != 1 and not served.scalable:

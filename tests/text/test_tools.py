@@ -1,6 +1,7 @@
 """Tools, thoughts and templates through the public API, on the pocket model under each family's template."""
 
 import contextlib
+import dataclasses
 import enum
 import functools
 import json
@@ -301,6 +302,25 @@ def test_thoughts_that_the_prompt_has_opened(model, family):
         for done in (llm.generate([user("<think>")]), opener.generate(ASK, reasoning_effort="none")):
             assert (done.reasoning, done.content) == (None, "a</think>b")
     assert prompt_of(opener, ASK, reasoning_effort="none").endswith("<think>\n\n</think>\n\n")
+
+
+@pytest.mark.parametrize(
+    ("family", "prompt", "said", "params", "parts"),
+    [
+        ("hermes", ASK, "<think>\né\n</think>\n\nb", {}, ("é", "b")),
+        ("hermes", ASK, "<think>a</think>b c", {"max_new_tokens": 2}, ("a", "")),
+        ("hermes", ASK, "<think>a</think>b c", {"stop": " c"}, ("a", "b")),
+        ("hermes", ASK, "a</think>b", {}, (None, "a</think>b")),
+        ("hermes", "<|im_start|>assistant\n<think>\n", "a</think>b", {}, ("a", "b")),
+        ("small", ASK, "[THINK]a[/THINK]b", {}, ("a", "b")),
+    ],
+)
+def test_an_answer_that_was_stored_whole_is_split_as_a_new_one_is(model, family, prompt, said, params, parts):
+    with saying(llm := model(family), said):
+        done = llm.generate(prompt, **params)
+    whole = dataclasses.replace(done, reasoning=None, content=done.text, reasoning_tokens=0)
+    split = llm.with_thoughts(whole, prompt, Params.parse(params))
+    assert (split.reasoning, split.content) == parts and dataclasses.astuple(split) == dataclasses.astuple(done)
 
 
 def test_a_constraint_begins_after_the_thoughts(model):
