@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeAlias, TypedDict
 
-from pydantic import AliasChoices, BaseModel, Field, field_validator, model_validator
+from pydantic import AliasChoices, BaseModel, Field, PydanticUserError, field_validator, model_validator
 from pydantic.json_schema import GenerateJsonSchema
 
 from cogmill import limits
@@ -202,7 +202,10 @@ class _Closed(GenerateJsonSchema):
 
 def _schema(schema: Any) -> Mapping[str, Any]:
     if isinstance(schema, type) and issubclass(schema, BaseModel):
-        return schema.model_json_schema(schema_generator=_Closed)
+        try:
+            return schema.model_json_schema(schema_generator=_Closed)
+        except PydanticUserError as error:
+            raise ValueError(f"should be a class that has a JSON schema ({error.message})") from None
     if not isinstance(schema, Mapping):
         raise ValueError("should be a JSON schema, which is an object, or a pydantic model class")
     if "type" not in schema and isinstance(schema.get("schema"), Mapping):  # as a schema, it would admit any JSON

@@ -130,7 +130,7 @@ def with_tools_as_text(messages: list[dict[str, Any]], tools: list[dict[str, Any
 def _fields(message: Any, where: str) -> dict[str, Any]:
     if not isinstance(message, Mapping):
         raise InputError(f"{where} should be an object with a role and content, not {brief(message)}", "messages")
-    fields = {key: value for key, value in message.items() if value is not None and value not in ([], ())}
+    fields = {key: value for key, value in message.items() if not _is_unset(value)}
     if fields.get("role") == "developer":  # OpenAI's newer name
         fields["role"] = "system"
     if not isinstance(role := fields.get("role"), str) or role not in _FIELDS:
@@ -146,6 +146,10 @@ def _fields(message: Any, where: str) -> dict[str, Any]:
     if fields.keys() & {"tool_calls", "reasoning_content"}:
         fields.setdefault("content", "")
     return fields
+
+
+def _is_unset(value: Any) -> bool:
+    return value is None or (isinstance(value, list | tuple) and not value)
 
 
 def _text_of(part: Any, where: str) -> str:

@@ -8,6 +8,7 @@ import json
 import re
 
 import jsonschema
+import numpy as np
 import pydantic
 import pytest
 import transformers
@@ -347,6 +348,7 @@ def test_a_continued_answer_keeps_its_space(llm):
     assert f"I am{rest.text}" == whole
 
 
+Unfinished = pydantic.create_model("Unfinished", part="Missing")
 DEEP = functools.reduce(lambda inner, _: {"a": inner}, range(200), {})
 
 
@@ -355,6 +357,9 @@ DEEP = functools.reduce(lambda inner, _: {"a": inner}, range(200), {})
     [
         ("hermes", HELLO, {"tools": TOOLS}, "tools acts through the chat template"),
         ("hermes", ASK, {"tools": [tool("a b", {})]}, "has the name 'a b'"),
+        ("hermes", ASK, {"tools": [tool("a", Unfinished)]}, "should be a class that has a JSON schema"),
+        ("hermes", ASK, {"json_schema": Unfinished}, "`Unfinished` is not fully defined"),
+        ("hermes", [user(np.array(["a", "b"]))], {}, "content should be text, not array"),
         ("hermes", ASK, {"tools": TOOLS * 2}, "two tools have the name 'get'"),
         ("hermes", ASK, {"tools": [{"type": "web_search"}]}, "only tools of the type 'function'"),
         ("hermes", ASK, {"tools": [{"name": "a", "input_schema": {}}]}, "has 'input_schema'"),
