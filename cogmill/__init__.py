@@ -1,4 +1,4 @@
-"""Stream text from GPTQ, EXL2 and GGUF language models, with LoRA adapters chosen per request."""
+"""Stream text from quantized language models, with LoRA adapters chosen per request."""
 
 from typing import TYPE_CHECKING
 
