@@ -34,6 +34,10 @@ class Generator(Loaded, Protocol):
         self, prompt: Prompt, params: Params, notify: Callable[[bool], object], ids: Sequence[int] | None
     ) -> Stream: ...
 
+    def with_thoughts(
+        self, stored: Completion, prompt: Prompt, params: Params, ids: Sequence[int] | None
+    ) -> Completion: ...
+
 
 @dataclass(frozen=True)
 class Row:
@@ -168,6 +172,7 @@ class _Window:
             answer.key = keys[0]
             found = None if self._force else next(filter(None, map(self._cache.get, keys)), None)
         if found:
+            found = self._llm.with_thoughts(found, row.prompt, params, row.ids)
             self._settle(answer, replace(found, model=params.lora or self._llm.name))
         elif self._cache_only:
             self._missing.append(f"{row.place} (answer {answer.index + 1})" if answer.index else row.place)

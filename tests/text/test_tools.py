@@ -6,6 +6,7 @@ import enum
 import functools
 import json
 import re
+import sqlite3
 
 import jsonschema
 import numpy as np
@@ -322,6 +323,15 @@ def test_an_answer_that_was_stored_whole_is_split_as_a_new_one_is(model, family,
     whole = dataclasses.replace(done, reasoning=None, content=done.text, reasoning_tokens=0)
     split = llm.with_thoughts(whole, prompt, Params.parse(params))
     assert (split.reasoning, split.content) == parts and dataclasses.astuple(split) == dataclasses.astuple(done)
+
+
+def test_a_batch_splits_the_thoughts_that_the_first_release_stored(model, tmp_path):
+    with saying(llm := model("hermes"), "<think>a</think>b"):
+        (done,) = llm.batch([ASK], seed=0, cache=tmp_path / "answers")
+    with contextlib.closing(sqlite3.connect(tmp_path / "answers")) as db, db:
+        later = "'$.reasoning', '$.reasoning_tokens', '$.content'"
+        db.execute(f"UPDATE answers SET completion = json_remove(completion, {later})")
+    assert llm.batch([ASK], seed=0, cache=tmp_path / "answers", cache_only=True) == [done] and done.reasoning == "a"
 
 
 def test_a_constraint_begins_after_the_thoughts(model):
