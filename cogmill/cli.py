@@ -65,7 +65,7 @@ def _root(
 @with_load_options
 def predict(flags: dict[str, Any], inputs: Inputs = None) -> None:
     """One prediction with Cog's inputs and no Docker. Text streams to stdout, and the rest goes to stderr."""
-    from cogmill.serving.cog import bridge, schema
+    from cogmill.serving.cog import prediction, schema
     from cogmill.serving.cog.inputs import params_of
     from cogmill.serving.cog.weights import cog_options
     from cogmill.serving.predict import Predictor
@@ -75,7 +75,7 @@ def predict(flags: dict[str, Any], inputs: Inputs = None) -> None:
     options, metrics = cog_options(flags), dict[str, Any]()
     params_of(values, list(options["loras"]))  # a mistake should not wait for the model
     with cogmill.LLM(**options) as llm:
-        for text in bridge.answer(llm, values, metrics.__setitem__, RequestRecord()):
+        for text in prediction.answer(llm, values, metrics.__setitem__, RequestRecord()):
             print(text, end="", flush=True)
     print(flush=True)
     print(" ".join(f"{k}={v:.4g}" if isinstance(v, float) else f"{k}={v}" for k, v in metrics.items()), file=sys.stderr)
@@ -209,7 +209,7 @@ def inspect_model(
 @with_load_options
 def warm(flags: dict[str, Any]) -> None:
     """Compile and check the model's kernels for this card. Later starts then need not. Exits with 1 if one fails."""
-    from cogmill.serving.cog.bridge import warmed
+    from cogmill.serving.cog.prediction import warmed
     from cogmill.serving.cog.weights import cog_options
 
     with warmed(cog_options(flags)) as llm:

@@ -1,4 +1,4 @@
-"""Files as Cog's command line treats them: `-i name=@file`, and the project that it mounts in the container."""
+"""Files as Cog's command line treats them: `-i name=@file`, and the `data:` URL that it sends for one."""
 
 import base64
 import json
@@ -48,16 +48,3 @@ def _text(name: str, content: bytes, encoding: str | None = None) -> str:
         return content.decode(encoding or json.detect_encoding(content))
     except (UnicodeError, LookupError) as error:
         raise InputError(f"{name} was given a file that is not text ({error}); save it as UTF-8", name) from None
-
-
-def hand_back(project: Path) -> None:
-    """Give `.cache/` to the project's owner.
-
-    `cog predict` runs as root. What it left would otherwise stop that user's next `cog build`, and resist `rm`.
-    """
-    owner, cache = project.stat(), project / ".cache"
-    if os.geteuid() == 0 and owner.st_uid != 0 and cache.is_dir() and not cache.is_symlink():
-        for _, folders, files, descriptor in os.fwalk(cache):
-            for name in (".", *folders, *files):
-                if os.stat(name, dir_fd=descriptor, follow_symlinks=False).st_uid == 0:
-                    os.chown(name, owner.st_uid, owner.st_gid, dir_fd=descriptor, follow_symlinks=False)

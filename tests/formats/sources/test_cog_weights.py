@@ -6,7 +6,7 @@ from support.file_server import contents, zipped
 from support.pocket import POCKET
 
 from cogmill import ModelError
-from cogmill.serving.cog.bridge import warmed
+from cogmill.serving.cog.prediction import warmed
 from cogmill.serving.cog.weights import cog_options
 
 

@@ -12,7 +12,7 @@ from support import pocket
 from support.pocket import ROOT
 
 from cogmill import InputError, Params
-from cogmill.serving.cog import bridge, files, schema
+from cogmill.serving.cog import bridge, files, ownership, prediction, schema
 from cogmill.serving.cog.inputs import DEFAULT_PROMPT, params_of, translate
 from cogmill.serving.predict import Predictor
 
@@ -111,7 +111,7 @@ def test_use_lora_with_no_adapter():
 
 
 def test_the_first_chunk_goes_at_once_and_later_tokens_are_joined(llm, monkeypatch):
-    monkeypatch.setattr(bridge, "CHUNK_SECONDS", 600)
+    monkeypatch.setattr(prediction, "CHUNK_SECONDS", 600)
     inputs = DEFAULTS | {"prompt": pocket.STORY, "seed": 1, "min_new_tokens": 400, "max_new_tokens": 400}
     chunks = list(bridge.chunks(llm, inputs, lambda name, value: None, threading.Event()))
     assert len(chunks) == 2 and len(chunks[0]) < len(chunks[1])
@@ -162,7 +162,7 @@ def test_what_root_leaves_in_the_cache_goes_to_the_projects_owner(tmp_path):
     (outside / "file").touch()
     (trees / "link").symlink_to(outside)
     os.chown(project, 1234, 99)
-    files.hand_back(project)
+    ownership.hand_back(project)
     assert {(path.lstat().st_uid, path.lstat().st_gid) for path in project.rglob("*")} == {(1234, 99)}
     assert outside.stat().st_uid == (outside / "file").stat().st_uid == 0
 
