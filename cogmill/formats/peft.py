@@ -190,7 +190,7 @@ class Adapter:
                 if first != name and not torch.equal(self.tensors.read(first), self.tensors.read(name)):
                     raise self.tensors.fault(name, f"contradicts {first}")
         if not modules:
-            raise ModelError(f"{self.tensors.files[0]} holds no adapter tensors")
+            raise ModelError(f"{self.tensors.files[0]} holds no adapter tensors for a language model")
         return modules
 
     def _tokens(self) -> int:

@@ -153,7 +153,8 @@ Q = "base_model.model.model.layers.0.self_attn.q_proj"
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda t: {f"vision_tower.{name}": tensor for name, tensor in t.items()}, "vision_tower.*not a LoRA tensor"),
+        (lambda t: {f"encoder.{name}": tensor for name, tensor in t.items()}, "encoder.*not a LoRA tensor"),
+        (lambda t: {f"vision_tower.{name}": tensor for name, tensor in t.items()}, "no adapter tensors for a language"),
         (lambda t: t.update({f"{Q}.lora_A.weight": torch.zeros(8, 4096)}), r"\[8, 4096\].*\[8, 256\].*another base"),
         (lambda t: t.update({Q.replace(".0.", ".9.") + ".lora_A.weight": torch.zeros(8, 256)}), "layers.9.*no module"),
         (lambda t: t.__delitem__(f"{Q}.lora_B.weight"), "without both"),
