@@ -140,8 +140,12 @@ def serve(
 
         ray.run(flags, host, port, replicas or 1, api_key, max_waiting, options)
     else:
-        from cogmill.serving.openai import app as openai
+        import asyncio
 
+        from cogmill.serving.openai import app as openai
+        from cogmill.serving.openai.server import check_address
+
+        asyncio.run(check_address(host, port))
         with cogmill.LLM(**options_from_environment(flags)) as llm:
             openai.run(llm, host, port, api_key, max_waiting, options)
 

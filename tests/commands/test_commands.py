@@ -1,4 +1,5 @@
 import re
+import socket
 from dataclasses import replace
 
 import pytest
@@ -67,6 +68,13 @@ def test_where_the_model_comes_from(cogmill, tmp_path, monkeypatch):
 def test_mistakes_get_one_line_before_any_model_is_fetched(cogmill, arguments, message):
     status, out, err = cogmill(*arguments)
     assert (status, out) == (2, "") and re.fullmatch(f"error: .*{message}.*\n", err)
+
+
+def test_a_port_that_is_taken_is_named_before_the_model_loads(cogmill):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        status, _, err = cogmill("serve", "--api", "openai", "--port", port, "--model", "./nowhere")
+    assert status == 1 and re.fullmatch(f"error: .*{port}.*already in use\n", err)
 
 
 def test_inspect_reads_no_weights(cogmill, tmp_path, monkeypatch):

@@ -40,6 +40,11 @@ class Connection(AutoHTTPProtocol):  # type: ignore[misc, valid-type]
             self._hang_up.cancel()
 
 
+async def check_address(host: str, port: int) -> None:
+    """Binds as uvicorn will, so that a port that is taken need not wait for the model."""
+    (await asyncio.get_running_loop().create_server(asyncio.Protocol, host, port, start_serving=False)).close()
+
+
 def serve(app: FastAPI, llm: LLM, host: str, port: int) -> None:
     """Until SIGTERM or Ctrl-C. If the engine fails, its requests get their errors, and then this raises it too."""
 
