@@ -24,6 +24,7 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(optionalhook=True)
 def pytest_xdist_auto_num_workers():
     """A model takes most of a card's free memory, so there the tests run in turn."""
     return 0 if CUDA else min(4, len(os.sched_getaffinity(0)))
