@@ -80,11 +80,12 @@ def test_each_kind_of_answer_matches_from_where_its_grammar_begins(alone):
 @pytest.mark.parametrize("mode", MODES)
 def test_any_load_gives_the_same_answers(alone, device, mode):
     requests, answers = alone
-    with pocket.load("gptq-4bit", device=device, cache_tokens=320, max_batch=8, **MODES[mode]) as llm:
+    with pocket.load("gptq-4bit", device=device, cache_tokens=192, max_batch=8, **MODES[mode]) as llm:
         for at_once, ahead in ((3, False), (12, True)):
             llm._runtime.runs_ahead, got = ahead, []
             for first in range(0, len(requests), at_once):
-                streams = [constrained.stream(llm, STORY, **one) for one in requests[first : first + at_once]]
+                with pocket.paused(llm):
+                    streams = [constrained.stream(llm, STORY, **one) for one in requests[first : first + at_once]]
                 with constrained.stream(llm, STORY, lark=lark(PERSON)) as cancelled:
                     cancelled.read(0.01)
                 got += [stream.result() for stream in streams]

@@ -2,7 +2,9 @@
 
 import json
 import shutil
+import threading
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 from safetensors.torch import load_file, save_file
@@ -71,6 +73,19 @@ def eventually(condition, seconds=60):
     while not condition():
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(0.01)
+
+
+@contextmanager
+def paused(llm):
+    """The engine takes no step meanwhile, so requests that are made here run together however slowly they are made."""
+    scheduler, resumed = llm._engine._scheduler, threading.Event()
+    choose = scheduler.next
+    scheduler.next = lambda: resumed.wait() and choose()
+    try:
+        yield
+    finally:
+        del scheduler.next
+        resumed.set()
 
 
 def assert_idle(llm):
