@@ -18,10 +18,13 @@ build:
       shutil.copy(ext.ext_c.__file__, sysconfig.get_path('platlib'))"
       && rm -r extensions
     # llama.cpp for CUDA. NO_VMM keeps it from linking to the driver, which is not there during a build.
-    # The other switches leave out what cogmill does not use.
+    # The other switches leave out what cogmill does not use. The package overrides -DLLAMA_BUILD_COMMON, so that one
+    # is set in a file.
     - >-
+      echo "set(LLAMA_BUILD_COMMON OFF)" >lean.cmake &&
       CMAKE_ARGS="-DGGML_CUDA=on -DGGML_CUDA_NO_VMM=on -DGGML_NATIVE=off -DLLAVA_BUILD=off
-      -DGGML_CUDA_NCCL=off -DGGML_CUDA_FA_QUANTS=f16-f16 -DCMAKE_CUDA_ARCHITECTURES=$CUDAARCHS"
+      -DGGML_CUDA_NCCL=off -DGGML_CUDA_FA_QUANTS=f16-f16 -DCMAKE_CUDA_ARCHITECTURES=$CUDAARCHS
+      -DCMAKE_PROJECT_INCLUDE=$PWD/lean.cmake"
       python -m pip install --break-system-packages --no-cache-dir llama-cpp-python==0.3.38
 predict: predict.py:Predictor
 concurrency:
