@@ -10,6 +10,7 @@ import fcntl
 import os
 import secrets
 import shutil
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -45,6 +46,7 @@ class Entry:
         self.shrink()
         with _alone_in(self.path.parent):
             (self.path / _CHARGE).write_text(str(max(self._used, caps.CACHE_BYTES // _MOST_ENTRIES)))
+            _mark_used(self.path)
             if not self.path.with_name(key).exists():
                 self.path = self.path.rename(self.path.with_name(key))
 
@@ -71,7 +73,7 @@ class Store:
         with contextlib.suppress(FileNotFoundError):
             if os.path.samestat(os.fstat(lock), entry.path.stat()):  # it was not removed just before it was locked
                 with contextlib.suppress(OSError):  # a cache that is read-only still serves
-                    os.utime(entry.path / _CHARGE)
+                    _mark_used(entry.path)
                 return entry
         entry.release()
         return None
@@ -81,6 +83,12 @@ class Store:
         with _alone_in(self.root):  # or it could be swept before it is locked
             (path := _hidden(self.root)).mkdir()
             return Entry(path, _lock(path, fcntl.LOCK_SH))
+
+
+def _mark_used(path: Path) -> None:
+    """The kernel's own stamps move in ticks of several milliseconds, which would leave uses in no order."""
+    now = time.time_ns()
+    os.utime(path / _CHARGE, ns=(now, now))
 
 
 def _make_room(own: Path, size: int) -> None:
