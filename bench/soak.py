@@ -136,8 +136,7 @@ def main() -> int:
                 outcomes.update(pool.map(lambda number: visit(server.url, number, alone), numbers))
                 rests.append(at_rest(server))
         passed = judge("Cog", KINDS, outcomes, rests, "pages in use")
-        halves = [numbers[::2] for numbers in rounds]  # most of these visits are two requests
-        changing = soak_adapters.run(POCKET / "gptq-4bit", Path(folder), pool, halves)
+        changing = soak_adapters.run(POCKET / "gptq-4bit", Path(folder), pool, rounds)
         return int(not (judge("Changing adapters", soak_adapters.KINDS, *changing, "adapters listed") and passed))
 
 
