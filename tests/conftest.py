@@ -18,7 +18,7 @@ if worker := os.environ.get("PYTEST_XDIST_WORKER"):
     torch.set_num_threads(len(os.sched_getaffinity(0)))
 
 QUICK = tuple(f"tests/{name}" for name in ("batch", "engine", "formats", "model", "sampling", "text", "test_released"))
-SLOW = ("tests/formats/sources", "tests/model/test_kernel_check")
+SLOW = ("tests/formats/sources", "tests/formats/test_mutations", "tests/model/test_kernel_check")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
@@ -31,7 +31,8 @@ def pytest_xdist_auto_num_workers():
 
 
 def pytest_itemcollected(item):
-    if item.nodeid.startswith(QUICK) and not item.nodeid.startswith(SLOW) and "interpreter" not in item.nodeid:
+    slow = item.nodeid.startswith(SLOW) or "interpreter" in item.nodeid or item.get_closest_marker("slow")
+    if item.nodeid.startswith(QUICK) and not slow:
         item.add_marker("quick")
 
 

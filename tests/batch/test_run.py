@@ -134,6 +134,7 @@ def test_other_files_are_refused_and_left_alone(llm, tmp_path):
         assert (tmp_path / name).read_bytes() == before
 
 
+@pytest.mark.slow
 def test_two_processes_share_a_cache(llm, tmp_path):
     script = (
         "import sys, cogmill; llm = cogmill.LLM(sys.argv[1], device='cpu', threads=1); start = int(sys.argv[3]);"

@@ -77,6 +77,7 @@ def test_each_kind_of_answer_matches_from_where_its_grammar_begins(alone):
     assert matched == KINDS.keys() - {"free"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", MODES)
 def test_any_load_gives_the_same_answers(alone, device, mode):
     requests, answers = alone
@@ -151,6 +152,7 @@ def test_masks_and_drafts_reach_a_second_device(monkeypatch):
     assert re.fullmatch("🦙[0-9]{2}", done.text) and done.steps < done.completion_tokens
 
 
+@pytest.mark.slow
 def test_through_the_triton_kernels_and_their_graphs(device, monkeypatch, tmp_path):
     model = write_model(tmp_path, Shape(hidden=128, inner=128, layers=1, heads=2, kv_heads=1, vocabulary=128), "gptq")
     if device == "cpu":

@@ -40,6 +40,7 @@ def alone(request, device):
         return request.param, [(prompt, params, llm.generate(prompt, **params)) for prompt, params in requests(llm, 24)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cache_tokens", [None, 640], ids=["roomy", "full cache"])
 def test_in_a_mixed_batch_and_with_a_warm_cache(alone, device, cache_tokens):
     with pocket.load(alone[0], device=device, cache_tokens=cache_tokens) as llm:

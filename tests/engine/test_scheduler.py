@@ -102,6 +102,7 @@ def simulate(seed, runs_ahead):
     return scheduler
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("runs_ahead", [False, True])
 def test_any_load_gives_the_lone_answers_and_returns_every_page(runs_ahead):
     schedulers = [simulate(seed, runs_ahead) for seed in range(30)]

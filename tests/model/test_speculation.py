@@ -69,6 +69,7 @@ def without_drafts(request, device, tmp_path_factory):
     return folder, options, requests, answers, request.param
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", MODES)
 def test_any_load_gives_the_answers_that_no_drafts_give(without_drafts, mode):
     folder, options, requests, answers, kind = without_drafts
@@ -124,6 +125,7 @@ def test_the_vocabularies_may_be_padded_differently(device, tmp_path, padded):
             assert llm.generate([1, 831], min_new_tokens=4, max_new_tokens=4).completion_tokens == 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("draft_model", [False, True])
 def test_through_the_triton_kernels_and_their_graphs(device, monkeypatch, tmp_path, draft_model):
     if device == "cpu":

@@ -65,6 +65,7 @@ for text in texts:
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="needs RLIMIT_AS")
 @pytest.mark.parametrize("model", ["fp16", "gguf/pocket-Q4_K_M.gguf"])
 def test_four_mebibytes_are_refused_under_a_cap_on_memory_and_time(model):

@@ -85,6 +85,7 @@ def assert_valid(done):
         jsonschema.validate(json.loads(call.arguments), SCHEMAS[call.name] | {"additionalProperties": False})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("family", "form"), FORMS)
 def test_required_calls_match_their_schemas_at_any_temperature(model, family, form):
     llm, params = model(family, form), {"tools": TOOLS, "tool_choice": "required", **WILD}
