@@ -136,7 +136,8 @@ def main() -> int:
                 outcomes.update(pool.map(lambda number: visit(server.url, number, alone), numbers))
                 rests.append(at_rest(server))
         passed = judge("Cog", KINDS, outcomes, rests, "pages in use")
-        changing = soak_adapters.run(POCKET / "gptq-4bit", Path(folder), pool, rounds)
+        (scratch := Path(folder, "changing")).mkdir()  # a server that starts beside `loras` would list those too
+        changing = soak_adapters.run(POCKET / "gptq-4bit", scratch, pool, rounds)
         return int(not (judge("Changing adapters", soak_adapters.KINDS, *changing, "adapters listed") and passed))
 
 
