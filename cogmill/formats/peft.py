@@ -260,5 +260,6 @@ def _read_config(path: Path) -> _AdapterConfig:
         # PEFT names its variants `use_*` and `*_config`, so this also catches those that come after us.
         variant = key not in _HARMLESS and (key.startswith("use_") or key.endswith("_config") or key in _OTHER_MATHS)
         if (variant and value) or (key == "init_lora_weights" and str(value).lower() not in _PLAIN_STARTS):
-            raise ModelError(f"{path}: {key}={brief(value)} is not supported; save the adapter as plain LoRA or DoRA")
+            setting = f"{brief(key)[1:-1]}={brief(value)}"
+            raise ModelError(f"{path}: {setting} is not supported; save the adapter as plain LoRA or DoRA")
     return validated(_AdapterConfig, content, path)

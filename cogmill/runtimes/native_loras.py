@@ -36,7 +36,7 @@ class NativeLoras:
         self._targets, self._sites, self._unscalable = model.targets, model.sites, model.unscalable
         self._own_heads = model.head.replaced_by
         self._shapes = {module: target.shape for module, target in model.targets.items()}
-        self._reading = threading.Lock()  # one at a time, which leaves the other cores to the engine
+        self._packing = threading.Lock()  # one at a time, which leaves the other cores to the engine
 
     def sizes(self, given: Sequence[Adapter], options: LoadOptions) -> tuple[int, int]:
         return adapters.pool_bytes(given, self._shapes, self._backend, options)
@@ -64,10 +64,10 @@ class NativeLoras:
         return served
 
     def read(self, path: Path) -> ServedModel:
-        with self._off_the_engine():
-            adapter, tokenizer = read_adapter(path, self._checkpoint, self._tokenizer, self._folder, values=False)
+        with self._opened(path) as (adapter, digest):
+            tokenizer = _tokenizer_of(adapter, self._checkpoint, self._tokenizer, self._folder)
             self._check_later(adapter)
-            self._packed(adapter, digest := adapter.digest())
+            self._packed(adapter, digest)
             return self._served(adapter, tokenizer, digest)
 
     def _served(self, adapter: Adapter, tokenizer: Tokenizer, digest: bytes) -> ServedModel:
@@ -78,9 +78,8 @@ class NativeLoras:
         """An adapter that has had to leave host memory is read again."""
         if (lora := self.host.find(digest)) is not None:
             return lora
-        with self._off_the_engine(), contextlib.suppress(ModelError, OSError):
-            adapter, _ = read_adapter(file, self._checkpoint, self._tokenizer, self._folder, values=False)
-            if adapter.digest() == digest:
+        with contextlib.suppress(ModelError, OSError), self._opened(file) as (adapter, found):
+            if found == digest:
                 return self._packed(adapter, digest)
         raise InputError(
             f"the adapter made room for others, and {file} has changed or gone since; add it again", "lora"
@@ -119,13 +118,19 @@ class NativeLoras:
             raise refuse(f"brings its own {module}")
 
     @contextlib.contextmanager
-    def _off_the_engine(self) -> Iterator[None]:
-        with self._reading:
-            try:
-                yield
-            finally:
-                self._checkpoint.close()
-                hardware.release_threads()
+    def _opened(self, path: Path) -> Iterator[tuple[Adapter, bytes]]:
+        """An adapter and its digest, for a block that has the base's files to itself.
+
+        Whoever made the adapter decides how long its patterns take to match and its files to hash, so nobody waits for
+        those. The work in the block is bounded by the model's shape and the size of the pool.
+        """
+        try:
+            adapter = _open_adapter(path, self._checkpoint)
+            digest = adapter.digest()
+            with self._packing, contextlib.closing(self._checkpoint):
+                yield adapter, digest
+        finally:
+            hardware.release_threads()
 
 
 def _too_large(adapter: Adapter, needed: int, size: int) -> str:
@@ -139,11 +144,20 @@ def read_adapter(
     path: Path, checkpoint: Checkpoint, base: Tokenizer, model_folder: Path, *, values: bool = True
 ) -> tuple[Adapter, Tokenizer]:
     """An adapter and its tokenizer, with every fault found that needs no weights. `values` checks its own too."""
-    config = checkpoint.config
-    adapter, vocabulary = Adapter(path, checkpoint.shapes, config.norms(), config), config.vocabulary
+    adapter = _open_adapter(path, checkpoint)
     for module, roles in adapter.keys.items() if values else ():
         for role in roles:
             adapter.read(module, role)  # which checks its values
+    return adapter, _tokenizer_of(adapter, checkpoint, base, model_folder)
+
+
+def _open_adapter(path: Path, checkpoint: Checkpoint) -> Adapter:
+    return Adapter(path, checkpoint.shapes, checkpoint.config.norms(), checkpoint.config)
+
+
+def _tokenizer_of(adapter: Adapter, checkpoint: Checkpoint, base: Tokenizer, model_folder: Path) -> Tokenizer:
+    """The tokenizer that goes with an adapter, once it is known to name all of the adapter's tokens."""
+    vocabulary = checkpoint.config.vocabulary
     if adapter.saves_tokens and has_tokenizer(adapter.folder):  # it trained new tokens, which this tokenizer knows
         tokenizer = load_tokenizer(adapter.folder, model_folder)
         tokenizer.chat_template = tokenizer.chat_template or base.chat_template
@@ -160,4 +174,4 @@ def read_adapter(
     else:
         tokenizer = for_adapter(base, adapter.folder)
     check_new_tokens(adapter, checkpoint)
-    return adapter, tokenizer
+    return tokenizer
