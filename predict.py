@@ -31,7 +31,9 @@ ASSISTANT:""",
         temperature: float = Input(description="Randomness. 0 picks the likeliest token.", default=0.5, ge=0, le=5),
         top_p: float = Input(description="Keep the likeliest tokens up to this probability.", default=1.0, ge=0, le=1),
         top_k: int = Input(description="Keep this many likeliest tokens. 0 or -1 keeps all.", default=20, ge=-1),
-        repetition_penalty: float = Input(description="1 is none; more repeats less.", default=1.15, ge=0.01, le=5),
+        repetition_penalty: float = Input(
+            description="1 is none; more repeats less. Try 1.15 for role play.", default=1.0, ge=0.01, le=5
+        ),
         max_new_tokens: int = Input(description="The most tokens to generate.", default=1024, ge=1),
         min_new_tokens: int = Input(description="Nothing ends the text before this many tokens.", default=0, ge=0),
         seed: int = Input(description="-1 picks one at random and reports it.", default=-1, ge=-1, le=4294967295),

@@ -49,7 +49,7 @@ def rates(model: str, device: str, repeats: int, tokens: int = 96) -> Figures:
 
 def _stream(llm: LLM, tokens: int, *, held: bool) -> Stream:
     length = ParamsKeywords(json_schema=_SCHEMA) if held else ParamsKeywords(min_new_tokens=tokens)
-    return llm.stream(_PROMPT, **length | ParamsKeywords(max_new_tokens=tokens, repetition_penalty=1, seed=0))
+    return llm.stream(_PROMPT, **length | ParamsKeywords(max_new_tokens=tokens, seed=0))
 
 
 def _rate(llm: LLM, tokens: int, *, held: bool) -> float:

@@ -46,6 +46,7 @@ def seeded_inputs(count: int) -> list[dict[str, Any]]:
             + "USER: Tell me a story.\nASSISTANT:",
             "seed": seed,
             "temperature": rng.choice([0, 0.8, 1.4]),
+            "repetition_penalty": rng.choice([1, 1.15]),
             "min_new_tokens": rng.choice([0, 0, 70]),
             "max_new_tokens": 80,
             "stop_sequences": rng.choice(["", "", "river,cave"]),

@@ -19,7 +19,7 @@ from cogmill import LLM
 KINDS = {"added": 4, "replaced while it runs": 3, "removed while it runs": 2, "damaged": 1, "no adapter": 3}
 _RANKS = (1, 2, 4, 8, 8, 8, 16, 16, 32, 32, 64, 100)
 _PROMPT = "USER: Count to ten.\nASSISTANT: one, two, three.\n" * 5 + "USER: Tell me a story.\nASSISTANT:"
-_SETTINGS: dict[str, Any] = {"seed": 1, "temperature": 1, "top_k": 0, "repetition_penalty": 1}
+_SETTINGS: dict[str, Any] = {"seed": 1, "temperature": 1, "top_k": 0}
 _TOKENS = 40
 
 

@@ -9,7 +9,7 @@ from cogmill import LLM, Completion
 from cogmill.request import ParamsKeywords
 
 MODEL, DRAFT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
-_SETTINGS = ParamsKeywords(repetition_penalty=1, max_new_tokens=96, seed=0)
+_SETTINGS = ParamsKeywords(max_new_tokens=96, seed=0)
 _CROWD, _CROWD_TOKENS = 32, 32
 
 

@@ -40,7 +40,7 @@ class Params(Settings):
     top_k: int = Field(default=20, ge=-1, le=_INT32_MAX)
     top_p: float = Field(default=1.0, ge=0, le=1)
     min_p: float = Field(default=0.0, ge=0, le=1)
-    repetition_penalty: float = Field(default=1.15, ge=0.01, le=5)
+    repetition_penalty: float = Field(default=1.0, ge=0.01, le=5)
     repetition_range: int = Field(default=256, ge=0, le=_INT32_MAX)
     presence_penalty: float = Field(default=0.0, ge=-2, le=2)
     frequency_penalty: float = Field(default=0.0, ge=-2, le=2)

@@ -14,14 +14,15 @@ from cogmill.batch import keys
 from cogmill.options import LoadOptions
 
 RELEASED = pocket.FIXTURES / "released"
-REQUESTS = json.loads((RELEASED / "requests.json").read_text())
+OLD_DEFAULTS = {"repetition_penalty": 1.15}
+REQUESTS = [OLD_DEFAULTS | request for request in json.loads((RELEASED / "requests.json").read_text())]
 TOKEN_IDS = json.loads((RELEASED / "token_ids.json").read_text())
 CHOICES = json.loads((RELEASED / "choices.json").read_text())
 
 
 @pytest.fixture
 def stored(tmp_path):
-    return {"cache": shutil.copy(RELEASED / "python.sqlite", tmp_path), "cache_only": True}
+    return {"cache": shutil.copy(RELEASED / "python.sqlite", tmp_path), "cache_only": True, **OLD_DEFAULTS}
 
 
 @pytest.mark.parametrize("model", pocket.MODELS)
@@ -32,7 +33,7 @@ def test_seeds_give_the_same_tokens(model):
 
 def test_every_answer_that_python_stored_is_found(llm, stored):
     for request, want in zip(map(dict, REQUESTS), TOKEN_IDS["gptq-4bit"], strict=True):
-        (done,) = llm.batch([request.pop("prompt")], **request, max_new_tokens=24, **stored)
+        (done,) = llm.batch([request.pop("prompt")], **stored | request, max_new_tokens=24)
         assert done.token_ids == want
     assert len({done.seed for done in llm.batch(["One,", "One,"], n=2, max_new_tokens=4, **stored)}) == 4
     with pocket.load("fp16", loras={}, rope_scale=2, rope_alpha=1.5, max_seq_len=700) as scaled:
@@ -44,7 +45,7 @@ def test_every_answer_that_the_command_stored_is_found(tmp_path):
         pocket.copy(name, tmp_path / "loras")
     shutil.copy(RELEASED / "command.sqlite", tmp_path / "out.jsonl.cache")
     command = ["batch", RELEASED / "rows.jsonl", "-o", "out.jsonl", "-n", "2", "-i", "max_tokens=12", "--cache-only"]
-    options = ["--model", pocket.POCKET / "gptq-4bit", "--device", "cpu"]
+    options = ["--model", pocket.POCKET / "gptq-4bit", "--device", "cpu", "-i", "repetition_penalty=1.15"]
     subprocess.run([sys.executable, "-m", "cogmill", *command, *options], cwd=tmp_path, check=True)
     assert (tmp_path / "out.jsonl").read_text() == (RELEASED / "answers.jsonl").read_text()
 
@@ -52,7 +53,9 @@ def test_every_answer_that_the_command_stored_is_found(tmp_path):
 @pytest.mark.parametrize("name", CHOICES)
 def test_answers_are_found_where_an_automatic_choice_has_changed(tmp_path, name):
     def answers(llm, **settings):
-        batches = (llm.batch(changed_choices.PROMPTS, **one, **settings) for one in changed_choices.REQUESTS)
+        batches = (
+            llm.batch(changed_choices.PROMPTS, **OLD_DEFAULTS, **one, **settings) for one in changed_choices.REQUESTS
+        )
         return [[done.seed, done.text] for batch in batches for done in batch]
 
     options = changed_choices.models(tmp_path)[name] | {"device": "cpu", "max_batch": 2}

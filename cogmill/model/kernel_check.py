@@ -34,10 +34,10 @@ _CONTEXT = 2200  # long enough for each part of decode attention to have a secon
 _RANKS = (72, 8, 5, 16, 3)  # more adapters than a launch has programs for them
 _SETTINGS = (  # one for each path through the sampler
     Params(),
-    Params(temperature=0, presence_penalty=1, frequency_penalty=0.5),
-    Params(temperature=1, top_k=0),
+    Params(temperature=0, repetition_penalty=1.15, presence_penalty=1, frequency_penalty=0.5),
+    Params(temperature=1, top_k=0, repetition_penalty=1.5, repetition_range=2),
     Params(temperature=1, top_k=0, top_p=0.9, logit_bias={1: 3}),
-    Params(temperature=2, top_k=50, top_p=0.8, min_p=0.05, min_new_tokens=2),
+    Params(temperature=2, top_k=50, top_p=0.8, min_p=0.05, repetition_penalty=1.15, min_new_tokens=2),
 )
 _VERDICT = TypeAdapter(Verdict)
 

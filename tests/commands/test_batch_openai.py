@@ -30,7 +30,7 @@ def test_requests_are_answered_in_openais_shape(batch, tmp_path, llm):
     bodies = [record["response"]["body"] for record in records]
     chat, (many, robot, _) = ChatCompletion.model_validate(bodies[0]), map(Completion.model_validate, bodies[1:])
     assert (chat.model, chat.choices[0].message.content) == ("gpt-4o-mini", "one, two, three.")
-    want = llm.batch([STORY, HELLO], n=2, seed=7, max_new_tokens=16, temperature=1, top_k=0, repetition_penalty=1)
+    want = llm.batch([STORY, HELLO], n=2, seed=7, max_new_tokens=16, temperature=1, top_k=0)
     assert [(choice.index, choice.text) for choice in many.choices] == list(enumerate(done.text for done in want))
     assert many.usage.prompt_tokens == want[0].prompt_tokens + want[2].prompt_tokens
     assert robot.choices[0].text == ANSWERS[HELLO]["lora-robot"]

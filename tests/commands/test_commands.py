@@ -11,7 +11,7 @@ from cogmill.kernels.comparison import Verdict
 from cogmill.model import kernel_check
 from cogmill.runtimes import native
 
-GREEDY = ["-i", "temperature=0", "-i", "repetition_penalty=1"]
+GREEDY = ["-i", "temperature=0"]
 
 
 def test_predict_sends_text_to_stdout_and_the_rest_to_stderr(cogmill, tmp_path):

@@ -53,6 +53,7 @@ def alone(device):
             "temperature": rng.choice([0.7, 1.2]),
             "top_k": rng.choice([0, 5]),
             "top_p": rng.choice([1, 0.9]),
+            "repetition_penalty": 1.15,
             "frequency_penalty": rng.choice([0, 0.6]),
             "logit_bias": constrained.closers(PIECES, 5),
             "logprobs": rng.choice([None, 2]),
@@ -107,7 +108,7 @@ def test_forced_text_is_a_draft_that_is_always_right(device, runs_ahead):
 
 def test_a_draft_model_goes_on_from_forced_text(device):
     """It drafts for itself and the grammar soon allows what it likes, so only a wrong cache could make it miss."""
-    settings = {"temperature": 0, "repetition_penalty": 1, "seed": 0, "max_new_tokens": 16}
+    settings = {"temperature": 0, "seed": 0, "max_new_tokens": 16}
     with pocket.load("fp16", device=device, speculation=15, draft_model=POCKET / "fp16") as llm:
         free = llm.generate(STORY, **settings)
         start = llm.detokenize(free.token_ids[:5])

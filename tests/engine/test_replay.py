@@ -19,6 +19,7 @@ def requests(llm, count):
                 "temperature": rng.choice([0, 0.7, 1.5]),
                 "top_k": rng.choice([0, 20]),
                 "top_p": rng.choice([1, 0.9]),
+                "repetition_penalty": 1.15 if n % 2 else 1,
                 "frequency_penalty": rng.choice([0, 0.5]),
                 "min_new_tokens": (tokens := rng.choice([1, 20, 90])),
                 "max_new_tokens": tokens + 5,

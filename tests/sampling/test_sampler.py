@@ -42,15 +42,20 @@ def test_the_repetition_penalty_matches_transformers(seed, reach, shift):
     assert draws(logits, history, 6, [9], temperature=0, repetition_penalty=1.7, repetition_range=reach) == [want]
 
 
+def test_by_default_a_token_of_the_prompt_is_as_likely_as_the_model_says():
+    logits = torch.tensor([10.0, 9.9])
+    assert draws(logits, [0], temperature=0) == [0] != draws(logits, [0], temperature=0, repetition_penalty=1.15)
+
+
 def test_presence_and_frequency_count_drawn_tokens_only():
-    logits, plain = torch.tensor([2.5, 0, -9]), {"temperature": 0, "repetition_penalty": 1, "positions": range(3, 9)}
+    logits, plain = torch.tensor([2.5, 0, -9]), {"temperature": 0, "positions": range(3, 9)}
     assert draws(logits, [0, 0, 0], 3, frequency_penalty=1, **plain) == [0, 0, 0, 1, 0, 1]
     assert draws(logits, [0, 0, 0], 3, presence_penalty=2, logit_bias={1: 1}, **plain) == [0, 1, 0, 0, 0, 0]
 
 
 @pytest.mark.parametrize("vary", ["position", "seed"])
 def test_draws_follow_the_distribution(vary):
-    logits, count, plain = torch.tensor([2.0, 1, 0.5, 0, -1, -2]), 4000, {"temperature": 1.3, "repetition_penalty": 1}
+    logits, count, plain = torch.tensor([2.0, 1, 0.5, 0, -1, -2]), 4000, {"temperature": 1.3}
     if vary == "position":
         tokens = draws(logits, positions=range(1, count + 1), **plain)
     else:
@@ -64,4 +69,4 @@ def test_draws_follow_the_distribution(vary):
 )
 def test_extreme_settings_pick_the_likeliest_token(params):
     logits = torch.tensor([29.9, 30.0, -30.0, 29.95]).half().float()
-    assert set(draws(logits, [2], positions=range(1, 30), repetition_penalty=1, **params)) == {1}
+    assert set(draws(logits, [2], positions=range(1, 30), **params)) == {1}

@@ -20,7 +20,7 @@ MODELS = ["fp16", "gptq-4bit", "exl2-2.8bpw", "exl2-6.5bpw"]
 MORE_FORMATS = ["awq-4bit", "ct-w4a16", "fp8-dynamic"]  # their expected logits cover 24 tokens, and lora-pirate alone
 LORAS = {name: POCKET / name for name in ("lora-pirate", "lora-robot")}
 ANSWERS = json.loads((POCKET / "answers.json").read_text())
-GREEDY = {"temperature": 0, "repetition_penalty": 1}
+GREEDY = {"temperature": 0}
 
 
 def ask(question):

@@ -12,7 +12,7 @@ from cogmill.serving.openai.fields import Fields, flag, lora_of
 
 Api: TypeAlias = Literal["completions", "chat", "responses"]
 
-_DEFAULTS = {"temperature": 1.0, "top_k": 0, "repetition_penalty": 1.0}
+_DEFAULTS = {"temperature": 1.0, "top_k": 0}
 # These have the same names in `Params`: OpenAI's, and then our own.
 PASSED_ON = (
     *("temperature", "top_p", "presence_penalty", "frequency_penalty", "logit_bias", "seed", "stop"),

@@ -98,7 +98,8 @@ def test_a_drafted_row_draws_what_its_own_step_would_and_a_rejected_one_leaves_n
     rng, logits = random.Random(seed), torch.randn(1, 2500, device=gpu).expand(4, -1).contiguous() * 4
     logits[:, [7, 8]] = 30  # so that the penalties decide between these two
     for drafting, stepwise in zip(samplers(gpu, 2, 2500), samplers(gpu, 2, 2500), strict=True):
-        params = Params(temperature=0.3, repetition_range=rng.choice([1, 2, 0]), frequency_penalty=rng.choice([0, 1]))
+        reach, frequency = rng.choice([1, 2, 0]), rng.choice([0, 1])
+        params = Params(temperature=0.3, repetition_penalty=1.15, repetition_range=reach, frequency_penalty=frequency)
         for sampler in (drafting, stepwise):
             sampler.assign(1, Sampling(params, seed, (), 2500), [1, 7], 2)
         want = [int(stepwise.draw_and_commit(logits[:1], column(1), column(at))) for at in (2, 3, 4)]

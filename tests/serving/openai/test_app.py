@@ -42,7 +42,7 @@ def test_each_adapter_is_a_model(client):
 
 def test_defaults_are_openais(client, llm):
     reply = client.completions.create(model="gptq-4bit", prompt=STORY, seed=3, logprobs=0)
-    want = llm.generate(STORY, seed=3, temperature=1, top_k=0, repetition_penalty=1, max_new_tokens=16)
+    want = llm.generate(STORY, seed=3, temperature=1, top_k=0, max_new_tokens=16)
     assert (reply.choices[0].text, reply.choices[0].finish_reason) == (want.text, "length")
     assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (want.prompt_tokens, 16)
 
