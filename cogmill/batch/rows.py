@@ -3,8 +3,8 @@
 import csv
 import hashlib
 import json
-from collections import Counter, deque
-from collections.abc import Collection, Iterator
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -240,23 +240,31 @@ def _numbered(file: TextIO) -> Iterator[tuple[int, str]]:
 def _records(
     lines: Iterator[tuple[int, str]], delimiter: str, spaced: bool
 ) -> Iterator[tuple[int, list[str] | csv.Error]]:
-    """CSV records by their first line. After a stray quote, reading resumes on the next line."""
-    again: deque[tuple[int, str]] = deque()
+    """CSV records by their first line. After a stray quote, reading resumes on the next line.
+
+    A record goes on to another line only inside quotes. So of the lines that a broken record ran over, any that leaves
+    a quote open would run on to the same fault. They are read one by one, and no line is read more than twice.
+    """
     taken: list[tuple[int, str]] = []
 
-    def feed() -> Iterator[str]:
-        while numbered := again.popleft() if again else next(lines, None):
+    def read(source: Iterable[str]) -> list[str] | csv.Error:
+        try:
+            return next(csv.reader(source, delimiter=delimiter, skipinitialspace=spaced, strict=True))
+        except csv.Error as error:
+            return error
+
+    def feed(first: tuple[int, str]) -> Iterator[str]:
+        for numbered in chain([first], lines):
             taken.append(numbered)
             yield numbered[1]
 
-    while True:
+    first = next(lines, None)
+    while first is not None:
         taken.clear()
-        try:
-            cells = next(csv.reader(feed(), delimiter=delimiter, skipinitialspace=spaced, strict=True), None)
-        except csv.Error as error:
-            again.extendleft(reversed(taken[1:]))
-            yield taken[0][0], error
-            continue
-        if cells is None:
-            return
-        yield taken[0][0], cells
+        yield first[0], (record := read(feed(first)))
+        if isinstance(record, csv.Error) and len(taken) > 1:
+            for number, line in taken[1:-1]:
+                yield number, read([line])
+            first = taken[-1]  # the line of the fault, which may begin a record of several lines
+        else:
+            first = next(lines, None)
