@@ -34,6 +34,7 @@ class Modules:
     post_norms: tuple[str, ...] = ()  # an RMSNorm on the attention's output, and one on the MLP's
     fused: tuple[str, ...] = ()  # a matrix that may hold q, k and v, and one that may hold gate and up
     experts: ExpertModules | None = None
+    other_names: tuple[tuple[str, str], ...] = ()  # a word that some tools write in a module's name, and ours for it
 
 
 @dataclass(frozen=True)
@@ -144,6 +145,8 @@ _QK_NORMS = ("self_attn.q_norm", "self_attn.k_norm")
 _MIXTRAL_EXPERTS = ExpertModules(
     "block_sparse_moe.gate", tuple(f"block_sparse_moe.experts.{{}}.{name}" for name in ("w1", "w3", "w2"))
 )
+# transformers 5 renames these in memory, and quantizers that work there save some or all of the new names.
+_MIXTRAL_NAMES = (("mlp", "block_sparse_moe"), ("gate_proj", "w1"), ("up_proj", "w3"), ("down_proj", "w2"))
 _WITH_SHARED_EXPERT = ExpertModules(
     shared=tuple(f"mlp.shared_expert.{name}_proj" for name in ("gate", "up", "down")),
     shared_gate="mlp.shared_expert_gate",
@@ -166,7 +169,12 @@ ARCHITECTURES = {
     for architecture in (
         Architecture("llama", defaults=_LLAMA),
         Architecture("mistral", window="always", defaults=_MISTRAL),
-        Architecture("mixtral", Modules(experts=_MIXTRAL_EXPERTS), window="always", defaults=_MIXTRAL),
+        Architecture(
+            "mixtral",
+            Modules(experts=_MIXTRAL_EXPERTS, other_names=_MIXTRAL_NAMES),
+            window="always",
+            defaults=_MIXTRAL,
+        ),
         Architecture("qwen2", window="late", needs_window_switch=True, defaults=_QWEN),
         Architecture(
             "qwen2moe",

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from cogmill.formats.config import EMBEDDING, HEAD, read_config, text_only
+from cogmill.formats.config import EMBEDDING, HEAD, read_config
 from cogmill.formats.quantized import Matrix, Outline, Quantized
 from cogmill.formats.quantizers import layout_of, plain, quantizer_of
 from cogmill.formats.quantizers.settings import read_settings
@@ -45,7 +45,7 @@ class Checkpoint:
 
     @cached_property
     def tensors(self) -> Tensors:
-        return Tensors(self._files, text_only)
+        return Tensors(self._files, self.config.tensor_name)
 
     def close(self) -> None:
         """Let go of the files. Whatever next needs a tensor opens them again."""

@@ -88,6 +88,13 @@ class ModelConfig:
     def layers(self) -> int:
         return len(self.windows)
 
+    def tensor_name(self, stored: str) -> str | None:
+        """The name that a checkpoint's tensor goes by here, or None if it is for images."""
+        if (name := text_only(stored)) is None:
+            return None
+        ours = dict(self.architecture.modules.other_names)
+        return ".".join(ours.get(word, word) for word in name.split("."))
+
     def projections(self, layer: int) -> dict[str, tuple[int, int]]:
         """A layer's matrices, as module name: (inputs, outputs)."""
         modules, queries, keys = self.architecture.modules, self.heads * self.head_dim, self.kv_heads * self.head_dim

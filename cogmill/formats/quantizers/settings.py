@@ -18,6 +18,9 @@ _AUTO_ROUND_PACKINGS = {
     "auto_round": "gptq_v2",
     "auto_round:gptqmodel": "gptq_v2",
 }
+_OTHER_NAMES = {"intel/auto-round": "auto-round"}  # before its release 0.5
+# These may share a folder: GPTQ and EXL2 are read alike, and AutoRound 0.2 gave each name in one file.
+_COMPATIBLE_METHODS = ({"gptq", "exl2"}, {"gptq", "auto-round"})
 _COMPRESSED_FORMATS = ("pack-quantized", "float-quantized", "naive-quantized")
 
 
@@ -78,12 +81,12 @@ def read_settings(folder: Path) -> QuantizationConfig:
     sources = [_Section(whole.path, "", whole.child("quantization_config").content)]
     sources += [_Section(folder / name, "", read_json(folder / name, optional=True)) for name in _FILES]
     methods = {method: source.path for source in sources for method in _methods(source)}
-    if methods.keys() != {"gptq", "exl2"}:  # these two are read alike
+    if set(methods) not in _COMPATIBLE_METHODS:
         _agree("the quantizer", {f"quant_method={method!r}": path for method, path in methods.items()})
     method, formats = next(iter(methods), None), dict[str, Path]()
     merged, found = dict[str, Any](), dict[str, Any]()
     for source in (source for source in sources if source.content):
-        found |= _READERS[method or "gptq"](source)
+        found |= _READERS[next(iter(_methods(source)), method or "gptq")](source)
         formats |= dict.fromkeys(found.pop("formats", ()), source.path)
         merged |= source.content
     _agree("the zero-point format", formats)
@@ -100,9 +103,9 @@ def read_settings(folder: Path) -> QuantizationConfig:
 
 def _methods(source: _Section) -> list[str]:
     for key in ("quant_method", "method"):
-        if source.text(key) not in (None, *_READERS):
+        if source.text(key) not in (None, *_READERS, *_OTHER_NAMES):
             raise source.refusal(key, ADVICE)
-    named = [method for key in ("quant_method", "method") if (method := source.text(key))]
+    named = [_OTHER_NAMES.get(method, method) for key in ("quant_method", "method") if (method := source.text(key))]
     return named or (["awq"] if "zero_point" in source.content and "w_bit" in source.content else [])
 
 
@@ -138,7 +141,20 @@ def _auto_round(source: _Section) -> dict[str, Any]:
         section.accept(act_bits=("16", "32"))
         if section.text("bits") not in ("16", "32"):  # which leave a module as it was
             section.accept(data_type=("int",), bits=("2", "3", "4", "8"))
-    return {"formats": [_AUTO_ROUND_PACKINGS[source.text("packing_format") or "auto_round:auto_gptq"]]}
+    packing = source.text("packing_format")
+    return {"formats": [_AUTO_ROUND_PACKINGS[packing] if packing else _format_of_backend(source)]}
+
+
+def _format_of_backend(source: _Section) -> str:
+    """Before 0.5, AutoRound named its packing and a kernel together, as in `auto_round:gptq:exllamav2`."""
+    words = set((source.text("backend") or "auto").split(":"))
+    if words & {"awq", "auto_awq"}:
+        return "gemm"
+    if words & {"gptq", "auto_gptq", "auto"}:
+        return "gptq"
+    if "auto_round" in words and words <= {"auto_round", "exllamav2", "triton", "tritonv2"}:
+        return "gptq_v2"
+    raise source.refusal("backend", "it should name auto_round's own packing, gptq or awq")
 
 
 def _compressed_tensors(source: _Section) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import json
 import random
+import shutil
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from support import pocket
 from support.pocket import ANSWERS, FIXTURES, GREEDY, POCKET
 
-from cogmill import ModelError
+from cogmill import LLM, ModelError
 from cogmill.formats.quantized import FP8_UNIT, fp8_values
 from cogmill.formats.quantizers import layout_of, quantizer_of, title
 from cogmill.formats.quantizers.settings import read_settings
@@ -74,7 +75,9 @@ def test_logits_and_answers(loaded, lora):
 
 
 AWQ, ROUND, PACKED, BLOCKS = "awq-g32", "autoround-auto_gptq-4bit-sym", "ct-4bit-asym-g48", "transformers-fp8-block"
+EARLY = "autoround-0.3-exllamav2"
 TITLES = {
+    EARLY: "GPTQ (AutoRound)",
     AWQ: "AWQ",
     ROUND: "GPTQ (AutoRound)",
     "autoround-auto_awq-4bit": "AWQ (AutoRound)",
@@ -99,6 +102,11 @@ def test_a_format_is_known_by_its_name(tmp_path, name):
         (ROUND, {"packing_format": "auto_round:gptq", "extra_config.gate": {"bits": 16, "data_type": "fp"}}, {}),
         (ROUND, {"bits": 8, "group_size": 128, "extra_config.m": {"bits": 4, "group_size": 64}}, {}),
         ("autoround-auto_awq-4bit", {"packing_format": "auto_round:awq"}, {}),
+        (EARLY, {"backend": "auto_round:tritonv2"}, {}),
+        (EARLY, {"quant_method": "auto-round"}, {}),
+        (EARLY, {"packing_format": "auto_round", "backend": "auto"}, {}),
+        *(("autoround-0.4.7-gptq-sym", {"backend": name}, {}) for name in (None, "auto_gptq", "gptq:exllamav2")),
+        ("autoround-0.4.7-awq", {"backend": "auto_round:auto_awq"}, {}),
         (PACKED, {"format": "mixed-precision", "config_groups.b": {"weights": {"type": "float", "num_bits": 8}}}, {}),
         (PACKED, {"group.weights.actorder": "weight"}, {"weight_g_idx": torch.full((96,), -1)}),
         ("ct-fp8-tensor", {"group.input_activations": {"dynamic": False}}, {"input_scale": torch.ones(1)}),
@@ -131,6 +139,7 @@ REFUSED_SETTINGS = {
         ("extra_config.m.data_type", "nv_fp"),
         ("extra_config.m.act_bits", 4),
     ],
+    EARLY: [("backend", "auto_round:qbits_zp"), ("backend", "itrex"), ("act_bits", 8)],
     PACKED: [
         *((key, {"a": 1}) for key in ("transform_config", "sparsity_config", "moe_sparsity_config", "kv_cache_scheme")),
         *(("format", name) for name in ("int-quantized", "marlin-24", "sparse-24-bitmask", "nvfp4-pack-quantized")),
@@ -221,3 +230,26 @@ def test_the_first_releases_of_compressed_tensors_wrote_other_settings_for_the_s
     want = read(*layer(name, tmp_path)).dequantize()
     early = {"quantization_status": "frozen", "sparsity_config": {"format": "dense", "global_sparsity": 0.14}}
     assert torch.equal(read(*layer(name, tmp_path, early)).dequantize(), want)
+
+
+def test_autoround_0_2_named_gptq_in_one_file_and_itself_in_the_other(tmp_path):
+    name, own = "autoround-0.4.7-gptq-sym", {"quant_method": "intel/auto-round", "bits": 4, "group_size": 64}
+    want = read(*layer(name, tmp_path)).dequantize()
+    (tmp_path / "quantize_config.json").write_text(json.dumps(own))
+    assert torch.equal(read(*layer(name, tmp_path, {"quant_method": "gptq", "backend": None})).dequantize(), want)
+
+
+@pytest.mark.parametrize("block", ["block_sparse_moe", "mlp"])
+def test_mixtral_under_the_names_that_llm_compressor_writes(tmp_path, block):
+    def whole(tensors):
+        del tensors["logits"]
+        for name in ("model.embed_tokens.weight", "lm_head.weight"):
+            tensors[name] = tensors[name].repeat(40, 1)
+        return {name.replace("block_sparse_moe", block): tensor for name, tensor in tensors.items()}
+
+    folder = shutil.copytree(FIXTURES / "llm-compressor-mixtral", tmp_path / "model")
+    want = load_file(folder / "model.safetensors")["logits"]
+    pocket.edit_tensors(folder, whole)
+    shutil.copy(POCKET / "fp16/tokenizer.json", folder)
+    with LLM(folder, device="cpu") as llm:
+        assert pocket.error(llm.logits(list(range(1, 16)))[:, :16], want) < 1e-3
