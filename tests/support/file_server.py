@@ -45,6 +45,16 @@ def redirect(location, status=302):
     return lambda handler: handler.reply(status, headers={"Location": location})
 
 
+def plain(data, **headers):
+    """A route with no ETag, which ignores conditions and ranges. `Last_Modified` stands for `Last-Modified`."""
+    return lambda handler: handler.reply(200, data, {name.replace("_", "-"): value for name, value in headers.items()})
+
+
+def silent(handler):
+    """A route that waits until the client leaves."""
+    handler.connection.recv(1)
+
+
 class Held:
     """A route that sends half of its file, and the rest when `go` is set."""
 
@@ -78,7 +88,8 @@ class Handler(BaseHTTPRequestHandler):
                 self.server.routes[path](self)
             return None
         if self.server.busy and (path in self.server.files or path.startswith("/api/models")):
-            return self.reply(429, headers={"Retry-After": self.server.busy.pop(0)})
+            wait = self.server.busy.pop(0)
+            return self.reply(429, headers=wait if isinstance(wait, dict) else {"Retry-After": wait})
         if path in self.server.files:
             return self.send_file(path, self.server.files[path])
         found = re.fullmatch(r"(/api/models)?/(\w+/[\w-]+)(?:/(?:revision|tree|resolve)/(\w[\w-]*)/?(.*))?", path)
@@ -106,6 +117,9 @@ class Handler(BaseHTTPRequestHandler):
 
     def send_file(self, name, data, headers=()):
         headers = {"ETag": f'"{hashlib.sha1(data).hexdigest()}"', **dict(headers)}
+        if self.headers.get("If-None-Match") == headers["ETag"]:
+            self.reply(304, headers=headers)
+            return
         wanted = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
         if self.headers.get("If-Range", headers["ETag"]) != headers["ETag"]:
             wanted = None
@@ -131,8 +145,9 @@ class Handler(BaseHTTPRequestHandler):
 def file_server(tls=None):
     """`files` and `repositories` are what it serves. `cuts` are the byte counts after which large replies break.
 
-    `busy` holds a 429's Retry-After for each of the next requests. The repositories in `private` need a token.
-    `routes` are functions of the handler, by path. `seen` has every request's target and headers.
+    `busy` holds a 429's Retry-After, or all its headers, for each of the next requests.
+    The repositories in `private` need a token. `routes` are functions of the handler, by path.
+    `seen` has every request's target and headers.
     """
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.files, server.repositories, server.cuts, server.sent = {}, {}, [], []

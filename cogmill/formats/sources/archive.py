@@ -1,74 +1,63 @@
-"""Weights in an archive: a local file, or a URL such as Replicate passes in COG_WEIGHTS."""
+"""Weights in an archive: a local file, or a URL such as Replicate passes in COG_WEIGHTS.
+
+A download is unpacked into a folder that is named for its content, and never changed or removed, since a running model
+may read it again. A small record for each URL says which content it last gave.
+"""
 
 import hashlib
 import json
-import re
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from urllib.parse import parse_qsl, urlsplit
 
 import requests
 from filelock import FileLock
+from pydantic import BaseModel, ValidationError
+from urllib3.exceptions import HTTPError
+from urllib3.util import Retry
 
 from cogmill.errors import ModelError, brief
-from cogmill.formats.sources.retry import LONGEST_WAIT, asked_wait
+from cogmill.formats.sources.retry import TransientError, asked_wait, busy_reason, is_transient, retried
+from cogmill.formats.sources.signed_urls import public, unsigned
 from cogmill.formats.sources.unpack import unpack
+from cogmill.formats.sources.validators import ANSWER_SECONDS, Validators
 from cogmill.options import cache_home
 from cogmill.progress import progress
 
-_PAUSES = (0.5, 1, 2, 4)  # seconds before each further try that follows no progress
-# The fields of a query that grant access and do not say which file it is: S3's, Google's and CloudFront's.
-_SIGNATURE = re.compile(
-    r"(x-amz|x-goog|sig|signature|expires|policy|key-pair-id|token|awsaccesskeyid)([-_].*)?", re.IGNORECASE
-)
-# Those of an Azure SAS. They are so short that they count only beside its `sig`.
-_SAS = re.compile(r"s(v|s|rt|p|e|t|pr|ip|r|i|dd|es)|sk(oid|tid|t|e|s|v|dutid)|s(a|u|du)oid|scid|rsc[cdelt]")
+log = logging.getLogger(__name__)
+
+_RETRY = Retry(total=3, backoff_factor=1)  # further tries that follow no progress
+_SILENT_SECONDS = 60
 
 
-def is_url(name: str) -> bool:
-    return name.startswith(("http://", "https://"))
+class _Record(BaseModel):
+    """What a URL gave when it was last downloaded."""
 
-
-def public(url: str) -> str:
-    """A URL without its credentials and query, fit for a log."""
-    try:
-        parts = urlsplit(url)
-    except ValueError:
-        raise ModelError("the URL's host is not valid") from None
-    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+    validators: Validators
+    folder: str
 
 
 def fetch(url: str, cache_dir: str | None, *, offline: bool = False) -> Path:
-    """The unpacked archive. Its folder appears only when it is whole, and is used again from then on."""
-    shown, pairs = public(url), parse_qsl(urlsplit(url).query)
-    query = [pair for pair in pairs if not _SIGNATURE.fullmatch(pair[0])]
-    folder = _folder([shown, query], cache_dir)
-    if "sig" in dict(pairs) and not folder.exists():  # a folder under the whole SAS still serves
-        folder = _folder([shown, [pair for pair in query if not _SAS.fullmatch(pair[0])]], cache_dir)
-    if not folder.exists():
-        if offline:
-            raise ModelError(f"{shown} is not among the downloads, and local_files_only is on")
-        with _locked(folder):
-            if not folder.exists():
-                _download(url, file := folder.with_suffix(".partial"))
-                try:
-                    unpack(file, folder, shown)
-                finally:
-                    file.unlink()
-                    file.with_suffix(".stamp").unlink(missing_ok=True)
-    return _innermost(folder)
+    """The unpacked archive. A stored copy serves if the server says that it is current, or cannot say."""
+    shown, record_file = public(url), _folder([unsigned(url)], cache_dir).with_suffix(".json")
+    stored = _read_record(record_file)
+    if stored is None and offline:
+        raise ModelError(f"{shown} is not among the downloads, and local_files_only is on")
+    if stored is not None and (offline or _still_serves(stored, url)):
+        return _innermost(record_file.with_name(stored.folder))
+    with _locked(record_file):
+        record = _read_record(record_file)
+        if record is None or record == stored:  # otherwise another process has just downloaded it
+            record = _download(url, record_file)
+    return _innermost(record_file.with_name(record.folder))
 
 
 def unpacked(file: Path, cache_dir: str | None) -> Path:
     """`fetch` for a local archive, which is unpacked again when it changes."""
     facts = file.stat()
     folder = _folder([str(file.resolve()), facts.st_size, facts.st_mtime_ns, facts.st_ctime_ns], cache_dir)
-    if not folder.exists():
-        with _locked(folder):
-            if not folder.exists():
-                unpack(file, folder, str(file))
+    _unpack_once(file, folder, str(file))
     return _innermost(folder)
 
 
@@ -103,37 +92,111 @@ def _innermost(folder: Path) -> Path:
     return _innermost(entries[0]) if len(entries) == 1 and entries[0].is_dir() else folder
 
 
-def _download(url: str, file: Path) -> None:
-    file.touch()
-    failures, furthest = 0, file.stat().st_size
-    while True:
+def _unpack_once(file: Path, folder: Path, source: str) -> None:
+    if not folder.exists():
+        with _locked(folder):
+            if not folder.exists():
+                unpack(file, folder, source)
+
+
+def _read_record(file: Path) -> _Record | None:
+    with suppress(OSError, ValidationError):
+        record = _Record.model_validate_json(file.read_bytes())
+        if file.with_name(record.folder).is_dir():
+            return record
+    return None
+
+
+def _still_serves(record: _Record, url: str) -> bool:
+    try:
+        with _get(url, record.validators.conditions, ANSWER_SECONDS) as reply:
+            return record.validators.still_hold(reply.status_code, Validators.of(reply.url, reply.headers))
+    except ModelError as error:
+        log.warning("%s. Using an earlier download.", error)
+        return True
+
+
+def _download(url: str, record_file: Path) -> _Record:
+    partial = _PartialFile(url, record_file.with_suffix(".partial"))
+    try:
+        record = retried(partial.resume, _RETRY)
+    except TransientError as error:
+        raise ModelError(f"{error}; run again to resume") from None
+    try:
+        _unpack_once(partial.file, record_file.with_name(record.folder), public(url))
+    finally:
+        partial.remove()
+    (fresh := record_file.with_suffix(".fresh")).write_text(record.model_dump_json())
+    fresh.replace(record_file)
+    return record
+
+
+class _PartialFile:
+    """A download in progress, which a later process can take up."""
+
+    def __init__(self, url: str, file: Path) -> None:
+        file.touch()
+        self.file, self._url, self._stamp = file, url, file.with_suffix(".stamp")
+        self._furthest = file.stat().st_size
+
+    def resume(self) -> _Record:
+        """Append the rest of the archive, or start again if the server's copy is no longer the one we began."""
         try:
-            return _resume(url, file)
-        except requests.RequestException as error:
-            failures = 0 if file.stat().st_size > furthest else failures + 1
-            furthest = max(furthest, file.stat().st_size)
-            wait = 0 if error.response is None else asked_wait(error.response.headers)
-            if failures >= len(_PAUSES) or wait > LONGEST_WAIT:
-                reason = f"the server asks for a wait of {wait:,.0f} s" if wait else type(error).__name__
-                raise ModelError(f"{public(url)} could not be downloaded ({reason}); run again to resume") from None
-            time.sleep(max(wait, _PAUSES[failures]))
+            return self._append()
+        except TransientError as error:
+            size = self.file.stat().st_size
+            error.progressed, self._furthest = size > self._furthest, max(size, self._furthest)
+            raise
+
+    def remove(self) -> None:
+        self.file.unlink()
+        self._stamp.unlink(missing_ok=True)
+
+    def _append(self) -> _Record:
+        begun, size, headers = self._begun(), self.file.stat().st_size, {}
+        if size and begun is not None and (version := begun.etag or begun.modified):
+            headers = {"Range": f"bytes={size - 1}-", "If-Range": version}  # from the last byte, so it is never empty
+        with _get(self._url, headers, _SILENT_SECONDS) as reply, self.file.open("r+b") as out:
+            now = Validators.of(reply.url, reply.headers)
+            if reply.status_code == 200:
+                out.truncate(0)
+                begun = now
+                self._stamp.write_text(begun.model_dump_json())
+            elif (
+                reply.status_code == 206 and begun is not None and (now.etag or now.modified) == headers.get("If-Range")
+            ):
+                out.truncate(size - 1)
+            else:  # the server ignores If-Range
+                self._stamp.unlink(missing_ok=True)
+                raise TransientError(f"{public(self._url)} could not be resumed (HTTP {reply.status_code})")
+            digest, length = hashlib.file_digest(out, "sha256"), reply.headers.get("Content-Length", "")
+            with progress("Downloading", int(length) if length.isdecimal() else None, in_bytes=True) as advance:
+                for block in reply.iter_content(2**18):
+                    digest.update(block)
+                    advance(out.write(block))
+        return _Record(validators=begun, folder=digest.hexdigest()[:32])
+
+    def _begun(self) -> Validators | None:
+        with suppress(FileNotFoundError, ValidationError):
+            return Validators.model_validate_json(self._stamp.read_bytes())
+        return None
 
 
-def _resume(url: str, file: Path) -> None:
-    """Append the rest of the archive, or start again if the server's copy is no longer the one we began."""
-    stamp, size = file.with_suffix(".stamp"), file.stat().st_size
-    headers = {"Accept-Encoding": "identity"}
-    if size and stamp.exists() and (version := stamp.read_text()):
-        headers |= {"Range": f"bytes={size}-", "If-Range": version}
-    with requests.get(url, headers=headers, stream=True, timeout=60) as reply:
-        if reply.status_code == 416:  # nothing is left to send
-            return
-        if 400 <= reply.status_code < 500 and reply.status_code not in (408, 429):
-            raise ModelError(f"{public(url)} answered HTTP {reply.status_code}; check the URL and its expiry")
-        reply.raise_for_status()
-        length = reply.headers.get("Content-Length", "")
-        bar = progress("Downloading", int(length) if length.isdigit() else None, in_bytes=True)
-        with file.open("ab" if reply.status_code == 206 else "wb") as out, bar as advance:
-            stamp.write_text(reply.headers.get("ETag") or reply.headers.get("Last-Modified") or "")
-            for block in reply.iter_content(2**18):
-                advance(out.write(block))
+@contextmanager
+def _get(url: str, headers: Mapping[str, str], timeout: float) -> Iterator[requests.Response]:
+    """A reply whose body is still to be read. The libraries' errors quote the URL, so only their kind is passed on."""
+    shown = public(url)
+    try:
+        with requests.get(
+            url, headers={"Accept-Encoding": "identity", **headers}, stream=True, timeout=timeout
+        ) as reply:
+            if is_transient(reply.status_code):
+                wait = asked_wait(reply.headers)
+                raise TransientError(f"{shown} could not be downloaded ({busy_reason(reply.status_code, wait)})", wait)
+            if not reply.ok and reply.status_code != 416:  # which refuses only a range
+                raise ModelError(f"{shown} answered HTTP {reply.status_code}; check the URL and its expiry")
+            yield reply
+    except ValueError as error:  # the URL, or the one that it redirects to, cannot be used
+        raise ModelError(f"{shown} could not be downloaded ({type(error).__name__}); check the URL") from None
+    except (requests.RequestException, HTTPError) as error:
+        raise TransientError(f"{shown} could not be downloaded ({type(error).__name__})") from None

@@ -4,7 +4,6 @@ import logging
 import re
 import secrets
 import sys
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -15,22 +14,34 @@ from typing import Any, TypeVar
 import huggingface_hub as hf
 from huggingface_hub import constants, errors
 from huggingface_hub.utils import build_hf_headers, tqdm
+from urllib3.util import Retry
 
 from cogmill.errors import ModelError
 from cogmill.formats.peft import WEIGHT_FILES
 from cogmill.formats.sources import side_files
-from cogmill.formats.sources.retry import LONGEST_WAIT, asked_wait
+from cogmill.formats.sources.retry import TransientError, asked_wait, busy_reason, is_transient, retried
 from cogmill.formats.sources.weight_files import only_set, weight_sets
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
-_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(@\S+)?")
+_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(@[^\s?:]+)?")
 _SMALL_FILES = ["*.json", "tokenizer.model", "chat_template.jinja"]
 _TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"  # the one small file that is wanted from a subfolder
 _HEADER_BYTES = 32 * 2**20  # a GGUF header holds the vocabulary
 _TIMEOUT = 10
-_PAUSES = (1, 3)  # seconds before each further try; the library itself resumes a file when a connection drops
+_RETRY = Retry(total=2, backoff_factor=1.5)  # the library itself resumes a file when a connection drops
+_QUERY = re.compile(r"(https?://[^\s?]*)\?[^\s'\"]*")
+
+
+def _without_queries(record: logging.LogRecord) -> bool:
+    record.msg, record.args = _QUERY.sub(r"\1", record.getMessage()), None
+    return True
+
+
+# When a download stumbles, these two print the signed URL that the Hub redirected it to.
+for _logger in ("huggingface_hub.file_download", "huggingface_hub.utils._http"):
+    logging.getLogger(_logger).addFilter(_without_queries)
 
 
 def is_hub_id(name: str) -> bool:
@@ -44,7 +55,7 @@ class Repository:
     cache_dir: str | None = None
     offline: bool = False
     local_dir: Path | None = None  # plain files go here, in place of the cache
-    _commit: str | None = field(default=None, init=False)  # what the Hub says that the revision is now
+    commit: str | None = field(default=None, init=False)  # what the Hub last said that the revision is
 
     def __post_init__(self) -> None:
         self.name, _, suffix = self.name.partition("@")
@@ -77,6 +88,12 @@ class Repository:
         folder, names = self._persisting(self._listing)
         return "adapter_config.json" in names and not weight_sets(folder, names)
 
+    def look_up(self) -> list[str]:
+        """Ask the Hub, once, for the revision's commit. Returns the names of its files."""
+        info = self._explained(lambda: hf.model_info(self.name, revision=self.revision, timeout=_TIMEOUT))
+        self.commit = info.sha
+        return [file.rfilename for file in info.siblings or ()]
+
     def _model(self, model_file: str | None) -> tuple[Path, list[str]]:
         _, shards = self._choose(model_file)
         return self._weights(shards), shards
@@ -107,7 +124,7 @@ class Repository:
         return folder, shards
 
     def _start_of(self, name: str) -> tuple[bytes, int]:
-        url, start = hf.hf_hub_url(self.name, name, revision=self._commit), bytearray()
+        url, start = hf.hf_hub_url(self.name, name, revision=self.commit), bytearray()
         size = hf.get_hf_file_metadata(url).size or 0
         wanted = min(size, _HEADER_BYTES)
         headers = build_hf_headers() | {"Range": f"bytes=0-{wanted - 1}"}
@@ -124,8 +141,7 @@ class Repository:
     def _listing(self) -> tuple[Path, list[str]]:
         """Fetch the small files. Returns their folder, and the names of all the files that can be had."""
         if not self.offline:
-            info = self._explained(lambda: hf.model_info(self.name, revision=self.revision, timeout=_TIMEOUT))
-            self._commit, names = info.sha, [file.rfilename for file in info.siblings or ()]
+            names = self.look_up()
             if _TOOL_TEMPLATE in names:
                 self._fetch([_TOOL_TEMPLATE])
             return self._fetch(_SMALL_FILES, literal=False), names
@@ -150,13 +166,13 @@ class Repository:
     def _has(self, name: str) -> bool:
         if self.local_dir is not None:
             return (self.local_dir / name).exists()
-        return self.offline or isinstance(hf.try_to_load_from_cache(self.name, name, self.cache_dir, self._commit), str)
+        return self.offline or isinstance(hf.try_to_load_from_cache(self.name, name, self.cache_dir, self.commit), str)
 
     def _fetch(self, patterns: list[str], *, literal: bool = True, bar: bool = False) -> Path:
         folder = self._explained(
             lambda: hf.snapshot_download(
                 self.name,
-                revision=self.revision if self.offline else self._commit,
+                revision=self.revision if self.offline else self.commit,
                 cache_dir=self.cache_dir,
                 local_dir=self.local_dir,
                 local_files_only=self.offline,
@@ -168,23 +184,21 @@ class Repository:
         return Path(folder)
 
     def _persisting(self, download: Callable[[], T]) -> T:
-        """Try again while the failure may pass. An earlier download serves if it lasts, or if the Hub refuses."""
-        pauses = iter(_PAUSES)
-        while True:
+        """An earlier download serves as soon as the Hub fails or refuses. With none, a failure gets time to pass."""
+
+        def attempt() -> T:
             try:
                 return download()
-            except _UnavailableError as error:
-                failure = error
-            pause = next(pauses, None) if failure.wait is not None else None
-            wait = max(pause or 0, failure.wait or 0)
-            if (pause is None or wait > _TIMEOUT) and (earlier := self._earlier(download)) is not None:
+            except (TransientError, _RefusedError) as failure:
+                if (earlier := self._earlier(download)) is None:
+                    raise
                 log.warning("%s. Using an earlier download.", failure)
                 return earlier
-            if pause is None or wait > LONGEST_WAIT:
-                passing = "" if failure.wait is None else f". {self.name} is not wholly among the downloads"
-                raise ModelError(f"{failure}{passing}")
-            log.info("%s. Trying again in %.0f s.", failure, wait)
-            time.sleep(wait)
+
+        try:
+            return retried(attempt, _RETRY)
+        except TransientError as failure:
+            raise ModelError(f"{failure}. {self.name} is not wholly among the downloads") from None
 
     def _earlier(self, download: Callable[[], T]) -> T | None:
         if self.local_dir is not None:
@@ -204,11 +218,11 @@ class Repository:
             return call()
         except errors.GatedRepoError:
             message = f"{self.name} is gated: accept its terms at huggingface.co/{self.name}, and {login}"
-            raise _UnavailableError(message) from None
+            raise _RefusedError(message) from None
         except errors.RevisionNotFoundError:
             raise ModelError(f"{self.name} has no branch, tag or commit {self.revision!r}") from None
         except (errors.RepositoryNotFoundError, errors.HFValidationError):
-            raise (ModelError if self.offline else _UnavailableError)(
+            raise (ModelError if self.offline else _RefusedError)(
                 f"{self.name} is neither a path here nor a repository on the Hub. "
                 f"Check the name; if it is private, {login}"
             ) from None
@@ -219,13 +233,15 @@ class Repository:
                     "Run once with the network, or give a folder"
                 ) from None
             reply = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
-            status, wait = (reply.status_code, asked_wait(reply.headers)) if reply else (0, 0)
-            if 400 <= status < 500 and status not in (408, 429):
-                message = f"The Hub refused {self.name} (HTTP {status}). Check the name, or {login}"
-                raise _UnavailableError(message) from None
-            reason = getattr(error, "strerror", None) or (f"HTTP {status}" if status else type(error).__name__)
-            reason += f", and the Hub asks for a wait of {wait:,.0f} s" if wait else ""
-            raise _UnavailableError(f"{self.name} could not be downloaded ({reason})", wait) from None
+            if reply is None or reply.status_code < 400:
+                reason = getattr(error, "strerror", None) or type(error).__name__
+                raise TransientError(f"{self.name} could not be downloaded ({reason})") from None
+            if is_transient(reply.status_code):
+                wait = asked_wait(reply.headers)
+                message = f"{self.name} could not be downloaded ({busy_reason(reply.status_code, wait)})"
+                raise TransientError(message, wait) from None
+            message = f"The Hub refused {self.name} (HTTP {reply.status_code}). Check the name, or {login}"
+            raise _RefusedError(message) from None
 
 
 class _NoBar(tqdm):
@@ -233,7 +249,5 @@ class _NoBar(tqdm):
         super().__init__(*arguments, **keywords | {"disable": True})  # type: ignore[no-untyped-call]
 
 
-class _UnavailableError(ModelError):
-    def __init__(self, message: str, wait: float | None = None) -> None:
-        super().__init__(message)
-        self.wait = wait  # the least seconds before another try; None for a refusal, which will not pass
+class _RefusedError(ModelError):
+    """The Hub will not give this account the repository."""

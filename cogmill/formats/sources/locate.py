@@ -12,6 +12,7 @@ from cogmill.formats.files import FileKind, kind_of
 from cogmill.formats.peft import WEIGHT_FILES
 from cogmill.formats.sources import archive, hub, unpack
 from cogmill.formats.sources.side_files import side_files
+from cogmill.formats.sources.signed_urls import is_url, public, shown
 from cogmill.formats.sources.weight_files import only_set, weight_sets
 from cogmill.formats.tensors import Tensors
 from cogmill.options import LoadOptions
@@ -37,9 +38,9 @@ def locate_model(name: str, options: LoadOptions, outline_in: Path | None = None
         return _files(repository.name, *repository.model(options.model_file))
     if options.revision is not None:
         raise InputError(f"revision={options.revision!r} applies only to a Hub id", "revision")
-    if archive.is_url(name):
+    if is_url(name):
         folder = archive.fetch(name, options.cache_dir, offline=options.local_files_only)
-        return _in_folder(unpack.SUFFIX.sub("", Path(archive.public(name)).name), folder, options.model_file)
+        return _in_folder(unpack.SUFFIX.sub("", Path(public(name)).name), folder, options.model_file)
     if (path := _existing(name, "A model is")).is_dir():
         return _in_folder(path.resolve().name, path, options.model_file)
     if unpack.is_archive(path):
@@ -55,7 +56,7 @@ def locate_adapter(name: str, options: LoadOptions) -> Path:
         return hub.Repository(name, None, options.cache_dir, options.local_files_only).adapter()
     path, packed = _unpacked(name, options, "An adapter is")
     if packed:
-        path = archive.adapter_in(path, _shown(name)) or path
+        path = archive.adapter_in(path, shown(name)) or path
     if path.is_dir() and not (path / "adapter_config.json").exists():
         found = list(path.glob("[!.]*.gguf"))
         return found[0] if len(found) == 1 else path
@@ -73,7 +74,7 @@ def is_adapter(name: str, options: LoadOptions) -> bool:
         return False
     if sets := weight_sets(path, [file.name for file in path.iterdir() if not file.is_dir()]):
         return all(gguf.is_adapter(path / shards[0]) for shards in sets)
-    return archive.adapter_in(path, _shown(name)) is not None if packed else (path / "adapter_config.json").exists()
+    return archive.adapter_in(path, shown(name)) is not None if packed else (path / "adapter_config.json").exists()
 
 
 def on_hub(name: str) -> bool:
@@ -82,7 +83,7 @@ def on_hub(name: str) -> bool:
 
 def _unpacked(name: str, options: LoadOptions, kind: str) -> tuple[Path, bool]:
     """What `name` stands for on this machine, and whether that came out of an archive."""
-    if archive.is_url(name):
+    if is_url(name):
         return archive.fetch(name, options.cache_dir, offline=options.local_files_only), True
     if (path := _existing(name, kind)).is_file() and unpack.is_archive(path):
         return archive.unpacked(path, options.cache_dir), True
@@ -92,7 +93,7 @@ def _unpacked(name: str, options: LoadOptions, kind: str) -> tuple[Path, bool]:
 def _existing(name: str, kind: str) -> Path:
     if (path := _found(name)) is None:
         forms = "a folder, a file, a Hub id (owner/name) or a URL that begins with http:// or https://"
-        raise ModelError(f"{_shown(name)} does not exist. {kind} {forms}")
+        raise ModelError(f"{shown(name)} does not exist. {kind} {forms}")
     return path
 
 
@@ -102,11 +103,7 @@ def _found(name: str) -> Path | None:
     except RuntimeError:  # the home of a user who does not exist
         return None
     except OSError as error:
-        raise ModelError(f"{brief(_shown(name))} cannot be read: {error.strerror}") from None
-
-
-def _shown(name: str) -> str:
-    return archive.public(name) if "://" in name else name
+        raise ModelError(f"{brief(shown(name))} cannot be read: {error.strerror}") from None
 
 
 def _in_folder(name: str, folder: Path, model_file: str | None) -> ModelFiles:

@@ -4,8 +4,9 @@ import huggingface_hub
 import pytest
 from huggingface_hub import constants, hf_api
 from support.file_server import contents, file_server
+from urllib3.util import Retry
 
-from cogmill.formats.sources import archive, hub
+from cogmill.formats.sources import archive, hub, retry
 
 
 @pytest.fixture
@@ -26,8 +27,8 @@ def server(monkeypatch, tmp_path):
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
         monkeypatch.setenv("HF_TOKEN", "hf_swordfish")
-        monkeypatch.setattr(hub, "_PAUSES", (0, 0))
-        monkeypatch.setattr(archive, "_PAUSES", (0, 0))
+        monkeypatch.setattr(hub, "_RETRY", Retry(total=2))
+        monkeypatch.setattr(archive, "_RETRY", Retry(total=1))
         monkeypatch.chdir(tmp_path)
         assert huggingface_hub.hf_hub_url("a/b", "c").startswith(running.url)
         yield running
@@ -37,6 +38,5 @@ def server(monkeypatch, tmp_path):
 def waits(monkeypatch):
     """The pauses between tries, which take no time."""
     asked = []
-    for module in (hub, archive):
-        monkeypatch.setattr(module, "time", SimpleNamespace(sleep=asked.append))
+    monkeypatch.setattr(retry, "time", SimpleNamespace(sleep=asked.append))
     return asked

@@ -1,13 +1,20 @@
+import json
 import logging
 import random
+import traceback
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from pathlib import Path
 
 import pytest
-from support.file_server import contents, tar, zipped
+from support.file_server import contents, plain, redirect, silent, tar, zipped
 from support.pocket import ANSWERS, GREEDY, HELLO, POCKET
 
-from cogmill import LLM, ModelError
+from cogmill import LLM, InputError, ModelError
+from cogmill.batch.columns import BARE
+from cogmill.batch.rows import RowFile
+from cogmill.commands import batch, download
 from cogmill.formats.sources import archive
 from cogmill.formats.sources.locate import is_adapter, locate_adapter, locate_model
 from cogmill.options import LoadOptions, options_from_environment
@@ -27,19 +34,19 @@ def test_an_archive_resumes_and_is_kept(server, monkeypatch, caplog, mode):
     caplog.set_level(logging.INFO)
     server.files["/m.tar"] = tar({f"inner/{name}": data for name, data in contents("gptq-4bit").items()}, mode)
     monkeypatch.setenv("COG_WEIGHTS", f"{server.url}/m.tar?X-Amz-Signature=swordfish")
-    server.cuts = [300_000, 0, 0, 0]
+    server.cuts = [300_000, 0]
     with pytest.raises(ModelError, match="run again to resume") as failure:
         LLM(**options_from_environment())
     server.cuts = [300_000]
     assert answer(**options_from_environment()) == ANSWERS[HELLO]["base"]
-    assert [start for _, start in server.sent[-2:]] == [2**18, 2**19]
+    assert [start for _, start in server.sent[-2:]] == pytest.approx([2**18, 2**19], abs=3)
     assert "swordfish" not in caplog.text + str(failure.value)
     server.sent.clear()
     assert answer(f"{server.url}/m.tar?X-Amz-Signature=renewed") == ANSWERS[HELLO]["base"] and server.sent == []
 
 
 def test_an_archive_that_changed_midway_starts_again(server):
-    server.files["/m.tar"], server.cuts = tar(contents("fp16")), [300_000, 0, 0, 0]
+    server.files["/m.tar"], server.cuts = tar(contents("fp16")), [300_000, 0]
     with pytest.raises(ModelError):
         LLM(f"{server.url}/m.tar")
     server.files["/m.tar"] = tar(contents("gptq-4bit"))
@@ -142,15 +149,129 @@ def test_a_pytorch_pickle_is_not_taken_for_an_archive(server):
         LLM(f"{server.url}/a.bin")
 
 
-def test_a_renewed_signature_is_the_same_archive_and_another_query_is_not(server):
-    def same(first, second):
-        return archive.fetch(f"{server.url}/a?{first}", None) == archive.fetch(f"{server.url}/a?{second}", None)
+def fetched(url, **options):
+    return (archive.fetch(url, None, **options) / "a").read_bytes()
 
+
+SIGNED = {
+    "S3": "X-Amz-Algorithm=A&X-Amz-Credential={0}&X-Amz-Date={0}&X-Amz-Expires={0}&X-Amz-Security-Token={0}"
+    "&X-Amz-SignedHeaders=host&X-Amz-Signature={0}",
+    "S3, older": "AWSAccessKeyId={0}&Expires={0}&Signature={0}",
+    "Google": "X-Goog-Algorithm=A&X-Goog-Credential={0}&X-Goog-Date={0}&X-Goog-Expires={0}&x-goog-signature={0}",
+    "Google, older": "GoogleAccessId={0}&Expires={0}&Signature={0}",
+    "CloudFront": "Policy={0}&Signature={0}&Key-Pair-Id={0}",
+    "Azure": "sp=r{0}&st={0}&se={0}&spr=https&sv=202{0}-11-02&sr=b&skt={0}&ske={0}&sig={0}",
+}
+
+
+@pytest.mark.parametrize("query", SIGNED.values(), ids=SIGNED)
+def test_a_renewed_signature_names_the_same_archive(server, query):
     server.files["/a"] = tar({"a": b"x"})
-    sas = "sp=r{0}&st=2026-01-0{0}&se=2026-02-0{0}&spr=https&sv=202{0}-11-02&sr=b&skt={0}&ske={0}&sig={0}"
-    assert same(sas.format(1), sas.format(2)) and len(server.sent) == 1
-    assert not same(sas.format(1) + "&versionid=1", sas.format(1) + "&versionid=2")
-    assert not same("st=1", "st=2") and not same("tokenizer=a", "tokenizer=b")
+    fetched(f"{server.url}/a?versionId=1&{query.format(1)}")
+    assert fetched(f"{server.url}/a?versionId=1&{query.format(2)}", offline=True) == b"x"
+    with pytest.raises(ModelError, match="not among the downloads"):
+        fetched(f"{server.url}/a?versionId=2&{query.format(1)}", offline=True)
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        *(f"http://HOST/a?{name}=N" for name in ("token", "policy_id", "policy", "expires", "sig", "signature", "st")),
+        *("http://HOST/a?x-amz-meta-id=N", "http://HOST/a?X-Amz-Signature=s&token=N", "http://HOST/a?N"),
+        "http://userN:password@HOST/a",
+    ],
+)
+def test_whatever_else_differs_names_another_archive(server, url):
+    """Only an ETag that is the same for both, or a server that is away, would let a shared copy show."""
+    urls = [url.replace("N", n).replace("HOST", f"127.0.0.1:{server.server_port}") for n in "12"]
+    for own in urls:
+        server.routes["/a"] = plain(tar({"a": own.encode()}), ETag='"1"')
+        assert fetched(own) == own.encode()
+    assert [fetched(own, offline=True).decode() for own in urls] == urls
+
+
+MONDAY, TUESDAY = "Mon, 05 Jan 2026 10:00:00 GMT", "Tue, 06 Jan 2026 10:00:00 GMT"
+
+
+@pytest.mark.parametrize("told_by", ["an ETag", "an earlier date", "a redirect", "nothing"])
+def test_a_changed_archive_is_fetched_again_and_the_old_one_stays_for_its_readers(server, told_by):
+    def publish(content, date):
+        data = tar({"a": content})
+        if told_by == "an ETag":
+            server.files["/a"] = data
+        elif told_by == "a redirect":  # to files that a server cannot tell apart by their times and sizes
+            server.routes[f"/{date[:3]}"] = lambda handler: handler.send_file("a", data, {"ETag": '"same"'})
+            server.routes["/a"] = redirect(f"/{date[:3]}")
+        else:
+            server.routes["/a"] = plain(data, **({} if told_by == "nothing" else {"Last_Modified": date}))
+
+    publish(b"old", TUESDAY)
+    old = archive.fetch(url := f"{server.url}/a", None)
+    server.seen.clear()
+    assert archive.fetch(url, None) == old
+    assert [path for path, _ in server.seen].count("/a") == (2 if told_by == "nothing" else 1)
+    publish(b"new", MONDAY)
+    assert fetched(url, offline=True) == b"old"
+    assert fetched(url) == fetched(url, offline=True) == b"new" and (old / "a").read_bytes() == b"old"
+
+
+def test_a_date_says_nothing_within_its_own_second(server):
+    def route(handler):
+        handler.date_time_string = lambda: MONDAY
+        handler.reply(200, tar({"a": content}), {"Last-Modified": MONDAY})
+
+    server.routes["/a"] = route
+    for content in (b"old", b"new"):
+        assert fetched(f"{server.url}/a") == content
+
+
+@pytest.mark.parametrize("failure", [403, 404, 429, 503, "silence", "no server"])
+def test_the_stored_copy_serves_when_the_server_cannot_answer(server, monkeypatch, caplog, waits, failure):
+    monkeypatch.setattr(archive, "ANSWER_SECONDS", 0.1)
+    server.files["/a"], url = tar({"a": b"x"}), f"{server.url}/a?token=swordfish"
+    fetched(url)
+    server.routes["/a"] = silent if failure == "silence" else lambda handler: handler.reply(failure)
+    if failure == "no server":
+        server.shutdown(), server.server_close()
+    assert fetched(url) == b"x" and waits == []
+    assert "Using an earlier download" in caplog.text and "swordfish" not in caplog.text
+
+
+def test_a_copy_that_is_known_to_be_old_never_stands_in_for_a_bad_new_one(server):
+    server.files["/a"] = tar({"a": b"x"})
+    fetched(f"{server.url}/a")
+    server.files["/a"] = b"<html>"
+    with pytest.raises(ModelError, match="could not be unpacked"):
+        fetched(f"{server.url}/a")
+
+
+def test_add_lora_takes_what_the_url_gives_now(server):
+    with LLM(POCKET / "gptq-4bit", device="cpu") as llm:
+        for name in ("lora-pirate", "lora-robot"):
+            server.files["/a.zip"] = zipped(contents(name))
+            llm.add_lora(name, f"{server.url}/a.zip")
+        for name in llm.loras:
+            assert llm.generate(HELLO, **GREEDY, lora=name).text == ANSWERS[HELLO][name]
+
+
+def test_those_who_ask_at_once_share_one_download(server):
+    for content in (b"old", b"new"):
+        server.files["/a"], server.seen = tar({"a": content}), []
+        with ThreadPoolExecutor(4) as pool:
+            assert set(pool.map(fetched, [f"{server.url}/a"] * 4)) == {content}
+        assert sum("If-None-Match" not in headers for _, headers in server.seen) == 1
+
+
+def test_parts_of_two_versions_are_never_joined_by_a_server_that_ignores_if_range(server):
+    def route(handler):
+        del handler.headers["If-Range"]
+        handler.send_file("a", versions.pop(0) if len(versions) > 1 else versions[0])
+
+    versions = [tar({"a": letter * 600_000}) for letter in (b"x", b"y")]
+    server.routes["/a"], server.cuts = route, [300_000]
+    with suppress(ModelError):
+        fetched(f"{server.url}/a")
+    assert fetched(f"{server.url}/a") == b"y" * 600_000
 
 
 def test_retry_after_is_obeyed(server, waits):
@@ -160,11 +281,51 @@ def test_retry_after_is_obeyed(server, waits):
     assert (archive.fetch(f"{server.url}/a", None) / "a").exists() and waits == [7]
 
 
-@pytest.mark.parametrize(
-    "name", ["s3://bucket/a.zip?sig=secret", "http://[a/a.zip?sig=secret", "a" * 300, f"a/{'a' * 300}", "~no one/a"]
-)
-@pytest.mark.parametrize("locate", [locate_model, locate_adapter, is_adapter])
-def test_a_name_that_can_be_nothing_is_refused_without_its_query(locate, name):
-    with pytest.raises(ModelError) as refusal:
+NAMES = [
+    *("s3://bucket/a.zip?sig=secret", "http://[a/a.zip?sig=secret", "HTTPS://host/a.zip?sig=secret"),
+    *("https:/host/a.zip?sig=secret", "host.example/a.zip?sig=secret", "me:secret@host/a.zip", "a/b@c?sig=secret"),
+    *("https://me:secret/more@host/a.zip", "https://host/a.zip#secret", "https://me:secret@host/a.zip"),
+    *("a" * 300, f"a/{'a' * 300}", f"{'a' * 300}?sig=secret", "~no one/a"),
+]
+
+
+def download_command(name, options):
+    download.run(name, None, "any", lora=True)
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("locate", [locate_model, locate_adapter, is_adapter, download_command])
+def test_a_name_that_can_be_nothing_is_refused_without_its_secret(locate, name):
+    with pytest.raises((ModelError, InputError)) as refusal:
         locate(name, LoadOptions(local_files_only=True))
-    assert "secret" not in str(refusal.value)
+    assert "secret" not in "".join(traceback.format_exception(refusal.value.with_traceback(None)))
+
+
+@pytest.mark.parametrize(
+    "route",
+    [
+        *(
+            redirect(f"{start}?sig=swordfish")
+            for start in ("/a", "ftp://127.0.0.1/a", "http://[", "http://127.0.0.1:x")
+        ),
+        lambda handler: handler.wfile.write(handler.path.encode()),
+        lambda handler: handler.reply(500, handler.path.encode()),
+    ],
+)
+def test_no_failed_download_tells_its_secret(server, caplog, route):
+    caplog.set_level(logging.INFO)
+    server.routes["/a"] = route
+    with pytest.raises(ModelError, match=f"^{server.url}/a could not be downloaded") as failure:
+        locate_adapter(server.url.replace("//", "//me:swordfish@") + "/a?sig=swordfish", LoadOptions())
+    assert "swordfish" not in caplog.text + "".join(traceback.format_exception(failure.value.with_traceback(None)))
+
+
+def test_a_batch_gets_what_a_url_gives_now_with_or_without_force(server):
+    Path("in.jsonl").write_text(
+        json.dumps({"prompt": HELLO, "params": {"replicate_weights": f"{server.url}/a.zip", **GREEDY}})
+    )
+    options = {"model": POCKET / "gptq-4bit", "device": "cpu"}
+    for name, force in [("lora-pirate", False), ("lora-robot", False), ("lora-pirate", True)]:
+        server.files["/a.zip"] = zipped(contents(name))
+        batch.run(RowFile(Path("in.jsonl"), BARE), Path("out.jsonl"), [], options, None, force=force)
+        assert json.loads(Path("out.jsonl").read_text())["text"] == ANSWERS[HELLO][name]

@@ -7,12 +7,13 @@ from time import time
 
 import pytest
 from support import pocket
-from support.file_server import contents
+from support.file_server import commit_of, contents, file_server
 from support.pocket import ANSWERS, GREEDY, HELLO
 
 from cogmill import LLM, ModelError
 from cogmill.commands import download, inspect
 from cogmill.formats.sources.hub import Repository
+from cogmill.formats.sources.retry import asked_wait
 from cogmill.options import LoadOptions, options_from_environment
 
 
@@ -144,9 +145,61 @@ def test_retry_after_is_obeyed(server, waits):
     server.busy = ["200"]  # an earlier download is better than a long wait
     assert answer("test/pocket") == ANSWERS[HELLO]["base"]
     server.busy = ["3600"]
-    with pytest.raises(ModelError, match="HTTP 429, and the Hub asks for a wait of 3,600 s"):
+    with pytest.raises(ModelError, match="HTTP 429, too many requests, and the server asks for a wait of 3,600 s"):
         LLM("test/two")
     assert waits == []
+
+
+def test_the_hubs_rate_limit_is_read(server, waits, caplog):
+    server.busy = [{"RateLimit": '"api";r=0;t=20'}]
+    assert answer("test/pocket") == ANSWERS[HELLO]["base"] and waits == [20]
+    server.busy = [{"RateLimit": '"api";r=0;t=2'}]  # the last known commit serves at once
+    assert answer("test/pocket") == ANSWERS[HELLO]["base"] and waits == [20]
+    assert "too many requests" in caplog.text and "Using an earlier download" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("headers", "wait"),
+    [
+        ({"RateLimit": '"resolvers"; r=0; t=20', "Retry-After": "5"}, 20),
+        ({"RateLimit": '"api";r=499;t=20'}, 0),
+        *(({"RateLimit": f'"api";r=0;t={text}', "Retry-After": text}, 0) for text in ("", "-1", "soon", "9" * 5000)),
+        ({"Retry-After": "Mon, 05 Jan 1998 10:00:00 GMT"}, 0),
+    ],
+)
+def test_the_wait_that_a_reply_asks_for(headers, wait):
+    assert asked_wait(headers) == wait
+
+
+def test_the_librarys_warnings_hold_no_signature(server, caplog, monkeypatch):
+    files = server.repositories["test/pocket"]["main"]
+    weights, commit = files["model.safetensors"], commit_of(files)
+    linked = {"X-Repo-Commit": commit, "X-Linked-Etag": '"abc"', "X-Linked-Size": str(len(weights))}
+    with file_server() as cdn:
+        cdn.files["/blob"], cdn.cuts = weights, [400_000]
+        linked["Location"] = f"{cdn.url}/blob?Signature=swordfish"
+        server.routes[f"/test/pocket/resolve/{commit}/model.safetensors"] = lambda handler: handler.reply(
+            302, b"", linked
+        )
+        monkeypatch.setattr(logging.getLogger("huggingface_hub"), "propagate", True)
+        Repository("test/pocket").model(None)
+    assert f"{cdn.url}/blob" in caplog.text and "swordfish" not in caplog.text
+
+
+def test_download_follows_the_branch_but_spares_a_folder_that_was_changed(server, caplog):
+    def files():
+        folder = download.run("test/pirate", None, None, lora=True)
+        assert list(folder.parent.iterdir()) == [folder]
+        return {path.name: path.read_bytes() for path in folder.glob("adapter*")}
+
+    pirate, robot = contents("lora-pirate"), contents("lora-robot")
+    assert files() == pirate
+    server.repositories["test/pirate"]["main"], server.busy = robot, ["0"]
+    assert files() == pirate and "Using an earlier download" in caplog.text
+    assert files() == robot
+    Path("loras/pirate/notes.txt").write_text("mine")
+    server.repositories["test/pirate"]["main"] = pirate
+    assert files() == robot and "may hold changes of yours" in caplog.text
 
 
 @pytest.mark.parametrize("tokenizer", ["its own", "the root's"])

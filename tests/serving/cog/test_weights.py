@@ -66,9 +66,9 @@ def test_a_zip_a_tar_and_a_hub_id(server, files):
     for source, name in {f"{files.url}/robot.zip": "robot", f"{files.url}/pirate.tar.gz": "pirate"}.items():
         assert text(server, replicate_weights=source) == SAYS[name]
     assert text(server, replicate_weights="test/robot") == SAYS["robot"]
-    files.seen.clear()
+    files.sent.clear()
     assert text(server, replicate_weights=f"{files.url}/robot.zip", lora_scale=0) == SAYS["base"]
-    assert files.seen == [] and text(server) == SAYS["pirate"]
+    assert files.sent == [] and text(server) == SAYS["pirate"]
 
 
 def test_a_fetched_adapter_draws_what_the_same_one_loaded_at_start_does(server, files):

@@ -1,6 +1,7 @@
-"""Callers' adapters as folders: each is fetched once, however many ask for it at once."""
+"""Callers' adapters as folders: each version is fetched once, however many ask for it at once."""
 
 import hashlib
+import logging
 import re
 import threading
 import time
@@ -14,15 +15,17 @@ from typing import TypeVar
 from huggingface_hub import constants
 
 from cogmill.errors import CogmillError, InputError, ModelError, printable
+from cogmill.formats.sources.retry import LONGEST_WAIT, TransientError
 from cogmill.formats.sources.untrusted import contents
-from cogmill.formats.sources.untrusted.sources import Archive, HubCommit, HubId
+from cogmill.formats.sources.untrusted.sources import FRESH_SECONDS, Archive, GoneError, HubId
 from cogmill.formats.sources.untrusted.store import Entry, Store
 from cogmill.formats.sources.untrusted.transfer import Transfer
+from cogmill.formats.sources.validators import ANSWER_SECONDS
 from cogmill.options import LoadOptions, cache_home
 
+log = logging.getLogger(__name__)
 T = TypeVar("T")
 
-COMMIT_SECONDS = 60  # for which a Hub id is taken to name the same commit
 _POLL_SECONDS = 0.03
 _FOLDER = "adapter"  # in an entry
 
@@ -42,7 +45,7 @@ class Downloads:
         self._store = Store(Path(options.cache_dir or cache_home()).expanduser().resolve() / "callers")
         self._lock = threading.Lock()
         self._running: dict[Archive | HubId, _Download] = {}
-        self._commits: dict[HubId, tuple[HubCommit, float]] = {}  # with the time at which each lapses
+        self._fresh_until: dict[Archive | HubId, float] = {}  # until then, the stored copy is used unasked
 
     @contextmanager
     def opened(
@@ -79,13 +82,16 @@ class Downloads:
             raise ModelError(f"{source} could not be stored ({error.strerror})") from None
 
     def _cached(self, source: Archive | HubId) -> Entry | None:
-        if isinstance(source, Archive):
+        """The stored copy, if its server need not be asked about it, or may not be."""
+        if self._is_offline(source) or time.monotonic() < self._fresh_until.get(source, 0):
             return self._store.find(_key(source))
-        commit, lapses = self._commits.get(source, (None, 0))
-        return self._store.find(_key(commit)) if commit and time.monotonic() < lapses else None
+        return None
+
+    def _is_offline(self, source: Archive | HubId) -> bool:
+        return self._offline or (isinstance(source, HubId) and constants.HF_HUB_OFFLINE)
 
     def _awaited(self, source: Archive | HubId, poll: Callable[[], None]) -> Entry:
-        if self._offline or (isinstance(source, HubId) and constants.HF_HUB_OFFLINE):
+        if self._is_offline(source):
             raise ModelError(f"{source} cannot be fetched: local_files_only or HF_HUB_OFFLINE is on")
         with self._lock:
             if (download := self._running.get(source)) is None:
@@ -114,26 +120,50 @@ class Downloads:
             download.outcome.set_exception(error)
 
     def _fetched(self, source: Archive | HubId, transfer: Transfer) -> Entry:
-        files = source if isinstance(source, Archive) else self._look_up(source, transfer)
-        if entry := self._store.find(_key(files)):
-            return entry
+        if (stored := self._store.find(_key(source))) is not None:
+            try:
+                if self._still_serves(stored, source, transfer):
+                    return stored
+            except Exception as error:
+                stored.release(discard=isinstance(error, GoneError))
+                raise
+            stored.release()
         entry = self._store.begin()
         try:
             (folder := entry.path / _FOLDER).mkdir()
-            files.fill(folder, entry, transfer)
+            version = source.fill(folder, entry, transfer)
             contents.make_safetensors(folder, entry.grow)
-            entry.publish(_key(files))
+            entry.publish(_key(source), version.mark)
         except Exception:
             entry.release()
             raise
+        self._keep_fresh(source, version.fresh_for)
         return entry
 
-    def _look_up(self, source: HubId, transfer: Transfer) -> HubCommit:
-        commit, now = source.look_up(transfer), time.monotonic()
+    def _still_serves(self, stored: Entry, source: Archive | HubId, transfer: Transfer) -> bool:
+        """Whether the server says that the stored copy is current, or cannot say."""
+        began = time.monotonic()
+        try:
+            version = source.confirm(stored.mark, transfer)
+        except GoneError:
+            raise
+        except ModelError as error:
+            transfer.check()
+            log.info("%s. Using an earlier download.", error)
+            if time.monotonic() - began >= ANSWER_SECONDS:  # the next callers are spared that wait
+                self._keep_fresh(source, FRESH_SECONDS)
+            elif isinstance(error, TransientError):
+                self._keep_fresh(source, min(error.wait, LONGEST_WAIT))
+            return True
+        if version is not None:
+            self._keep_fresh(source, version.fresh_for)
+        return version is not None
+
+    def _keep_fresh(self, source: Archive | HubId, seconds: float) -> None:
+        now = time.monotonic()
         with self._lock:
-            fresh = {other: known for other, known in self._commits.items() if now < known[1]}
-            self._commits = fresh | {source: (commit, now + COMMIT_SECONDS)}
-        return commit
+            fresh = {other: until for other, until in self._fresh_until.items() if now < until}
+            self._fresh_until = fresh | {source: now + seconds}
 
 
 def _release(outcome: Future[Entry]) -> None:
@@ -141,5 +171,5 @@ def _release(outcome: Future[Entry]) -> None:
         outcome.result().release()
 
 
-def _key(files: Archive | HubCommit) -> str:
-    return hashlib.sha256(files.identity.encode()).hexdigest()
+def _key(source: Archive | HubId) -> str:
+    return hashlib.sha256(source.identity.encode()).hexdigest()

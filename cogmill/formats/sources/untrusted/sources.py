@@ -3,9 +3,11 @@
 import io
 import re
 import shutil
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 from urllib.parse import quote
 
 from huggingface_hub import constants
@@ -13,14 +15,28 @@ from pydantic import BaseModel, Field, ValidationError
 
 from cogmill.errors import InputError, ModelError, brief
 from cogmill.formats.sources.archive import adapter_in
+from cogmill.formats.sources.signed_urls import shown
 from cogmill.formats.sources.unpack import unpack
 from cogmill.formats.sources.untrusted import caps, contents
 from cogmill.formats.sources.untrusted.archives import CappedArchive
 from cogmill.formats.sources.untrusted.store import Entry
-from cogmill.formats.sources.untrusted.transfer import StatusError, Transfer
+from cogmill.formats.sources.untrusted.transfer import Reply, StatusError, Transfer
 from cogmill.formats.sources.untrusted.urls import Url, allowed_url
+from cogmill.formats.sources.validators import Validators
 
 _HUB_ID = re.compile(r"(\w[\w.-]{0,95}/\w[\w.-]{0,95})(?:@(\w[\w./+-]{0,199}))?", re.ASCII)
+FRESH_SECONDS = 60  # for which a Hub id is taken to name the same commit
+
+
+class Version(NamedTuple):
+    """Which content a source gave."""
+
+    mark: str  # an archive's validators, or a commit
+    fresh_for: float  # the seconds for which its server need not be asked again
+
+
+class GoneError(ModelError):
+    """The source may no longer be served, even from a stored copy."""
 
 
 @dataclass(frozen=True)
@@ -35,10 +51,16 @@ class Archive:
         """The signature is part of it: without one, a caller must not get what another fetched with one."""
         return self.url.whole
 
-    def fill(self, folder: Path, entry: Entry, transfer: Transfer) -> None:
+    def confirm(self, mark: str, transfer: Transfer) -> Version | None:
+        """The version of this mark, if the URL still gives it."""
+        stored = Validators.model_validate_json(mark)
+        reply, _ = transfer.ask(self.url, str(self), stored.conditions)
+        return Version(mark, _max_age(reply)) if stored.still_hold(reply.status, reply.validators) else None
+
+    def fill(self, folder: Path, entry: Entry, transfer: Transfer) -> Version:
         file, unpacked = entry.path / "archive", entry.path / "unpacked"
         with file.open("wb") as out:
-            transfer.get(self.url, str(self), out, caps.DOWNLOAD_BYTES, entry.grow)
+            reply = transfer.get(self.url, str(self), out, caps.DOWNLOAD_BYTES, entry.grow)
         unpack(file, unpacked, str(self), CappedArchive(str(self), entry.grow, transfer.check))
         inner = adapter_in(unpacked, str(self)) or unpacked
         names = [path.name for path in inner.iterdir() if path.is_file()]
@@ -48,26 +70,16 @@ class Archive:
         shutil.rmtree(unpacked)
         entry.shrink()
         contents.check_rank(folder)
+        return Version(reply.validators.model_dump_json(), _max_age(reply))
 
 
-@dataclass(frozen=True)
-class HubCommit:
-    name: str  # as the caller gave it
-    base: Url  # of its files
-    files: tuple[str, ...]
-
-    @property
-    def identity(self) -> str:
-        return f"commit {self.base.whole}"
-
-    def fill(self, folder: Path, entry: Entry, transfer: Transfer) -> None:
-        left = caps.DOWNLOAD_BYTES
-        for name, limit in contents.wanted(self.files, self.name).items():
-            url = self.base._replace(target=self.base.target + name)
-            with (folder / name).open("wb") as out:
-                left -= transfer.get(url, f"{self.name}: {name}", out, min(limit, left), entry.grow)
-            if name == contents.CONFIG:
-                contents.check_rank(folder)
+def _max_age(reply: Reply) -> int:
+    """The seconds for which the server lets a copy be used unasked, but no more than a Hub id gets."""
+    rules = reply.headers.get("Cache-Control", "").lower()
+    found = re.search(r"\bmax-age=(\d{1,10})\b", rules)
+    if found is None or "no-cache" in rules or "no-store" in rules:
+        return 0
+    return min(int(found[1]), FRESH_SECONDS)
 
 
 class _Sibling(BaseModel):
@@ -88,22 +100,47 @@ class HubId:
     def __str__(self) -> str:
         return f"{self.repository}@{self.revision}" if self.revision else self.repository
 
-    def look_up(self, transfer: Transfer) -> HubCommit:
-        route, body = f"api/models/{self.repository}/revision/{quote(self.revision or 'main', safe='')}", io.BytesIO()
-        try:
-            transfer.get(self._url(route), str(self), body, caps.TEXT_BYTES)
+    @property
+    def identity(self) -> str:
+        return f"hub {self._listing_url.whole}"
+
+    def confirm(self, mark: str, transfer: Transfer) -> Version | None:
+        """The version of this commit, if the revision still names it."""
+        with self._looking_up():
+            _, body = transfer.ask(self._listing_url, str(self), {}, caps.TEXT_BYTES)
+            return Version(mark, FRESH_SECONDS) if _Listing.model_validate_json(body).sha == mark else None
+
+    def fill(self, folder: Path, entry: Entry, transfer: Transfer) -> Version:
+        with self._looking_up():
+            transfer.get(self._listing_url, str(self), body := io.BytesIO(), caps.TEXT_BYTES)
             listing = _Listing.model_validate_json(body.getvalue())
+        left = caps.DOWNLOAD_BYTES
+        for name, limit in contents.wanted({file.rfilename for file in listing.siblings}, str(self)).items():
+            url = self._url(f"{self.repository}/resolve/{listing.sha}/{name}")
+            with (folder / name).open("wb") as out:
+                transfer.get(url, f"{self}: {name}", out, min(limit, left), entry.grow)
+                left -= out.tell()
+            if name == contents.CONFIG:
+                contents.check_rank(folder)
+        return Version(listing.sha, FRESH_SECONDS)
+
+    @contextmanager
+    def _looking_up(self) -> Iterator[None]:
+        try:
+            yield
         except StatusError as error:
             if error.status not in (401, 403, 404):
                 raise
-            raise ModelError(
+            raise GoneError(
                 f"{self} is not a public repository on the Hub, or has no such revision. "
                 "For a private adapter, give a signed URL of its archive"
             ) from None
         except ValidationError:
             raise ModelError(f"The Hub's list of the files of {self} could not be read") from None
-        files = contents.wanted({file.rfilename for file in listing.siblings}, str(self))
-        return HubCommit(str(self), self._url(f"{self.repository}/resolve/{listing.sha}/"), tuple(files))
+
+    @property
+    def _listing_url(self) -> Url:
+        return self._url(f"api/models/{self.repository}/revision/{quote(self.revision or 'main', safe='')}")
 
     def _url(self, route: str) -> Url:
         return self.hub._replace(target=self.hub.target + route)
@@ -118,7 +155,7 @@ def parse_source(text: str, hosts: Collection[str], param: str) -> Archive | Hub
         return HubId(allowed_url(hub, hosts, f"{param} is a Hub id, and the Hub"), found[1], found[2])
     if "://" in text:
         return Archive(allowed_url(text, hosts, param))
-    shown = brief(text.partition("?")[0].rpartition("@")[2] if ":" in text else text.partition("?")[0])
     raise InputError(
-        f"{param}={shown}: should be the http or https URL of a zip or tar, or a Hub id (owner/name)", param
+        f"{param}={brief(shown(text))}: should be the http or https URL of a zip or tar, or a Hub id (owner/name)",
+        param,
     )

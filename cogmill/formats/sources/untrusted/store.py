@@ -2,7 +2,8 @@
 
 Each entry is a folder, and whoever uses one holds a shared lock on it. Only a folder that nobody has locked is removed.
 The kernel drops the locks of a process that is killed, so what that leaves is swept like anything else. A folder's name
-is hidden until it is whole, and again while it is removed.
+is hidden until it is whole, and again while it is removed. It then begins with its source's key. When a source's
+content changes, the old folder loses its mark, and so is found no more, but stays for as long as it is in use.
 """
 
 import contextlib
@@ -18,6 +19,7 @@ from cogmill.errors import BusyError
 from cogmill.formats.sources.untrusted import caps
 
 _CHARGE = "charge"  # a file that holds the bytes for which its entry counts; its time is that of the last use
+_MARK = "mark"  # a file that says which version of its source the entry holds
 _MOST_ENTRIES = 4096  # making room lists them all
 
 
@@ -26,6 +28,7 @@ class Entry:
 
     def __init__(self, path: Path, lock: int) -> None:
         self.path, self._lock = path, lock
+        self.mark = ""
         self._used = self._reserved = 0
 
     def grow(self, size: int) -> None:
@@ -41,14 +44,18 @@ class Entry:
         """After files have been removed."""
         self._used = self._reserved = sum(file.stat().st_size for file in self.path.rglob("*") if file.is_file())
 
-    def publish(self, key: str) -> None:
-        """If another process was quicker, this copy stays hidden, and goes when it is released."""
+    def publish(self, key: str, mark: str) -> None:
+        """Makes this the entry that `key` finds, in place of any other."""
         self.shrink()
+        self.mark = mark
+        (self.path / _MARK).write_text(mark)
         with _alone_in(self.path.parent):
             (self.path / _CHARGE).write_text(str(max(self._used, caps.CACHE_BYTES // _MOST_ENTRIES)))
-            _mark_used(self.path)
-            if not self.path.with_name(key).exists():
-                self.path = self.path.rename(self.path.with_name(key))
+            _touch(self.path)
+            others = _versions(self.path.parent, key)
+            self.path = self.path.rename(self.path.with_name(f"{key}_{secrets.token_hex(8)}"))
+            for other in others:
+                _retire(other)
 
     def share(self) -> "Entry":
         """The same folder, to be released on its own."""
@@ -58,7 +65,7 @@ class Entry:
         _unlock(self._lock)
         if discard or self.path.name.startswith("."):
             with contextlib.suppress(OSError), _alone_in(self.path.parent):
-                _remove(self.path)
+                _retire(self.path)
 
 
 class Store:
@@ -66,16 +73,17 @@ class Store:
         self.root = root
 
     def find(self, key: str) -> Entry | None:
-        try:
-            entry = Entry(self.root / key, lock := _lock(self.root / key, fcntl.LOCK_SH | fcntl.LOCK_NB))
-        except (FileNotFoundError, BlockingIOError):  # absent, or on its way out
-            return None
-        with contextlib.suppress(FileNotFoundError):
-            if os.path.samestat(os.fstat(lock), entry.path.stat()):  # it was not removed just before it was locked
+        for path in _versions(self.root, key):
+            try:
+                entry = Entry(path, _lock(path, fcntl.LOCK_SH | fcntl.LOCK_NB))
+            except (FileNotFoundError, BlockingIOError):  # gone, or on its way out
+                continue
+            with contextlib.suppress(FileNotFoundError):  # it was replaced, or removed just before it was locked
+                entry.mark = (path / _MARK).read_text()
                 with contextlib.suppress(OSError):  # a cache that is read-only still serves
-                    _mark_used(entry.path)
+                    _touch(path)
                 return entry
-        entry.release()
+            entry.release()
         return None
 
     def begin(self) -> Entry:
@@ -85,7 +93,17 @@ class Store:
             return Entry(path, _lock(path, fcntl.LOCK_SH))
 
 
-def _mark_used(path: Path) -> None:
+def _versions(root: Path, key: str) -> list[Path]:
+    return list(root.glob(f"{key}_*"))
+
+
+def _retire(path: Path) -> None:
+    """Nobody finds it again. If it is in use, it goes when room is next needed."""
+    (path / _MARK).unlink(missing_ok=True)
+    _remove(path)
+
+
+def _touch(path: Path) -> None:
     """The kernel's own stamps move in ticks of several milliseconds, which would leave uses in no order."""
     now = time.time_ns()
     os.utime(path / _CHARGE, ns=(now, now))

@@ -9,26 +9,38 @@ import socket
 import ssl
 import threading
 import time
-from collections.abc import Callable, Collection, Generator, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from http.client import HTTPConnection, HTTPException, HTTPResponse, IncompleteRead
-from typing import IO
+from typing import IO, NamedTuple
+
+from urllib3 import HTTPHeaderDict
+from urllib3.util import Retry
 
 from cogmill.errors import InputError, ModelError
-from cogmill.formats.sources.retry import asked_wait
+from cogmill.formats.sources.retry import TransientError, asked_wait, busy_reason, is_transient, retried
 from cogmill.formats.sources.untrusted import caps
 from cogmill.formats.sources.untrusted.urls import Url, may_connect, redirected
+from cogmill.formats.sources.validators import ANSWER_SECONDS, Validators
 from cogmill.version import __version__
 
-_PAUSES = (0.25, 1)  # seconds before each further try; short, since the caller pays for them
+_RETRY = Retry(total=2, backoff_factor=0.5)  # few and short, since the caller pays for the pauses
 _LONGEST_PAUSE = 5
 _CONNECT_SECONDS = 10
 _REDIRECTS = (301, 302, 303, 307, 308)
 
 
 class StatusError(ModelError):
-    def __init__(self, what: str, status: int, wait: float) -> None:
+    """The server refused, and would refuse again."""
+
+    def __init__(self, what: str, status: int) -> None:
         super().__init__(f"{what} answered HTTP {status}; check the name, and that it is public and has not expired")
-        self.status, self.wait = status, wait
+        self.status = status
+
+
+class Reply(NamedTuple):
+    status: int
+    headers: Mapping[str, str]
+    validators: Validators
 
 
 class Transfer:
@@ -52,70 +64,81 @@ class Transfer:
             if self._socket is not None:
                 self._socket.shutdown(socket.SHUT_RDWR)
 
-    def get(self, url: Url, what: str, out: IO[bytes], limit: int, reserve: Callable[[int], None] | None = None) -> int:
-        """Writes the body to `out`, and returns its size. `reserve` is told of more bytes before they are written."""
-        pauses, reserved = iter(_PAUSES), 0
-        while True:
+    def get(
+        self, url: Url, what: str, out: IO[bytes], limit: int, reserve: Callable[[int], None] | None = None
+    ) -> Reply:
+        """Writes the body to `out`. `reserve` is told of more bytes before they are written."""
+        reserved = 0
+
+        def attempt() -> Reply:
+            nonlocal reserved
             size = out.truncate(out.seek(0))
-            try:
-                with contextlib.closing(self._body(url, what, limit)) as blocks:
-                    for block in blocks:
-                        if (size := size + len(block)) > reserved and reserve is not None:
-                            reserve(size - reserved)
-                            reserved = size
-                        out.write(block)
-                return size
-            except (_DroppedError, StatusError) as error:
-                passing = not isinstance(error, StatusError) or error.status in (408, 429) or error.status >= 500
-                if not passing or error.wait > _LONGEST_PAUSE or (pause := next(pauses, None)) is None:
-                    raise
-                self._aborted.wait(max(pause, error.wait))
+            with self._followed(url, what, {}, caps.SILENT_SECONDS) as (reply, body):
+                for block in self._blocks(body, what, limit, caps.SILENT_SECONDS):
+                    size += len(block)
+                    if size > reserved and reserve is not None:
+                        reserve(size - reserved)
+                        reserved = size
+                    out.write(block)
+            return reply
 
-    def _body(self, url: Url, what: str, limit: int) -> Generator[bytes, None, None]:
-        try:
-            for _ in range(1 + caps.REDIRECTS):
-                with self._reply(url) as reply:
-                    if reply.status == 200:
-                        yield from self._blocks(reply, what, limit)
-                        return
-                    if reply.status not in _REDIRECTS or not (location := reply.getheader("Location")):
-                        wait = asked_wait({"Retry-After": reply.getheader("Retry-After", "")})
-                        raise StatusError(what, reply.status, wait)
-                url = redirected(url, location, self._hosts, f"The redirect from {what}")
-        except ssl.SSLCertVerificationError as error:
-            raise ModelError(f"{url.host} has a certificate that is not valid ({error.verify_message})") from None
-        except TimeoutError:
-            raise ModelError(f"{what}: the server was silent; the limit is {caps.SILENT_SECONDS:,} s") from None
-        except (OSError, HTTPException) as error:  # its message may quote the URL, so only its kind is passed on
-            reason = getattr(error, "strerror", None) or type(error).__name__
-            raise _DroppedError(f"{what} could not be downloaded ({reason})") from None
-        raise ModelError(f"{what} redirects more than the limit of {caps.REDIRECTS} times")
+        return retried(attempt, _RETRY, _LONGEST_PAUSE, self._aborted.wait)
 
-    def _blocks(self, reply: HTTPResponse, what: str, limit: int) -> Iterator[bytes]:
-        caps.check(reply.length or 0, limit, "bytes", what)
-        size = 0
-        while block := reply.read1(2**18):
-            self.check()
-            caps.check(size := size + len(block), limit, "bytes", what)
-            yield block
-        self.check()  # to the reader, an abort looks like the end
-        if reply.length:
-            raise IncompleteRead(b"", reply.length)
+    def ask(self, url: Url, what: str, headers: Mapping[str, str], limit: int = 0) -> tuple[Reply, bytes]:
+        """One brief try, for when a stored copy can serve instead. With a `limit`, the body is read too."""
+        with self._followed(url, what, headers, ANSWER_SECONDS) as (reply, body):
+            return reply, b"".join(self._blocks(body, what, limit, ANSWER_SECONDS)) if limit else b""
 
     @contextlib.contextmanager
-    def _reply(self, url: Url) -> Iterator[HTTPResponse]:
+    def _followed(
+        self, url: Url, what: str, headers: Mapping[str, str], silence: float
+    ) -> Iterator[tuple[Reply, HTTPResponse]]:
+        """The reply at the end of the redirects, and its body, which is still to be read."""
+        for _ in range(1 + caps.REDIRECTS):
+            with contextlib.ExitStack() as stack:
+                with _explained(what, silence):
+                    response = stack.enter_context(self._response(url, headers, silence))
+                status, received = response.status, HTTPHeaderDict(response.getheaders())
+                if status == 200 or (status == 304 and headers):
+                    yield Reply(status, received, Validators.of(url.whole, received)), response
+                    return
+            if is_transient(status):
+                wait = asked_wait(received)
+                raise TransientError(
+                    f"{what} is not to be had now ({busy_reason(status, wait)}); try again later", wait
+                )
+            if status not in _REDIRECTS or not (location := received.get("Location")):
+                raise StatusError(what, status)
+            url = redirected(url, location, self._hosts, f"The redirect from {what}")
+        raise ModelError(f"{what} redirects more than the limit of {caps.REDIRECTS} times")
+
+    def _blocks(self, body: HTTPResponse, what: str, limit: int, silence: float) -> Iterator[bytes]:
+        caps.check(body.length or 0, limit, "bytes", what)
+        size = 0
+        with _explained(what, silence):
+            while block := body.read1(2**18):
+                self.check()
+                caps.check(size := size + len(block), limit, "bytes", what)
+                yield block
+            self.check()  # to the reader, an abort looks like the end
+            if body.length:
+                raise IncompleteRead(b"", body.length)
+
+    @contextlib.contextmanager
+    def _response(self, url: Url, headers: Mapping[str, str], silence: float) -> Iterator[HTTPResponse]:
         with contextlib.ExitStack() as stack:
             connection = stack.enter_context(contextlib.closing(HTTPConnection(url.host, url.port)))
             stack.callback(self._watch, None)
-            connection.sock = self._connect(url).dup()  # TLS takes its socket over, and `abort` needs one too
-            connection.sock.settimeout(caps.SILENT_SECONDS)
+            line = self._connect(url, min(silence, _CONNECT_SECONDS))
+            connection.sock = line.dup()  # TLS takes its socket over, and `abort` needs one too
+            connection.sock.settimeout(silence)
             if url.scheme == "https":
-                connection.sock = ssl.create_default_context().wrap_socket(connection.sock, server_hostname=url.host)
-            headers = {"Host": url.authority, "User-Agent": f"cogmill/{__version__}"}
-            connection.request("GET", url.target, headers=headers)
+                connection.sock = _encrypted(connection.sock, url.host)
+            own = {"Host": url.authority, "User-Agent": f"cogmill/{__version__}"}
+            connection.request("GET", url.target, headers={**own, **headers})
             yield stack.enter_context(connection.getresponse())
 
-    def _connect(self, url: Url) -> socket.socket:
+    def _connect(self, url: Url, seconds: float) -> socket.socket:
         self.check()
         found = socket.getaddrinfo(url.host, url.port, type=socket.SOCK_STREAM)
         failure: Exception = InputError(f"{url.host} has no public address, and its own is not in lora_hosts")
@@ -124,7 +147,7 @@ class Transfer:
                 try:
                     self._watch(line := socket.socket(family, kind))
                     self.check()
-                    line.settimeout(_CONNECT_SECONDS)
+                    line.settimeout(seconds)
                     line.connect(address)
                     return line
                 except OSError as error:
@@ -139,5 +162,19 @@ class Transfer:
             self._socket = line
 
 
-class _DroppedError(ModelError):
-    wait = 0.0
+def _encrypted(line: socket.socket, host: str) -> ssl.SSLSocket:
+    try:
+        return ssl.create_default_context().wrap_socket(line, server_hostname=host)
+    except ssl.SSLCertVerificationError as error:
+        raise ModelError(f"{host} has a certificate that is not valid ({error.verify_message})") from None
+
+
+@contextlib.contextmanager
+def _explained(what: str, silence: float) -> Iterator[None]:
+    try:
+        yield
+    except TimeoutError:
+        raise ModelError(f"{what}: the server was silent; the limit is {silence:,} s") from None
+    except (OSError, HTTPException) as error:  # its message may quote the URL, so only its kind is passed on
+        reason = getattr(error, "strerror", None) or type(error).__name__
+        raise TransientError(f"{what} could not be downloaded ({reason})") from None

@@ -1,6 +1,7 @@
 from contextlib import nullcontext
 
 import pytest
+from urllib3.util import Retry
 
 from cogmill.formats.sources.untrusted import transfer
 from cogmill.formats.sources.untrusted.downloads import Downloads
@@ -31,5 +32,5 @@ class Caller:
 @pytest.fixture
 def caller(server, tmp_path, monkeypatch):
     """It may reach 127.0.0.1 alone, and its Hub is `server`."""
-    monkeypatch.setattr(transfer, "_PAUSES", (0, 0))
+    monkeypatch.setattr(transfer, "_RETRY", Retry(total=2))
     return Caller(tmp_path / "downloads")

@@ -8,15 +8,16 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import pytest
-from support.file_server import Held, contents, file_server, redirect, tar, zipped
+from support.file_server import Held, contents, file_server, plain, redirect, silent, tar, zipped
 from support.pocket import eventually
 
 from cogmill import BusyError, InputError, ModelError
 from cogmill.formats.sources.locate import locate_adapter
-from cogmill.formats.sources.untrusted import caps, downloads
+from cogmill.formats.sources.untrusted import caps, downloads, sources, transfer
 
 PIRATE = contents("lora-pirate")
 ZIP = zipped(PIRATE)
+NEWER = PIRATE | {"chat_template.jinja": b"new"}
 
 
 class LeftError(BaseException):
@@ -41,8 +42,8 @@ def test_an_archive_is_fetched_once_and_only_the_adapter_is_kept(server, caller,
     server.files["/a"] = zipped(members) if mode == "zip" else tar(members, mode)
     url = f"{server.url}/a"
     assert caller.fetch(url) == caller.fetch(url) == caller.another(local_files_only=True).fetch(url) == PIRATE
-    assert len(server.seen) == 1
-    assert {path.name for path in caller.entries()[0].rglob("*")} == {"adapter", "charge", *PIRATE}
+    assert len(server.sent) == 1
+    assert {path.name for path in caller.entries()[0].rglob("*")} == {"adapter", "charge", "mark", *PIRATE}
     with pytest.raises(ModelError, match="local_files_only"):
         caller.another(local_files_only=True).fetch(f"{url}?other")
 
@@ -129,11 +130,77 @@ def test_a_hub_id_follows_its_branch_after_a_while(server, caller, monkeypatch):
     caller.fetch("test/pirate")
     server.seen.clear()
     assert caller.fetch("test/pirate") == PIRATE and server.seen == []
-    monkeypatch.setattr(downloads, "COMMIT_SECONDS", 0)
+    monkeypatch.setattr(sources, "FRESH_SECONDS", 0)
     caller = caller.another()
     assert caller.fetch("test/pirate") == PIRATE and len(server.seen) == 1
-    server.repositories["test/pirate"]["main"] = newer = PIRATE | {"chat_template.jinja": b"new"}
-    assert caller.fetch("test/pirate") == newer
+    server.repositories["test/pirate"]["main"] = NEWER
+    assert caller.fetch("test/pirate") == NEWER and len(caller.entries()) == 1
+
+
+def test_the_last_known_commit_serves_under_the_hubs_rate_limit(server, caller):
+    limit = {"RateLimit": '"api";r=0;t=20'}
+    server.busy = [limit]
+    with pytest.raises(ModelError, match="too many requests, and the server asks for a wait of 20 s") as refusal:
+        caller.fetch("test/pirate")
+    assert "check the name" not in str(refusal.value)
+    caller.fetch("test/pirate")
+    restarted, server.busy, server.seen = caller.another(), [limit], []
+    assert restarted.fetch("test/pirate") == restarted.fetch("test/pirate@main") == PIRATE
+    assert restarted.fetch("test/pirate") == caller.another(local_files_only=True).fetch("test/pirate") == PIRATE
+    assert len(server.seen) == 2  # one for each spelling, and none during the wait
+
+
+def test_a_repository_that_has_become_private_is_served_no_more(server, caller):
+    caller.fetch("test/pirate")
+    server.private = {"test/pirate"}
+    with pytest.raises(ModelError, match="is not a public repository"):
+        caller.another().fetch("test/pirate")
+    assert caller.entries() == []
+
+
+@pytest.mark.parametrize("validator", ["ETag", "Last_Modified", None])
+def test_a_changed_archive_is_fetched_again_while_its_users_keep_the_old_one(server, caller, validator):
+    def publish(files, day):
+        headers = {"ETag": f'"{day}"', "Last_Modified": f"Mon, 0{day} Jan 2026 10:00:00 GMT"}
+        server.routes["/a"] = plain(zipped(files), **({validator: headers[validator]} if validator else {}))
+
+    publish(PIRATE, 5)
+    with caller.opened(url := f"{server.url}/a") as old:
+        with caller.opened(url) as again:
+            assert (again == old) == (validator is not None)
+        publish(NEWER, 6)
+        assert caller.fetch(url) == caller.another(local_files_only=True).fetch(url) == NEWER
+        assert {path.name for path in old.iterdir()} == set(PIRATE)
+    publish(PIRATE, 5)
+    assert caller.fetch(url) == PIRATE and len(caller.entries()) == 1
+
+
+@pytest.mark.parametrize(("rules", "asked"), [("public, max-age=3600", 1), ("max-age=3600, no-cache", 2), ("", 2)])
+def test_the_server_says_whether_it_is_asked_each_time(server, caller, rules, asked):
+    server.routes["/a"] = plain(ZIP, ETag='"1"', Cache_Control=rules)
+    assert caller.fetch(f"{server.url}/a") == caller.fetch(f"{server.url}/a") == PIRATE
+    assert len(server.seen) == asked
+
+
+@pytest.mark.parametrize(("failure", "asked"), [(403, 2), (404, 2), (503, 2), ("silence", 1)])
+def test_the_stored_copy_serves_when_the_server_cannot_answer(server, caller, monkeypatch, failure, asked):
+    server.files["/a"], url = ZIP, f"{server.url}/a"
+    caller.fetch(url)
+    server.routes["/a"], server.seen = lambda handler: handler.reply(failure), []
+    if failure == "silence":
+        server.routes["/a"] = silent
+        for module in (transfer, downloads):
+            monkeypatch.setattr(module, "ANSWER_SECONDS", 0.1)
+    assert caller.fetch(url) == caller.fetch(url) == PIRATE and len(server.seen) == asked
+
+
+def test_the_question_to_the_server_keeps_to_the_allowed_hosts_too(server, caller):
+    server.files["/a"] = server.files["/b"] = ZIP
+    caller.fetch(f"{server.url}/a")
+    server.routes["/a"] = redirect(f"http://localhost:{server.server_port}/b")
+    with pytest.raises(InputError, match="not in lora_hosts"):
+        caller.fetch(f"{server.url}/a")
+    assert "/b" not in dict(server.seen)
 
 
 def test_a_hub_ids_rank_is_refused_before_its_weights_are_fetched(server, caller):

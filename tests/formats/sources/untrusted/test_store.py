@@ -14,7 +14,7 @@ def test_the_least_recently_used_goes_however_close_the_uses_are(tmp_path, monke
             entry = store.begin()
             entry.grow(1000)
             (entry.path / "weights").write_bytes(bytes(1000))
-            entry.publish(key)
+            entry.publish(key, "1")
         entry.release()
         recent = [*(other for other in recent if other != key), key][-4:]
-        assert {path.name for path in tmp_path.iterdir()} == set(recent)
+        assert {path.name[0] for path in tmp_path.iterdir()} == set(recent)
