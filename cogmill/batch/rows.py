@@ -144,7 +144,7 @@ class RowFile:
 
     def _header(self, lines: list[str]) -> tuple[int, str, list[str]]:
         """The first line with the columns that make a prompt. Under a single column, delimiters are text."""
-        csv.field_size_limit(limits.BODY_BYTES)
+        csv.field_size_limit(limits.BODY_BYTES + 1)  # the length at which lines are cut
         readings = (
             (at, mark, [cell.strip() for cell in next(csv.reader([line], delimiter=mark, skipinitialspace=True), [])])
             for at, line in enumerate(lines)

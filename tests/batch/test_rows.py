@@ -5,6 +5,7 @@ import random
 
 import pytest
 
+from cogmill import limits
 from cogmill.batch import rows
 from cogmill.batch.columns import BARE
 
@@ -49,3 +50,14 @@ def test_no_line_is_read_more_than_twice_in_a_pass(tmp_path, monkeypatch, line):
     monkeypatch.setattr(csv, "reader", counted)
     assert len(read(tmp_path / "in.csv", [line] * 500)) >= 250
     assert seen.count(line) <= 2 * 2 * 500  # the first pass looks for a column of parameters
+
+
+def test_a_line_over_the_limit_costs_only_itself_even_above_the_header(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "BODY_BYTES", 100)
+    (tmp_path / "in.csv").write_text(f"{'x' * 200}\nprompt\n{'x' * 200}\nHi\n")
+    before = csv.field_size_limit()
+    try:
+        long, short = rows.RowFile(tmp_path / "in.csv", BARE)
+    finally:
+        csv.field_size_limit(before)
+    assert "longer than the limit of 100" in long.error and short.fields == {"prompt": "Hi"}
