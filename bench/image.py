@@ -11,7 +11,7 @@ import os
 import re
 import shutil
 import subprocess
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 import yaml
@@ -30,12 +30,15 @@ class BuildError(Exception):
 
 
 class Image:
-    def __init__(self, project: Path, root: Path, overrides: Mapping[str, str]) -> None:
-        """`overrides` are variables that take the place of those in cog.yaml."""
-        self.project, self.root, self.source = project, root, root / "src"
-        self.config = yaml.safe_load((project / "cog.yaml").read_text())
+    def __init__(self, file: Path, root: Path, overrides: Mapping[str, str]) -> None:
+        """`file` is Cog's config, in the project's folder. `overrides` take the place of its variables."""
+        self.file, self.project, self.root, self.source = file, file.parent, root, root / "src"
+        self.config = yaml.safe_load(file.read_text())
         self._bin, self._cuda = root / "bin", root / "cuda"
         declared = dict(line.split("=", 1) for line in self.config["environment"])
+        for name, value in declared.items():
+            if re.search(r"\s", value):
+                raise BuildError(f"Cog writes {name}={value} with no quotes, so it may hold no space")
         self.environment = {
             **{name: value for name, value in os.environ.items() if _PASSED_ON.match(name)},
             **{name: re.sub("^/src", str(self.source), value) for name, value in declared.items()},
@@ -74,7 +77,7 @@ class Image:
         else:
             executable = _copy_python(interpreter, prefix)
             if executable.name != f"python{version}":
-                log.warning("%s is not Python %s, which cog.yaml names", interpreter, version)
+                log.warning("%s is not Python %s, which %s names", interpreter, version, self.file.name)
         for name in ("python3", "python"):
             (self._bin / name).symlink_to(executable)
 
@@ -101,9 +104,17 @@ class Image:
                     if not (folder / name).exists():
                         (folder / name).symlink_to(file)
 
-    def run_steps(self) -> None:
-        for step in self.config["build"]["run"]:
-            self.run(step.strip())
+    def run_steps(self, skip: Collection[str] = ()) -> None:
+        """The config's own steps, but for those that hold one of the texts in `skip`."""
+        steps = [step.strip() for step in self.config["build"]["run"]]
+        for text in skip:
+            if not any(text in step for step in steps):
+                raise BuildError(f"no step of {self.file.name} holds {text!r}")
+        for step in steps:
+            if any(text in step for text in skip):
+                log.warning("SKIP %s", step)
+            else:
+                self.run(step)
 
     def run(self, command: str) -> None:
         """One `RUN` line. As with Docker's layers, it is skipped if it has succeeded after the same lines before."""
@@ -145,6 +156,8 @@ def _copy_python(interpreter: str, prefix: Path) -> Path:
     shutil.rmtree(prefix, ignore_errors=True)
     shutil.copytree(paths["stdlib"], library, ignore=shutil.ignore_patterns("site-packages", "test", "EXTERNALLY-*"))
     shutil.copytree(paths["include"], prefix / "include" / name)
+    for shared in Path(paths["stdlib"]).parent.glob("*.so*"):  # conda's Python finds its libraries beside itself
+        (library.parent / shared.name).symlink_to(shared)
     executable.parent.mkdir()
     shutil.copy(original, executable)
     subprocess.run([executable, "-I", "-m", "ensurepip", "--default-pip"], capture_output=True, check=True)

@@ -1,6 +1,6 @@
-"""Build the image in a folder, start Cog's server there, and stream a prediction with an adapter.
+"""Build an image in a folder, start Cog's server there, and stream predictions with an adapter.
 
-It needs nvcc and about 10 GB. Steps that have succeeded are not run again.
+It needs about 10 GB, and nvcc for the full image. Steps that have succeeded are not run again.
 """
 
 import argparse
@@ -21,7 +21,15 @@ log = logging.getLogger(__name__)
 
 PROJECT = Path(__file__).parents[1]
 POCKET = PROJECT / "tests/fixtures/pocket"
-INPUTS = {"prompt": "Tell me a story.", "use_lora": True, "seed": 7, "min_new_tokens": 40, "max_new_tokens": 48}
+MODELS = [POCKET / "gptq-4bit", POCKET / "exl2-2.8bpw"]
+FEWEST_TOKENS, MOST_TOKENS = 40, 48
+INPUTS = {
+    "prompt": "Tell me a story.",
+    "use_lora": True,
+    "seed": 7,
+    "min_new_tokens": FEWEST_TOKENS,
+    "max_new_tokens": MOST_TOKENS,
+}
 # Cog's command line writes this file. Here it comes from the same signature.
 _WRITE_SCHEMA = """
 import json, pathlib, predict
@@ -29,7 +37,13 @@ from cogmill.serving.cog.schema import openapi
 pathlib.Path(".cog").mkdir()
 pathlib.Path(".cog/openapi_schema.json").write_text(json.dumps(openapi(predict.Predictor.predict)))
 """
-_IMPORT_EXTENSIONS = "import llama_cpp, exllamav2.ext as ext; assert not ext.build_jit"
+# Whatever is installed must also load.
+_LIST_BUILT = """
+import importlib, importlib.util, torch
+for name in ("exllamav2_ext", "exllama_ext", "llama_cpp", "flash_attn"):
+    if importlib.util.find_spec(name):
+        print(importlib.import_module(name).__name__)
+"""
 
 
 class _ImageServer(Server):
@@ -45,11 +59,25 @@ class _ImageServer(Server):
             self.process = subprocess.Popen(command, stdout=output, stderr=output, env=variables, cwd=image.source)
 
 
-def predict(image: Image, model: Path, lora: Path) -> dict[str, Any]:
-    """The finished prediction, once it is known to have streamed, and to replay."""
+def finish(image: Image) -> list[str]:
+    """Copy the project in, as a build's last step does. Returns the compiled libraries that the image holds."""
     image.copy_project()
-    for script in (_IMPORT_EXTENSIONS, _WRITE_SCHEMA):
-        subprocess.run(["python", "-c", script], env=image.environment, cwd=image.source, check=True)
+    python(image, _WRITE_SCHEMA)
+    return python(image, _LIST_BUILT).split()
+
+
+def python(image: Image, script: str) -> str:
+    """What a script prints when the image's Python runs it in the project."""
+    child = subprocess.run(
+        ["python", "-c", script], env=image.environment, cwd=image.source, stdout=subprocess.PIPE, text=True
+    )
+    if child.returncode:
+        raise BuildError(f"this ended with status {child.returncode} in the image: {script}")
+    return child.stdout
+
+
+def predict(image: Image, model: Path, lora: Path) -> dict[str, Any]:
+    """The finished prediction, once it is known to have streamed, to keep to its limits, and to replay."""
     with contextlib.closing(_ImageServer(image, {"COGMILL_MODEL": str(model), "COGMILL_LORAS": str(lora)})) as server:
         server.wait_for("/health-check", "READY")
         *first, (_, done) = events(server.url, INPUTS)
@@ -58,6 +86,8 @@ def predict(image: Image, model: Path, lora: Path) -> dict[str, Any]:
         raise BuildError(f"the prediction ended as {done['status']}: {done.get('error')}")
     if [data["chunk"] for name, data in first if name == "output"] != done["output"]:
         raise BuildError("the streamed chunks are not the prediction's output")
+    if not FEWEST_TOKENS <= (count := done["metrics"]["output_token_count"]) <= MOST_TOKENS:
+        raise BuildError(f"the answer has {count} tokens, which is outside its limits")
     if "".join(again["output"]) != "".join(done["output"]):
         raise BuildError("the same seed gave another text")
     return dict(done)
@@ -65,31 +95,52 @@ def predict(image: Image, model: Path, lora: Path) -> dict[str, Any]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/rehearse", description=__doc__)
-    parser.add_argument("--root", type=Path, default=cache_home() / "image", help="the folder to build in")
-    parser.add_argument("--python", help="an interpreter of cog.yaml's version, if uv cannot fetch its own")
+    parser.add_argument("-f", "--file", type=Path, default=PROJECT / "cog.yaml", help="Cog's config")
+    parser.add_argument(
+        "--root", type=Path, help="the folder to build in; by default, one for each config in the cache"
+    )
+    parser.add_argument("--python", help="an interpreter of the config's version, if uv cannot fetch its own")
     parser.add_argument("--cuda", type=Path, default=Path("/usr/local/cuda"), help="the toolkit")
     parser.add_argument("--architecture", default="8.0", help="the one to compile for")
-    parser.add_argument("--model", type=Path, default=POCKET / "gptq-4bit")
+    parser.add_argument(
+        "--skip", action="append", default=[], metavar="TEXT", help="leave out the steps that hold this"
+    )
+    parser.add_argument("--model", type=Path, action="append", help="by default, a small GPTQ and a small EXL2 one")
     parser.add_argument("--lora", type=Path, default=POCKET / "lora-pirate")
     arguments = parser.parse_args()
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
-
-    if not (arguments.cuda / "bin/nvcc").exists():
-        sys.exit(f"error: {arguments.cuda} has no bin/nvcc; name a CUDA toolkit with --cuda")
-    for path in stray_weights(PROJECT):
-        log.warning("`cog push --separate-weights` would fail on %s, which .dockerignore leaves out", path)
-    cards = {"TORCH_CUDA_ARCH_LIST": arguments.architecture, "CUDAARCHS": arguments.architecture.replace(".", "")}
-    image = Image(PROJECT, arguments.root.absolute(), cards)
     try:
-        image.install_python(arguments.python)
-        image.install_requirements()
-        image.install_cuda(arguments.cuda)
-        image.run_steps()
-        done = predict(image, arguments.model.absolute(), arguments.lora.absolute())
+        image = _build(arguments)
+        log.info("Compiled into the image: %s", ", ".join(finish(image)) or "nothing")
+        for model in arguments.model or MODELS:
+            done = predict(image, model.absolute(), arguments.lora.absolute())
+            print("".join(done["output"]))
+            print(json.dumps({"model": model.name, "chunks": len(done["output"]), **done["metrics"]}))
     except BuildError as error:
         sys.exit(f"error: {error}")
-    print("".join(done["output"]))
-    print(json.dumps({"chunks": len(done["output"]), **done["metrics"]}))
+
+
+def _build(arguments: argparse.Namespace) -> Image:
+    if not (file := arguments.file.absolute()).is_file():
+        raise BuildError(f"{file} is not a file")
+    for path in stray_weights(file.parent):
+        log.warning("`cog push --separate-weights` would fail on %s, which .dockerignore leaves out", path)
+    number = arguments.architecture.replace(".", "")
+    cards = {
+        "TORCH_CUDA_ARCH_LIST": arguments.architecture,
+        "CUDAARCHS": number,
+        "FLASH_ATTN_CUDA_ARCHS": f"{number[:-1]}0",  # it has one target for each generation
+    }
+    image = Image(file, (arguments.root or cache_home() / "images" / file.stem).absolute(), cards)
+    has_toolkit = (arguments.cuda / "bin/nvcc").exists()
+    if not has_toolkit and any(line.startswith(tuple(cards)) for line in image.config["environment"]):
+        raise BuildError(f"{arguments.cuda} has no bin/nvcc; name a CUDA toolkit with --cuda")
+    image.install_python(arguments.python)
+    image.install_requirements()
+    if has_toolkit:
+        image.install_cuda(arguments.cuda)
+    image.run_steps(arguments.skip)
+    return image
 
 
 if __name__ == "__main__":

@@ -82,7 +82,10 @@ def choose(files: ModelFiles, options: LoadOptions, device: torch.device) -> str
 def missing_library(name: str) -> str | None:
     entry = RUNTIMES[name]
     if importlib.util.find_spec(entry.package) is None:
-        return f"the {name} runtime is not installed. Run: {entry.install}"
+        return (
+            f"the {name} runtime is not installed. Run: {entry.install}. "
+            "For a container, build the image that has every runtime, with `cog build -f cog.full.yaml`"
+        )
     return None
 
 

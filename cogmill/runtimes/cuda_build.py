@@ -21,7 +21,7 @@ def obstacle(library: Path, name: str, device: torch.device) -> str | None:
     built_for = ", ".join(f"sm_{built}" for built in sorted({built for built, _ in targets}))
     return (
         f"this build of {name} is for {built_for}, and the {torch.cuda.get_device_name(device)} is sm_{card}. "
-        "Build it for this card; for the image, add the card to the two lists in cog.yaml"
+        "Build it for this card; for the image, add the card to the lists in cog.full.yaml"
     )
 
 

@@ -1,11 +1,13 @@
 """4-bit GPTQ Llama through the first exllama. Its extension's state is global, so a process can hold one model."""
 
+import importlib
 import json
-import sys
 import tempfile
 import threading
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -17,6 +19,7 @@ from cogmill.formats.config import EMBEDDING, HEAD, ModelConfig
 from cogmill.formats.sources.locate import ModelFiles
 from cogmill.model.rope import natural_length, warn_if_unscaled
 from cogmill.options import LoadOptions
+from cogmill.runtimes import extensions
 from cogmill.runtimes.exllama_common import (
     ADVICE,
     CHUNK,
@@ -42,10 +45,10 @@ class ExLlamaRuntime(SerialRuntime):
         warn_if_unscaled(context, natural, scaled=bool(options.rope_scale or options.rope_alpha))
         tables = rope_tables(shape.rope, shape.head_dim, context, options, files.folder / "config.json")
 
-        tokenizers = adapter_tokenizers(loras, tokenizer)
-        library = import_library()
+        tokenizers, cards = adapter_tokenizers(loras, tokenizer), extensions.cards_in_use(options, device)
+        library = import_library(cards)
         config = library_config(library, shape, files.weights[0], context)
-        config.use_flash_attn_2 = has_flash_attn() and shape.head_dim % 8 == 0
+        config.use_flash_attn_2 = has_flash_attn(cards) and shape.head_dim % 8 == 0
         config.auto_map = list(options.gpu_split or [0] * device.index + [1e5])
         if not _in_use.acquire(blocking=False):
             raise ModelError("exllama holds one model in a process: close the other one first")
@@ -114,13 +117,11 @@ def check_checkpoint(checkpoint: Checkpoint, folder: Path) -> None:
             raise tensors.fault(f"{module}.scales", f"has a short last group, which exllama cannot read; {ADVICE}")
 
 
-def import_library() -> Any:
-    """The library builds its extension and then imports it by name, which works only if its folder is on the path."""
-    from torch.utils.cpp_extension import _get_build_directory
-
-    if (folder := _get_build_directory("exllama_ext", False)) not in sys.path:
-        sys.path.append(folder)
-    import exllama.model
+def import_library(cards: Sequence[torch.device] = ()) -> Any:
+    """The library compiles its extension whenever it is imported, so it is handed the finished one instead."""
+    extensions.provide("exllama", cards)
+    with mock.patch("torch.utils.cpp_extension.load", return_value=importlib.import_module("exllama_ext")):
+        import exllama.model
 
     return exllama.model
 

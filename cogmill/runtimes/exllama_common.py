@@ -5,7 +5,7 @@ So adapters and RoPE tables are made by our own code and handed to them, and the
 """
 
 import importlib.util
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -19,6 +19,7 @@ from cogmill.formats.quantizers.settings import QuantizationConfig
 from cogmill.formats.tensors import Tensors
 from cogmill.model.rope import Rope
 from cogmill.options import LoadOptions
+from cogmill.runtimes import cuda_build
 from cogmill.runtimes.loras import Loras
 from cogmill.text.folder import for_adapter
 from cogmill.text.tokenizer import Tokenizer
@@ -27,8 +28,12 @@ CHUNK = 1024
 ADVICE = "runtime='native' can, for the architectures that it knows"
 
 
-def has_flash_attn() -> bool:
-    return importlib.util.find_spec("flash_attn") is not None and torch.cuda.get_device_capability() >= (8, 0)
+def has_flash_attn(cards: Sequence[torch.device]) -> bool:
+    """Whether flash-attn is installed with code for all these cards. Its builds hold none for later ones."""
+    kernels = importlib.util.find_spec("flash_attn_2_cuda")
+    if kernels is None or kernels.origin is None:
+        return False
+    return not any(cuda_build.obstacle(Path(kernels.origin), "flash-attn", card) for card in cards)
 
 
 def check_gptq(tensors: Tensors, settings: QuantizationConfig, runtime: str) -> None:

@@ -1,7 +1,6 @@
 """GPTQ and EXL2 through exllamav2, for the architectures that `native` lacks and for models split over GPUs."""
 
 import contextlib
-import importlib.util
 import json
 import logging
 import sys
@@ -21,8 +20,15 @@ from cogmill.formats.tensors import Tensors
 from cogmill.model.rope import natural_length, warn_if_unscaled
 from cogmill.options import LoadOptions
 from cogmill.progress import progress
-from cogmill.runtimes import cuda_build
-from cogmill.runtimes.exllama_common import CHUNK, LibraryAdapter, adapter_tokenizers, check_gptq, rope_tables
+from cogmill.runtimes import extensions
+from cogmill.runtimes.exllama_common import (
+    CHUNK,
+    LibraryAdapter,
+    adapter_tokenizers,
+    check_gptq,
+    has_flash_attn,
+    rope_tables,
+)
 from cogmill.runtimes.exllamav2_config import rewritten
 from cogmill.runtimes.loras import Loras
 from cogmill.runtimes.serial import SerialRuntime
@@ -44,8 +50,8 @@ class ExLlamaV2Runtime(SerialRuntime):
             raise ModelError(f"{files.folder}: exllamav2 cannot read {title(layout, settings)} weights; native can")
         check_gptq(tensors, settings, "exllamav2")
         for_library, text_config = rewritten(files.folder, settings)
-        check_build(options, device)
-        tokenizers = adapter_tokenizers(loras, tokenizer)
+        tokenizers, cards = adapter_tokenizers(loras, tokenizer), extensions.cards_in_use(options, device)
+        extensions.provide("exllamav2", cards)
         self._adapters: list[LibraryAdapter] = []
         self._active: list[LibraryAdapter] | None = None
 
@@ -58,6 +64,7 @@ class ExLlamaV2Runtime(SerialRuntime):
                 Path(staged, f"{n}.safetensors").symlink_to(file.resolve())
             try:
                 config = exllamav2.ExLlamaV2Config(staged)
+                config.no_flash_attn = config.no_flash_attn or not has_flash_attn(cards)
                 flash, tables = _configure(config, text_config, options, files.folder / "config.json")
                 if loras.paths and (config.arch.lm.residual_stream_fp32 or config.arch.lm.parallel_decoder_blocks):
                     raise ModelError(f"exllamav2 cannot apply adapters to {config.architecture}")
@@ -131,16 +138,6 @@ class ExLlamaV2Runtime(SerialRuntime):
                     linear.lora_a_tensors[adapter] = adapter.tensors[f"{key}.lora_A.weight"]
                     linear.lora_b_tensors[adapter] = adapter.tensors[f"{key}.lora_B.weight"]
         model.update_loras()
-
-
-def check_build(options: LoadOptions, device: torch.device) -> None:
-    """The image holds a finished extension. Without one, the library compiles for the cards that it finds."""
-    prebuilt = importlib.util.find_spec("exllamav2_ext")
-    if prebuilt is not None and prebuilt.origin is not None:
-        split = (options.gpu_split or ())[: torch.cuda.device_count()]
-        for card in [torch.device("cuda", n) for n in range(len(split))] or [device]:
-            if reason := cuda_build.obstacle(Path(prebuilt.origin), "exllamav2", card):
-                raise ModelError(reason)
 
 
 def _configure(

@@ -10,7 +10,8 @@ from support.pocket import POCKET
 
 from cogmill import ModelError
 from cogmill.options import LoadOptions
-from cogmill.runtimes import cuda_build, exllamav2
+from cogmill.runtimes import cuda_build, extensions
+from cogmill.runtimes.exllama_common import has_flash_attn
 
 CARD = torch.device("cuda", 0)
 
@@ -39,12 +40,19 @@ def test_which_cards_a_build_serves(library, monkeypatch, capability, runs):
     assert cuda_build.obstacle(POCKET / "answers.json", "it", CARD) is None
 
 
+@pytest.mark.parametrize(("capability", "used"), [((7, 5), False), ((8, 6), True)])
+def test_the_exllamas_do_without_a_flash_attn_that_is_for_other_cards(library, monkeypatch, tmp_path, capability, used):
+    pretend(monkeypatch, "card", capability)
+    shutil.copy(library, tmp_path / "flash_attn_2_cuda.so")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert has_flash_attn([CARD]) == used
+
+
 def test_a_t4_is_told_by_name(library, monkeypatch, tmp_path):
     pretend(monkeypatch, "Tesla T4", (7, 5))
-    exllamav2.check_build(LoadOptions(), CARD)  # the library would compile for this card
     monkeypatch.syspath_prepend(library.parent)
     with pytest.raises(ModelError, match="exllamav2 is for sm_80, sm_90, and the Tesla T4 is sm_75"):
-        exllamav2.check_build(LoadOptions(), CARD)
+        extensions.provide("exllamav2", [CARD])
 
     pytest.importorskip("llama_cpp")
     from cogmill.runtimes import llamacpp

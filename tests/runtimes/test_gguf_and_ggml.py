@@ -26,7 +26,9 @@ def test_auto_reads_contents_not_names_and_logs_its_choice(tmp_path, caplog):
 
 def test_a_missing_library_names_its_install_command(monkeypatch):
     monkeypatch.setattr(choose.importlib.util, "find_spec", lambda name: None)
-    with pytest.raises(ModelError, match=r"llamacpp runtime is not installed. Run: pip install llama-cpp-python"):
+    with pytest.raises(
+        ModelError, match=r"llamacpp runtime is not installed. Run: pip install llama.*-f cog.full.yaml"
+    ):
         LLM(GGUF)
 
 
