@@ -181,8 +181,9 @@ class LLM:
         """The chat template for requests with tools, if the model has a second one for them."""
         return self._served(lora).tokenizer.tool_template
 
-    def spells_special_token(self, text: str, lora: str | None = None) -> bool:
-        return self._catalog[lora].preparer.encoder.formatted.search(text) is not None
+    def is_formatted(self, text: str, lora: str | None = None) -> bool:
+        """Whether the text is laid out in the chat template's own tokens already."""
+        return self._catalog[lora].preparer.encoder.is_formatted(text)
 
     @property
     def loras(self) -> dict[str, Path]:

@@ -19,6 +19,7 @@ from cogmill.formats.peft import WEIGHT_FILES
 from cogmill.formats.sources.locate import ModelFiles
 from cogmill.options import LoadOptions
 from cogmill.request import Params, Prompt
+from cogmill.text.filled import Filled
 from cogmill.text.messages import checked_messages
 
 _SIDE_FILES = (
@@ -55,6 +56,8 @@ class Loaded(Protocol):
     context_length: int
 
     def lora_identity(self, lora: str) -> tuple[str, ...]: ...
+
+    def tokenize(self, prompt: Prompt, lora: str | None = None) -> list[int]: ...
 
     def tool_template(self, lora: str | None = None) -> str | None: ...
 
@@ -111,6 +114,10 @@ class Keys:
         adapter = None if params.lora is None else self._llm.lora_identity(params.lora)
         if params.tools is not None and (template := self._llm.tool_template(params.lora)) is not None:
             fields["tool_template"] = template  # it may have a file of its own, which format 1 does not read
+        if isinstance(prompt, Filled):
+            ids = self._llm.tokenize(prompt, params.lora)
+            if ids != self._llm.tokenize(str(prompt), params.lora):  # a filling spells a token, which stays text
+                prompt = ids
         keys = [digest_of([model, adapter, _keyed(prompt), fields]) for model in self._models]
         if params.seed is None and params.temperature > 0:
             self._unseeded[keys[0]] += 1

@@ -7,6 +7,7 @@ from typing import Any
 
 from cogmill.batch.columns import listed, plain
 from cogmill.errors import InputError, brief
+from cogmill.text.filled import Filled, filling, joined
 
 _BRACES = re.compile(r"\{\{|\}\}|\{(?P<column>[^{}]+)\}|[{}]")
 _ESCAPES = "write {{ and }} for braces that are text"
@@ -16,8 +17,8 @@ class Template:
     """`{name}` stands for a column, whatever the letter case or spacing of its heading. `{{` and `}}` are braces."""
 
     def __init__(self, text: str) -> None:
-        self.text = text
-        matches = list(_BRACES.finditer(text))
+        self._text = text
+        self._matches = matches = list(_BRACES.finditer(text))
         if lone := next((match for match in matches if len(match[0]) == 1), None):
             raise InputError(f"--template has a lone {lone[0]} at character {lone.start() + 1}; {_ESCAPES}", "template")
         self.columns = list(dict.fromkeys(match["column"] for match in matches if match["column"]))
@@ -36,7 +37,7 @@ class Template:
                 "template",
             )
 
-    def fill(self, cells: Mapping[str, Any]) -> str:
+    def fill(self, cells: Mapping[str, Any]) -> Filled:
         """In one pass, so braces in a cell stay text. A value that is not text goes in as JSON."""
         loosely = {plain(name): value for name, value in cells.items()}
         texts = {}
@@ -46,4 +47,9 @@ class Template:
             texts[column] = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
         if not any(text.strip() for text in texts.values()):
             raise InputError(f"it has nothing under {listed(self.columns)} for --template")
-        return _BRACES.sub(lambda match: texts[match["column"]] if match["column"] else match[0][0], self.text)
+        parts, done = [], 0
+        for match in self._matches:
+            parts.append(self._text[done : match.start()])
+            parts.append(filling(texts[match["column"]]) if match["column"] else match[0][0])
+            done = match.end()
+        return joined([*parts, self._text[done:]])

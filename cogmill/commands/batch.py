@@ -84,7 +84,7 @@ def _run_rows(
     with (
         output.writer(target, [_COLUMNS[0], *carried.values(), *_COLUMNS[1:]], list(parts.values())) as write,
         LLM(**options) as llm,
-        closing(rows(Translator(llm, defaults, source.template))) as upcoming,
+        closing(rows(Translator(llm, defaults))) as upcoming,
     ):
         for answer in run_batch(llm, upcoming, total, progress=True, **settings):
             file_row = pending.popleft() if answer.index + 1 == settings.get("n", 1) else pending[0]

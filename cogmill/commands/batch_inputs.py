@@ -15,7 +15,6 @@ from cogmill.batch.columns import BARE, PARAMETERS, PROMPTS
 from cogmill.batch.keys import digest_of
 from cogmill.batch.rows import FileRow
 from cogmill.batch.run import Row
-from cogmill.batch.template import Template
 from cogmill.errors import CogmillError, InputError, ModelError, brief
 from cogmill.llm import LLM
 from cogmill.request import Params, Prompt
@@ -50,8 +49,8 @@ class Seeds:
 
 
 class Translator:
-    def __init__(self, llm: LLM, defaults: Mapping[str, Any], template: Template | None) -> None:
-        self._llm, self._defaults, self._template = llm, defaults, template
+    def __init__(self, llm: LLM, defaults: Mapping[str, Any]) -> None:
+        self._llm, self._defaults = llm, defaults
         self._seeds, self._notes = Seeds(), set[str]()
         self._failed: dict[str, CogmillError] = {}  # by adapter, so that a dead link is tried once
 
@@ -96,11 +95,6 @@ class Translator:
             if inputs.keys() & {"messages", "system_prompt", "prompt_template"}:
                 raise InputError("a prompt that is a list cannot have messages, a system_prompt or a prompt_template")
             return replace(translate(self._llm, inputs | {"prompt": ""}), prompt=inputs["prompt"], note="")
-        if self._template is not None:
-            # The template says whether the prompt is already formatted. A cell that looks formatted is still text.
-            request = translate(self._llm, inputs | {"prompt": self._template.text})
-            if isinstance(request.prompt, list):
-                return replace(request, prompt=[*request.prompt[:-1], {"role": "user", "content": inputs["prompt"]}])
         return translate(self._llm, inputs)
 
 

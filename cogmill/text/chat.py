@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from cogmill.errors import InputError
 from cogmill.request import Params
 from cogmill.text import families
+from cogmill.text.filled import Filled
 from cogmill.text.messages import (
     for_template,
     uses_tools,
@@ -41,8 +42,8 @@ class Chat:
 
     def __init__(self, tokenizer: Tokenizer, sandbox: Sandbox, template: str | None) -> None:
         self._tokenizer, self._sandbox, self._template = tokenizer, sandbox, template
-        answer, source = secrets.token_hex(8), template or ""
-        turns = [_turn("user", "a"), _turn("assistant", answer), _turn("user", "b")]
+        answer, question, source = secrets.token_hex(8), secrets.token_hex(8), template or ""
+        turns = [_turn("user", "a"), _turn("assistant", answer), _turn("user", question)]
         ongoing, ended = self._probe(turns), self._probe(turns[:2], add_generation_prompt=False)
 
         # Many configs forget to list the token that closes an answer as an end. Harmony has another for past answers.
@@ -51,7 +52,8 @@ class Chat:
         self.thoughts = next((pair for pair in families.THOUGHTS if any(mark in source for mark in pair)), None)
 
         instructed = self._probe([_turn("system", "c"), *turns]) if tokenizer.added else ""
-        written = "\n".join([ongoing, ended, instructed, *(self.thoughts or ())]).replace(answer, "")
+        written = "\n".join([ongoing, ended, instructed, *(self.thoughts or ())])
+        written = written.replace(answer, "").replace(question, "")
         self._markers = _markers(tokenizer, source, written)
         self.ids = tokenizer.special | {marker: tokenizer.added[marker] for marker in self._markers}
         self._any_token = any_of(self.ids)
@@ -60,6 +62,22 @@ class Chat:
         self._veil, self._answer_veil = Veil(self.ids.keys()), Veil(self.ids.keys() - read)
         # The answer that is to be continued may be in the middle of its thoughts.
         self._open_answer_veil = Veil(self.ids.keys() - read - set(self.thoughts or ()))
+
+        of_turns = set(self._any_token.findall(written)) - set(self.thoughts or ())
+        bos = {spelling for spelling, token in tokenizer.special.items() if token == tokenizer.bos_id}
+        self._openers = tuple(bos | {marker for marker in of_turns if self.ids[marker] not in self.end_ids})
+        self._any_of_turns = any_of(of_turns)
+        self._cue = _cue(ongoing.partition(question)[2], self._any_of_turns)
+
+    def is_formatted(self, text: str) -> bool:
+        """Whether a text is laid out in this template's tokens already, and does not merely mention one.
+
+        Such a text begins with a token that opens a turn, or has one of the template's tokens and then its cue.
+        """
+        if text.lstrip().startswith(self._openers):
+            return True
+        first = self._any_of_turns.search(text)
+        return first is not None and self._cue != "" and self._cue in text[first.end() :]
 
     @cached_property
     def tool_support(self) -> ToolSupport:
@@ -101,7 +119,15 @@ class Chat:
         text = self._continued(messages, given) if params.continue_final_message else self._run(messages, **given)
         if self.thoughts and text.rstrip().endswith(self.thoughts[0]) and wants_thoughts(params) is False:
             text += f"\n{self.thoughts[1]}\n\n"  # the template has no switch, and opens the thoughts regardless
-        forged = VEIL in text
+        return text, self._encoder(text)
+
+    def protect(self, prompt: Filled) -> tuple[str, Callable[[str], list[int]]]:
+        """As `render`, for a prompt that has its format already. Its fillings are text, as a message's content is."""
+        text = self._veil.spans(prompt, prompt.spans)
+        return text, self._encoder(text)
+
+    def _encoder(self, whole: str) -> Callable[[str], list[int]]:
+        forged = VEIL in whole
 
         def encode(text: str) -> list[int]:
             # Otherwise the template's markers are left to the library, which has rules of its own for matching them.
@@ -109,7 +135,7 @@ class Chat:
             parts = [part.replace(VEIL, "") if isinstance(part, str) else part for part in parts]
             return self._tokenizer.encode_parts(parts, self._markers if forged else NO_MARKERS)
 
-        return text, encode
+        return encode
 
     def _tools(self, params: Params) -> list[dict[str, Any]]:
         """A model that is shown tools will try to call them, so under `none` it is shown none."""
@@ -167,6 +193,12 @@ class Chat:
 
 def _turn(role: str, content: str, **fields: Any) -> dict[str, Any]:
     return {"role": role, "content": content, **fields}
+
+
+def _cue(ending: str, markers: re.Pattern[str]) -> str:
+    """What opens the answer's turn, in the text that follows the last message: the last marker there, and its word."""
+    found = re.findall(rf"({markers.pattern}\w*)", ending)
+    return found[-1][0] if found else ending.strip()
 
 
 def _markers(tokenizer: Tokenizer, source: str, written: str) -> frozenset[str]:

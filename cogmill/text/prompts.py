@@ -10,11 +10,12 @@ from cogmill import limits
 from cogmill.errors import InputError, brief
 from cogmill.request import Params, Prompt
 from cogmill.text.chat import Chat
+from cogmill.text.filled import Filled
 from cogmill.text.layout import Layout, layout_of
 from cogmill.text.length import refuse_if_far_past, too_long
 from cogmill.text.messages import checked_messages
 from cogmill.text.sandbox import Sandbox
-from cogmill.text.tokenizer import Tokenizer, any_of
+from cogmill.text.tokenizer import Tokenizer
 
 _DEFAULTS = Params()
 _OF_TEMPLATES = ("tools", "chat_template_kwargs", "continue_final_message", "reasoning_effort")
@@ -25,8 +26,9 @@ class PromptEncoder:
         self.tokenizer, self._sandbox = tokenizer, sandbox
         self._chat = Chat(tokenizer, sandbox, tokenizer.chat_template)
         self.end_ids = self._chat.end_ids
-        # This decides whether Cog and batch files wrap a prompt, and so what its cache key is. It must not grow.
-        self.formatted = any_of(tokenizer.special.keys() - tokenizer.listed_only)
+
+    def is_formatted(self, text: str) -> bool:
+        return self._chat.is_formatted(text)
 
     def encode(
         self, prompt: Prompt, vocabulary: int, context: int | None = None, params: Params | None = None
@@ -39,7 +41,8 @@ class PromptEncoder:
         ids: Sequence[Any]
         if isinstance(prompt, str):
             limits.check_text(prompt, "prompt")
-            ids = self._encoded(prompt, self.tokenizer.encode, context)
+            text, encode = self._chat.protect(prompt) if isinstance(prompt, Filled) else (prompt, self.tokenizer.encode)
+            ids = self._encoded(text, encode, context)
         elif not isinstance(prompt, list | tuple):
             kind = type(prompt).__name__
             raise InputError(

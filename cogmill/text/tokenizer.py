@@ -27,7 +27,6 @@ class Tokenizer(ABC):
     special: dict[str, int]  # spelling → id, for tokens that steer the model and are never printed
     added: dict[str, int]  # spelling → id, for the added tokens that are not special
     stripping: tuple[str, ...] = ()  # spellings of the tokens that swallow the whitespace beside them
-    listed_only: frozenset[str] = frozenset()  # those that the configs make special, and tokenizer.json does not
     end_ids: frozenset[int]
     guessed_end_ids: frozenset[int] = frozenset()  # those of them that a library chose by their spelling alone
     bos_id: int | None  # only if prompts should begin with it

@@ -38,9 +38,9 @@ class JsonTokenizer(Tokenizer):
         self._matching = {token.spelling: token.matching for token in listed.values()}
         self._matching |= {token.content: {key: getattr(token, key) for key in MATCHING} for token in own}
         special = {token.content for token in own if token.special} | (named_special & vocabulary.keys())
-        self.listed_only = frozenset(token.spelling for token in listed.values() if token.special) - special
+        special |= {token.spelling for token in listed.values() if token.special}
         vocabulary |= {token.spelling: n for n, token in listed.items() if token.spelling not in vocabulary}
-        self.special = {name: vocabulary[name] for name in special | self.listed_only}
+        self.special = {name: vocabulary[name] for name in special}
         self.added = {name: vocabulary[name] for name in self._matching if name not in self.special}
         self.stripping = tuple(name for name, how in self._matching.items() if how.get("lstrip") or how.get("rstrip"))
         self.end_ids = frozenset()

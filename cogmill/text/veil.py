@@ -1,7 +1,8 @@
 """Hiding the tokens that a caller's text spells, so that only a template's own count as tokens."""
 
 import io
-from collections.abc import Collection
+from bisect import bisect_right
+from collections.abc import Collection, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -28,6 +29,18 @@ class Veil:
             if text[start:end] in self._beginnings:
                 veiled.write(text[done : start + 1] + VEIL)
                 done = start + 1
+        return veiled.getvalue() + text[done:]
+
+    def spans(self, text: str, spans: Sequence[tuple[int, int]]) -> str:
+        """Hides only the spellings that lie in one of the spans, or reach into one."""
+        veiled, done, position, ends = io.StringIO(newline=""), 0, 0, [end for _, end in spans]
+        while match := self._pattern.search(text, position):
+            nearest = bisect_right(ends, match.start())
+            if nearest < len(spans) and spans[nearest][0] < match.end():
+                veiled.write(text[done : match.start() + 1] + VEIL)
+                done = position = match.start() + 1
+            else:
+                position = match.end()
         return veiled.getvalue() + text[done:]
 
     def value(self, value: Any, param: str, depth: int = 0) -> Any:

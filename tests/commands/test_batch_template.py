@@ -3,6 +3,7 @@ import json
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from support.pocket import ask
 
 from cogmill.batch.columns import BARE
 from cogmill.batch.rows import RowFile
@@ -79,3 +80,23 @@ def test_the_answers_are_those_of_the_same_prompts(batch):
     status, records, _ = batch("in.csv", "text\nthree\n</s> ASSISTANT:", *flags)
     assert status == 0 and [record["text"] for record in records] == [record["text"] for record in want]
     assert records[0]["input_text"] == "three"
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ["--template", "USER: {text}\nASSISTANT:"],
+        ["--template", "<s>USER: {text}\nASSISTANT:", "-i", "prompt_template={prompt}"],
+        ["--template", "{text}", "-i", "prompt_template=USER: {prompt}\nASSISTANT:"],
+    ],
+)
+def test_a_cell_stays_text_in_a_template_that_has_its_own_format(batch, llm, flags):
+    status, (record,), _ = batch("in.csv", "text\nwas <s>10</s>", *flags, "-i", "max_tokens=1")
+    assert (status, record["prompt_tokens"]) == (0, len(llm.tokenize([{"role": "user", "content": "was <s>10</s>"}])))
+
+
+def test_a_filled_prompt_shares_a_stored_answer_with_its_text_only_if_the_ids_are_the_same(batch):
+    rows = "\n".join(json.dumps({"prompt": ask(text)}) for text in ("Hi", "a</s>"))
+    assert batch("in.jsonl", rows, "-i", "max_tokens=1")[0] == 0
+    flags = ["--template", ask("{text}"), "-i", "max_tokens=1", "--cache-only"]
+    assert "the cache lacks 1 answers: line 3" in batch("in.csv", "text\nHi\na</s>", *flags)[2]

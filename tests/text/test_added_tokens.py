@@ -12,6 +12,7 @@ from support import pocket, respelt
 from support.pocket import GREEDY, HELLO, LIST, POCKET
 
 from cogmill import LLM
+from cogmill.text.filled import filling, joined
 from cogmill.text.folder import load_tokenizer
 
 USER, ASSISTANT, THOUGHT, INDENT = "<｜User｜>", "<｜Assistant｜>", "</think>", "▁▁▁▁"  # noqa: RUF001 - DeepSeek's
@@ -77,10 +78,39 @@ def test_other_added_tokens_in_content_are_tokens_and_the_template_still_drops_t
     assert thoughtful == plain and forging.count(ids[USER]) == 2
 
 
-def test_tokens_that_only_the_config_lists_do_not_change_which_prompts_are_wrapped(tmp_path):
-    path, _ = respelt.model("tokenizer.json and config", tmp_path, special=["<|im_start|>"])
-    with LLM(path, device="cpu") as llm:
-        assert llm.spells_special_token("<s>") and not llm.spells_special_token("<|im_start|>")
+def test_only_the_templates_own_tokens_in_their_places_show_a_prompt_to_be_formatted(loaded):
+    llm, _ = loaded
+    for prompt in (f"{USER}Hi{ASSISTANT}", f"\n{USER}Hi", f"Be brief.{USER}Hi{ASSISTANT}Well,", "<s>Hi"):
+        assert llm.is_formatted(prompt), prompt
+    mentions = [
+        "<|im_start|>Hi",
+        "<b>Hi",
+        f"{THOUGHT}?",
+        "</s> means what?",
+        "It was <s>10</s>",
+        f"What is {ASSISTANT}",
+    ]
+    for prompt in (*mentions, f"Why {USER} here?", "Why does git print <unk> in its help?", ""):
+        assert not llm.is_formatted(prompt), prompt
+
+
+FRAGMENTS = st.lists(st.sampled_from([USER, "<|end|>", "</s>", "<s>", "<", "/s>", "s>", " ", "a", "\\udc80"])).map(
+    "".join
+)
+
+
+@given(FRAGMENTS, FRAGMENTS)
+def test_what_fills_a_placeholder_is_encoded_as_a_messages_content_is(loaded, first, second):
+    llm, _ = loaded
+    prompt = joined([USER, filling(first), filling(second), ASSISTANT])
+    assert llm.tokenize(prompt) == llm.tokenize([user(first + second)])
+
+
+def test_a_filling_cannot_complete_a_token_and_changes_no_other_ids(loaded):
+    llm, _ = loaded
+    assert 2 not in llm.tokenize(joined(["</", filling("s"), ">"])) and 2 in llm.tokenize("</s>")
+    prompt = joined([f"<s>{USER} Say", filling(" <b>this <"), f"</s>{ASSISTANT}"])
+    assert llm.tokenize(prompt) == llm.tokenize(str(prompt))
 
 
 def test_tokens_that_only_the_config_lists_match_transformers(tmp_path):

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 from cogmill import limits
 from cogmill.errors import InputError, brief
 from cogmill.request import Params, Prompt
+from cogmill.text.cues import ends_in_cue
+from cogmill.text.filled import filling, joined, outline
 
 if TYPE_CHECKING:
     from cogmill.llm import LLM
@@ -17,7 +19,6 @@ DEFAULT_PROMPT = "USER: Hello, who are you?\nASSISTANT:"
 ALIASES = {"max_tokens": "max_new_tokens", "min_tokens": "min_new_tokens", "stop_sequences": "stop"}
 DEFAULT_ADAPTER = "COG_WEIGHTS"  # the name of that variable's adapter, which applies where no other is named
 
-_CUES = ("assistant:", "### response:", "[/inst]", "<|assistant|>")
 _PLACEHOLDER = re.compile(r"\{(prompt|system_prompt)\}")
 
 
@@ -96,20 +97,19 @@ def _prompt(llm: "LLM", inputs: Mapping[str, Any], lora: str | None) -> tuple[Pr
     if template:
         return _filled(template, {"prompt": prompt, "system_prompt": system}), "prompt_template was applied."
 
-    if llm.spells_special_token(prompt, lora):
+    if llm.is_formatted(outline(prompt), lora):  # what a batch's cells hold has no say in this
         if system:
-            raise InputError(
-                "system_prompt has no place in a prompt that holds special tokens; write it in", "system_prompt"
-            )
-        reason = "it holds a special token"
-    elif prompt.rstrip()[-20:].lower().endswith(_CUES):
+            message = "system_prompt has no place in a prompt that has the chat template's tokens already; write it in"
+            raise InputError(message, "system_prompt")
+        reason = "it has the chat template's tokens already"
+    elif ends_in_cue(outline(prompt)):
         reason = "it ends in a cue for the answer"
     elif not llm.has_chat_template(lora):
         reason = "the model has no chat template"
     else:
         return [*opening, {"role": "user", "content": prompt}], "The model's chat template was applied to the prompt."
     if system:
-        return f"{system}\n\n{prompt}", f"The prompt went in as it is, after system_prompt: {reason}."
+        return joined([filling(system), "\n\n", prompt]), f"The prompt went in as it is, after system_prompt: {reason}."
     return prompt, f"The prompt went in as it is: {reason}."
 
 
@@ -121,4 +121,7 @@ def _filled(template: str, texts: dict[str, str]) -> str:
     limits.check(
         sum(len(texts[name]) for name in used), limits.PROMPT_BYTES, "characters once filled", "prompt_template"
     )
-    return _PLACEHOLDER.sub(lambda match: texts[match[1]], template)
+    if template == "{prompt}":  # the way to ask for a prompt as it is
+        return texts["prompt"]
+    fillings = {name: filling(text) for name, text in texts.items()}
+    return joined(fillings[part] if n % 2 else part for n, part in enumerate(_PLACEHOLDER.split(template)))

@@ -55,8 +55,6 @@ def test_the_signature_holds_only_what_cogs_parser_reads_correctly():
             [{"role": "system", "content": "S"}, {"role": "user", "content": "Hi"}],
         ),
         ({"prompt": "<s>Hi"}, "<s>Hi"),
-        ({"prompt": "Q\n### Response:\n"}, "Q\n### Response:\n"),
-        ({"prompt": "[INST] Hi [/INST]"}, "[INST] Hi [/INST]"),
         ({"system_prompt": "S"}, f"S\n\n{DEFAULT_PROMPT}"),
         ({"prompt": "Hi", "prompt_template": "{prompt}"}, "Hi"),
         (
@@ -71,6 +69,54 @@ def test_the_signature_holds_only_what_cogs_parser_reads_correctly():
 )
 def test_how_the_prompt_is_formatted(llm, inputs, prompt):
     assert translated(llm, **inputs).prompt == prompt
+
+
+@pytest.mark.parametrize(
+    "prompt",
+    [
+        "USER: Hi\nASSISTANT:",
+        "A chat. USER: Hi ASSISTANT: ",
+        "Hi\r\n  Assistant:\r\n",
+        "Human: Hi Assistant:",
+        "### Human: Hi\n### Assistant:",
+        "Q\n### Response:\n",
+        "[INST] Hi [/INST]",
+        "<|prompter|>Hi<|assistant|>",
+        "USER: Hi\nASSISTANT: Hello.</s>\nUSER: Count.\nASSISTANT: one,",
+    ],
+)
+def test_a_prompt_that_has_turns_goes_in_as_it_is(llm, prompt):
+    assert translated(llm, prompt=prompt).prompt == prompt
+
+
+@pytest.mark.parametrize(
+    "prompt",
+    [
+        "Write a job advert for a dental assistant:",
+        "WRITE AN ADVERT FOR A DENTAL ASSISTANT:",
+        "User: I need a motto for my assistant:",
+        "Why does my model print [/INST]",
+        "Explain the heading ### Response:",
+        "Give your\nresponse:",
+        "Why does git print <unk> in its help?",
+        "The price was <s>10</s> 8",
+    ],
+)
+def test_a_prompt_that_only_mentions_a_cue_or_a_token_is_a_turn(llm, prompt):
+    assert translated(llm, prompt=prompt).prompt == [{"role": "user", "content": prompt}]
+
+
+def test_what_fills_a_placeholder_stays_text_unless_the_template_is_only_the_prompt(llm):
+    def ids(**inputs):
+        return llm.tokenize(translated(llm, **inputs).prompt)
+
+    struck = "was <s>10</s>"
+    want = llm.tokenize([{"role": "system", "content": struck}, {"role": "user", "content": struck}])
+    template = "<s>{system_prompt}\nUSER: {prompt}\nASSISTANT:"
+    assert ids(prompt=struck, system_prompt=struck, prompt_template=template) == want
+    assert ids(prompt=struck, prompt_template="{prompt}</s>").count(2) == 1
+    assert 2 not in ids(system_prompt=struck)
+    assert ids(prompt=struck, prompt_template="{prompt}") == llm.tokenize(struck) and 2 in llm.tokenize(struck)
 
 
 @pytest.mark.parametrize(
