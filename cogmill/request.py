@@ -35,7 +35,7 @@ class Params(Settings):
     max_new_tokens: int = Field(
         default=1024, ge=0, le=_INT32_MAX, validation_alias=AliasChoices("max_new_tokens", "max_tokens")
     )
-    min_new_tokens: int = Field(default=0, ge=0)
+    min_new_tokens: int = Field(default=0, ge=-1)
     temperature: float = Field(default=0.5, ge=0, le=5)
     top_k: int = Field(default=20, ge=-1, le=_INT32_MAX)
     top_p: float = Field(default=1.0, ge=0, le=1)
@@ -76,10 +76,10 @@ class Params(Settings):
             raise ValueError(f"max_new_tokens={brief(ours)} and max_tokens={brief(other)} disagree; give one")
         return {name: value for name, value in values.items() if name != "max_tokens"}
 
-    @field_validator("top_k")
+    @field_validator("top_k", "min_new_tokens")
     @classmethod
-    def _one_way_to_be_off(cls, top_k: int) -> int:
-        return max(top_k, 0)
+    def _one_way_to_be_off(cls, count: int) -> int:
+        return max(count, 0)
 
     @field_validator("logit_bias", mode="before")
     @classmethod

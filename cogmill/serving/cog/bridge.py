@@ -11,6 +11,7 @@ leaves two things to mend:
 """
 
 import asyncio
+import contextlib
 import contextvars
 import threading
 from collections.abc import Callable, Coroutine, Generator, Mapping
@@ -26,6 +27,8 @@ from cogmill.serving.request_log import RequestRecord
 
 if TYPE_CHECKING:
     from cogmill.llm import LLM
+
+_LIKE_A_FILE = ("https:", "data:")  # Replicate's clients take a chunk that begins so for a file, and not for text
 
 _cancelled: contextvars.ContextVar[threading.Event] = contextvars.ContextVar("cancelled")
 _run_coroutine = asyncio.run_coroutine_threadsafe
@@ -62,7 +65,12 @@ def chunks(
             raise CancelationException
 
     try:
-        yield from answer(llm, inputs, record_metric, record, poll)
+        with contextlib.closing(answer(llm, inputs, record_metric, record, poll)) as texts:
+            for text in texts:
+                if text.startswith(_LIKE_A_FILE):
+                    yield text[0]
+                    text = text[1:]
+                yield text
     except Exception as error:  # a cancel is not one
         record.error = error
         raise

@@ -19,6 +19,7 @@ DEFAULT_PROMPT = "USER: Hello, who are you?\nASSISTANT:"
 ALIASES = {"max_tokens": "max_new_tokens", "min_tokens": "min_new_tokens", "stop_sequences": "stop"}
 DEFAULT_ADAPTER = "COG_WEIGHTS"  # the name of that variable's adapter, which applies where no other is named
 
+_OFF_AT_MINUS_ONE = ("seed", "min_tokens", "min_new_tokens")  # as in Replicate's own models
 _PLACEHOLDER = re.compile(r"\{(prompt|system_prompt)\}")
 
 
@@ -37,6 +38,7 @@ def translate(llm: "LLM", inputs: Mapping[str, Any]) -> Translation:
 
 
 def params_of(inputs: Mapping[str, Any], adapters: list[str]) -> Params:
+    inputs = {name: value for name, value in inputs.items() if not (name in _OFF_AT_MINUS_ONE and value == -1)}
     values = {name: inputs[name] for name in Params.model_fields if name in inputs}
     values |= {name: None for name in ("json_schema", "regex") if values.get(name) == ""}
     if (thinking := inputs.get("enable_thinking")) is not None:
@@ -49,8 +51,7 @@ def params_of(inputs: Mapping[str, Any], adapters: list[str]) -> Params:
             if ours in values and values[ours] not in (value, Params.model_fields[ours].default):
                 raise InputError(f"{ours}={brief(values[ours])} and {alias}={brief(value)} disagree; give one", alias)
             values[ours] = value
-    seed = None if inputs.get("seed") == -1 else inputs.get("seed")
-    return Params.parse(values | {"lora": _adapter(inputs, adapters), "seed": seed})
+    return Params.parse(values | {"lora": _adapter(inputs, adapters)})
 
 
 def _with_thinking(given: Any, thinking: Any) -> dict[str, Any]:

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import cogmill
-from cogmill.errors import ModelError
+from cogmill.errors import EngineError, ModelError
+from cogmill.result import Chunk
 from cogmill.serving.cog.inputs import DEFAULT_ADAPTER, params_of, translate
 from cogmill.serving.cog.ownership import hand_back
 from cogmill.serving.request_log import RequestRecord
@@ -54,8 +55,18 @@ def answer(
         with llm.submit(request.prompt, request.params) as stream:
             record.streams.append(stream)
             print(request.note, file=sys.stderr)
-            yield from _paced(stream, record.arrived, record_metric, poll)
+            constraint = request.params.constraint
+            for chunk in _paced(stream, record.arrived, record_metric, poll):
+                # A program reads a constrained answer, so the thoughts before it are left out.
+                if text := chunk.text if constraint is None else chunk.content:
+                    yield text
             record_metric("cache_pages_in_use", llm.stats.pages_in_use)
+            done = stream.result()
+            if constraint is not None and done.finish_reason == "length" and done.reasoning_tokens and not done.content:
+                raise EngineError(
+                    f"the model spent all {done.completion_tokens:,} tokens on thinking, and never began the answer "
+                    f"that {constraint} holds; raise max_new_tokens, or set enable_thinking=false"
+                )
 
 
 @contextlib.contextmanager
@@ -81,7 +92,7 @@ def _with_adapter(
 
 def _paced(
     stream: "Stream", arrived: float, record_metric: Callable[[str, Any], None], poll: Callable[[], None]
-) -> Iterator[str]:
+) -> Iterator[Chunk]:
     """The first text at once, the last as soon as it is there, and what lies between at intervals."""
     record_metric("seed", stream.seed)
     record_metric("input_token_count", stream.prompt_tokens)
@@ -98,7 +109,7 @@ def _paced(
                 record_metric("cached_token_count", stream.cached_tokens)
             if chunk:
                 flowing = True
-                yield chunk.text
+                yield chunk
     finally:
         record_metric("output_token_count", stream.completion_tokens)
     record_metric("tokens_per_second", stream.completion_tokens / (time.monotonic() - arrived))

@@ -8,10 +8,10 @@ import re
 import threading
 
 import pytest
-from support import pocket
+from support import pocket, tool_models
 from support.pocket import ROOT
 
-from cogmill import InputError, Params
+from cogmill import LLM, EngineError, InputError, Params
 from cogmill.serving.cog import bridge, files, ownership, prediction, schema
 from cogmill.serving.cog.inputs import DEFAULT_PROMPT, params_of, translate
 from cogmill.serving.predict import Predictor
@@ -22,6 +22,10 @@ DEFAULTS = schema.parse_inputs([], PROPERTIES)
 
 def translated(llm, **inputs):
     return translate(llm, DEFAULTS | inputs)
+
+
+def streamed(llm, **inputs):
+    return list(bridge.chunks(llm, DEFAULTS | inputs, lambda name, value: None, threading.Event()))
 
 
 def test_the_defaults_are_those_of_the_python_api(llm):
@@ -158,9 +162,31 @@ def test_use_lora_with_no_adapter():
 
 def test_the_first_chunk_goes_at_once_and_later_tokens_are_joined(llm, monkeypatch):
     monkeypatch.setattr(prediction, "CHUNK_SECONDS", 600)
-    inputs = DEFAULTS | {"prompt": pocket.STORY, "seed": 1, "min_new_tokens": 400, "max_new_tokens": 400}
-    chunks = list(bridge.chunks(llm, inputs, lambda name, value: None, threading.Event()))
+    chunks = streamed(llm, prompt=pocket.STORY, seed=1, min_new_tokens=400, max_new_tokens=400)
     assert len(chunks) == 2 and len(chunks[0]) < len(chunks[1])
+
+
+def test_no_chunk_begins_as_a_file_does_for_replicates_clients(llm, monkeypatch):
+    texts = ["https://example.com", " and ", "data: 7", "http://example.com"]
+    monkeypatch.setattr(bridge, "answer", lambda *_: (text for text in texts))
+    assert streamed(llm) == ["h", "ttps://example.com", " and ", "d", "ata: 7", "http://example.com"]
+
+
+def test_a_constrained_answer_comes_without_the_thoughts_before_it(tmp_path):
+    said = '<think>Hm, a number.</think>\n\n{"a": 1}'
+    with LLM(tool_models.folder("hermes", tmp_path), device="cpu") as llm, tool_models.saying(llm, said):
+        assert "".join(streamed(llm, prompt="Hi")) == said
+        for constraint in ({"json_schema": '{"type": "object"}'}, {"regex": ".*"}):
+            chunks = streamed(llm, prompt="Hi", **constraint)
+            assert all(chunks) and "".join(chunks) == '{"a": 1}'
+            with pytest.raises(EngineError, match=r"all 3 tokens on thinking.*enable_thinking=false"):
+                streamed(llm, prompt="Hi", max_tokens=3, **constraint)
+
+
+def test_minus_one_turns_a_minimum_off_under_either_name():
+    assert Params.parse({"min_new_tokens": -1}) == Params()
+    for ours, theirs, least in [(-1, None, 0), (0, -1, 0), (-1, -1, 0), (-1, 5, 5), (5, -1, 5)]:
+        assert params_of(DEFAULTS | {"min_new_tokens": ours, "min_tokens": theirs}, []).min_new_tokens == least
 
 
 def test_cog_is_told_when_the_engine_is_gone():

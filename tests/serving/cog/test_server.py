@@ -84,8 +84,8 @@ def test_seeds_replay(server):
 
 def test_limits_stops_and_replicates_names(server):
     for inputs, count in [
-        ({"max_new_tokens": 1}, 1),
-        ({"max_tokens": 2}, 2),
+        ({"max_new_tokens": 1, "min_new_tokens": -1}, 1),
+        ({"max_tokens": 2, "min_tokens": -1}, 2),
         ({"min_tokens": 40, "max_tokens": 40}, 40),
     ]:
         metrics = predict(server, **inputs)["metrics"]
