@@ -59,6 +59,10 @@ ASSISTANT:""",
         enable_thinking: Optional[bool] = Input(
             description="Whether a model that can think first does so. Its chat template has the default.", default=None
         ),
+        cache_salt: Optional[str] = Input(
+            description="A secret of yours. Predictions with the same one reuse the work on a shared prefix.",
+            default=None,
+        ),
     ) -> ConcatenateIterator[str]:
         inputs = {name: value for name, value in locals().items() if name != "self"}
         return cog_bridge.prediction(self.llm, inputs, self.record_metric)

@@ -2,6 +2,7 @@
 
 import re
 import reprlib
+from collections.abc import Collection
 
 from pydantic import ValidationError
 
@@ -63,8 +64,8 @@ def brief(value: object) -> str:
     return _cut(_short.repr(value), 240)  # reprlib bounds each level of a nested value, and they multiply
 
 
-def first_fault(error: ValidationError) -> tuple[str | None, str]:
-    """The field that failed validation, and one line naming it, its value and the rule."""
+def first_fault(error: ValidationError, secrets: Collection[str] = ()) -> tuple[str | None, str]:
+    """The field that failed validation, and one line naming it, the rule, and its value unless that is a secret."""
     fault = error.errors(include_url=False)[0]
     rule = fault["msg"].removeprefix("Value error, ").removeprefix("Input ")
     if not fault["loc"]:
@@ -75,6 +76,8 @@ def first_fault(error: ValidationError) -> tuple[str | None, str]:
         return field, f"{path} is missing"
     if fault["type"] == "extra_forbidden":
         return field, f"{path} is not a known name"
+    if field in secrets:
+        return field, f"{path}: {rule}"
     return field, f"{path}={brief(fault['input'])}: {rule}"
 
 

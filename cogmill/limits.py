@@ -8,6 +8,7 @@ STOP_STRINGS = 64
 STOP_LENGTH = 1024
 BIAS_ENTRIES = 4096
 STOP_TOKENS = 64
+SALT_LENGTH = 1024
 TOOLS = 128
 NESTING = 128  # of objects and arrays in what a chat template is given
 GRAMMAR_BYTES = 2**19  # of a schema, a regex, a list of choices, a grammar, or all the tools together

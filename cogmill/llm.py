@@ -263,6 +263,8 @@ class LLM:
         return entry.preparer.checked(entry.served, prompt, params, None)
 
     def _prepare(self, prompt: Prompt, params: Params, known: Sequence[int] | None = None) -> tuple[Job, Source]:
+        if self.options.share_prefixes:
+            params = params.model_copy(update={"cache_salt": None})
         entry = self._catalog[params.lora]
         return entry.preparer.prepare(entry.served, prompt, params, known, params.lora or self.name, self)
 

@@ -79,6 +79,9 @@ class LoadOptions(Settings):
         description="The hosts from which a request may name an adapter, with commas between; empty allows none.",
     )
     cache_bits: Literal[8, 16] = Field(default=16, description="8 halves the KV cache.")
+    share_prefixes: bool = Field(
+        default=False, description="Let all callers share cached prefixes, whatever their cache_salt or user."
+    )
 
     @property
     def verified_rows(self) -> int:
@@ -164,6 +167,7 @@ class LoadKeywords(TypedDict, total=False):
     lora_memory: int | None
     lora_hosts: str | Sequence[str]
     cache_bits: Literal[8, 16]
+    share_prefixes: bool
 
 
 def host_name(text: str) -> str | None:

@@ -68,7 +68,7 @@ class Preparer:
             tokens=ids,
             limit=max(len(ids) + 1, min(len(ids) + params.max_new_tokens, self._context)),
             end_ids=end_ids,
-            salt=None if kind is None else repr((served.digest, params.lora_scale, kind)).encode(),
+            salt=None if kind is None else repr((served.digest, params.lora_scale, kind, params.cache_salt)).encode(),
             sampling=Sampling(params, seed, end_ids, vocabulary, first_tokens, constraint, layout.banned),
             adapter=served.index,
             lora=None if served.weights is None else served.weights(),

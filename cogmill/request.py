@@ -65,6 +65,7 @@ class Params(Settings):
     chat_template_kwargs: str | None = None
     continue_final_message: bool = False
     reasoning_effort: ReasoningEffort | None = None
+    cache_salt: str | None = Field(default=None, max_length=limits.SALT_LENGTH, repr=False)  # a secret
 
     @model_validator(mode="before")
     @classmethod
@@ -80,6 +81,11 @@ class Params(Settings):
     @classmethod
     def _one_way_to_be_off(cls, count: int) -> int:
         return max(count, 0)
+
+    @field_validator("cache_salt")
+    @classmethod
+    def _empty_is_unset(cls, salt: str | None) -> str | None:
+        return salt or None
 
     @field_validator("logit_bias", mode="before")
     @classmethod
@@ -270,6 +276,7 @@ class ParamsKeywords(TypedDict, total=False):
     chat_template_kwargs: Mapping[str, Any] | str | None
     continue_final_message: bool
     reasoning_effort: ReasoningEffort | None
+    cache_salt: str | None
     max_tokens: int
 
 

@@ -25,7 +25,8 @@ class Settings(BaseModel):
         try:
             return cls.model_validate(values)
         except ValidationError as error:
-            field, message = first_fault(error)
+            secrets = [name for name, field in cls.model_fields.items() if not field.repr]
+            field, message = first_fault(error, secrets)
             raise InputError(message, field) from None
 
     @field_validator("*", mode="before")

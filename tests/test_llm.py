@@ -105,3 +105,19 @@ def test_a_prompts_own_limit_goes_over_the_batchs_by_either_name(llm):
     for own, shared in [("max_tokens", "max_new_tokens"), ("max_new_tokens", "max_tokens")]:
         answers = llm.batch(["One,"] * 2, [{own: 1}, {}], ignore_eos=True, **{shared: 3})
         assert [done.completion_tokens for done in answers] == [1, 3]
+
+
+def test_a_salt_keeps_prefixes_apart_and_changes_no_answer_unless_all_callers_are_trusted(llm, tmp_path):
+    prompt, settings = "The salt is 42. " * 20, {"seed": 1, "max_new_tokens": 3}
+    first, other, again = (llm.generate(prompt, cache_salt=salt, **settings) for salt in "aba")
+    assert first == other == again and first.cached_tokens == other.cached_tokens == 0 < again.cached_tokens
+    llm.batch([prompt], cache=tmp_path / "cache", cache_salt="a", **settings)
+    assert llm.batch([prompt], cache=tmp_path / "cache", cache_only=True, **settings) == [first]
+    with pocket.load("fp16", loras={}, share_prefixes=True) as trusting:
+        assert [trusting.generate(prompt, cache_salt=salt, **settings).cached_tokens > 0 for salt in "ab"] == [0, 1]
+
+
+def test_a_salt_is_not_quoted_in_its_error(llm):
+    with pytest.raises(InputError, match=r"^cache_salt: .*at most 1024") as failure:
+        llm.stream(HELLO, cache_salt="swordfish" * 200)
+    assert "swordfish" not in str(failure.value)

@@ -82,7 +82,7 @@ def test_a_new_parameter_enters_a_key_only_when_it_is_set(llm, stored, monkeypat
 def test_each_load_option_is_in_the_key_or_known_not_to_need_it():
     seen_in_what_loads = {"model", "loras", "revision", "model_file", "runtime", "device", "max_seq_len"}
     change_no_answer = {"max_batch", "cache_tokens", "cache_dir", "local_files_only", "threads", "gpu_split"}
-    change_no_answer |= {"speculation", "draft_model", "skip_bad_loras", "lora_memory", "lora_hosts"}
+    change_no_answer |= {"speculation", "draft_model", "skip_bad_loras", "lora_memory", "lora_hosts", "share_prefixes"}
     assert LoadOptions.model_fields.keys() == keys.KEYED_OPTIONS | seen_in_what_loads | change_no_answer
 
 

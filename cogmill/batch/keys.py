@@ -109,7 +109,7 @@ class Keys:
         Without a seed, a repeated prompt asks for another sample, so it gets keys of its own.
         """
         fields = params.model_dump(include=_FORMAT_1_PARAMS) | params.model_dump(
-            exclude={"lora"}, exclude_defaults=True
+            exclude={"lora", "cache_salt"}, exclude_defaults=True
         )
         adapter = None if params.lora is None else self._llm.lora_identity(params.lora)
         if params.tools is not None and (template := self._llm.tool_template(params.lora)) is not None:

@@ -43,6 +43,7 @@ _BATCH_INPUTS = {
     "chat_template_kwargs": "A JSON object of variables for the chat template.",
     "continue_final_message": "Go on with the last message, which is the assistant's.",
     "reasoning_effort": "For the chat template. none turns thinking off.",
+    "cache_salt": "Rows share cached prefixes only with those of the same salt.",
 }
 
 

@@ -13,6 +13,7 @@ leaves two things to mend:
 import asyncio
 import contextlib
 import contextvars
+import secrets
 import threading
 from collections.abc import Callable, Coroutine, Generator, Mapping
 from concurrent.futures import Future
@@ -59,6 +60,8 @@ def chunks(
 ) -> Generator[str, None, None]:
     """`answer` for a server, which can cancel it and logs a line for it."""
     record = RequestRecord()
+    if not inputs.get("cache_salt"):  # callers are strangers, and a shared prefix would confirm a guess at a prompt
+        inputs = {**inputs, "cache_salt": secrets.token_hex(16)}
 
     def poll() -> None:
         if cancelled.is_set():

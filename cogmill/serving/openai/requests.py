@@ -1,5 +1,7 @@
 """From the body of a completion or chat request to prompts and `Params`."""
 
+import hashlib
+import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -21,15 +23,14 @@ PASSED_ON = (
     *("stop_token_ids", "ignore_eos", "skip_special_tokens", "chat_template_kwargs", "continue_final_message"),
     *("json_schema", "regex", "choices"),  # not `grammar`: a caller's own Lark could stall the engine
 )
+# Requests share cached prefixes only if they agree in all of these.
+CALLER = ("cache_salt", "user", "safety_identifier")
 # Labels, and hints about speed, billing and what OpenAI keeps.
-HARMLESS = (
-    *("user", "metadata", "safety_identifier", "service_tier", "store"),
-    *("prompt_cache_key", "prompt_cache_retention"),
-)
+HARMLESS = ("metadata", "service_tier", "store", "prompt_cache_key", "prompt_cache_retention")
 
 _COMMON = (
     *("model", "n", "stream", "stream_options", "logprobs", "response_format"),
-    *("max_tokens", "max_completion_tokens", "min_tokens", *PASSED_ON),
+    *("max_tokens", "max_completion_tokens", "min_tokens", *PASSED_ON, *CALLER),
 )
 _IGNORED = (*HARMLESS, "prompt_cache_options", "prediction")
 _LACKING: dict[str, tuple[Any, ...]] = {
@@ -92,6 +93,7 @@ def params_of(fields: Mapping[str, Any], limit: str, most_tokens: int, schema: A
     """With OpenAI's defaults. `limit` is the route's name for `max_new_tokens`, and `schema` comes from its format."""
     values = _DEFAULTS | {name: fields[name] for name in PASSED_ON if name in fields} | more
     values |= {"max_new_tokens": fields.get(limit, most_tokens), "min_new_tokens": fields.get("min_tokens", 0)}
+    values["cache_salt"] = _salt(fields)
     if schema is not None:
         if "json_schema" in values:
             raise InputError("json_schema and a JSON format cannot be given together", "json_schema")
@@ -132,6 +134,11 @@ def check_generation_prompt(fields: Mapping[str, Any]) -> None:
     if flag(fields, "add_generation_prompt", not continues) == continues:
         message = "add_generation_prompt should be false with continue_final_message, and true without it"
         raise InputError(message, "add_generation_prompt")
+
+
+def _salt(fields: Mapping[str, Any]) -> str | None:
+    caller = {name: fields[name] for name in CALLER if fields.get(name, "") != ""}
+    return hashlib.sha256(json.dumps(caller).encode()).hexdigest() if caller else None
 
 
 def _schema(fields: Mapping[str, Any]) -> Any:

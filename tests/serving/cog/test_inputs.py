@@ -141,8 +141,8 @@ def test_inputs_that_would_be_lost_are_refused(llm, inputs, message):
 
 
 def test_the_newer_inputs_come_last_and_a_form_may_leave_them_empty(llm):
-    assert list(PROPERTIES)[-5:] == "frequency_penalty replicate_weights json_schema regex enable_thinking".split()  # noqa: SIM905
-    assert translated(llm, replicate_weights="", json_schema="", regex="").params == Params()
+    assert list(PROPERTIES)[-5:] == ["replicate_weights", "json_schema", "regex", "enable_thinking", "cache_salt"]
+    assert translated(llm, replicate_weights="", json_schema="", regex="", cache_salt="").params == Params()
 
 
 def test_enable_thinking_is_a_variable_of_the_template():

@@ -101,7 +101,7 @@ def test_top_k_is_off_at_minus_one(server):
 
 
 def test_cached_tokens_are_a_metric_and_part_of_the_one_line_in_the_log(server):
-    inputs = {"prompt": "Remember this. " * 30, "max_tokens": 2, "use_lora": True}
+    inputs = {"prompt": "Remember this. " * 30, "max_tokens": 2, "use_lora": True, "cache_salt": "mine"}
     first, second = predict(server, **inputs), predict(server, **inputs)
     cached, tokens = second["metrics"]["cached_token_count"], second["metrics"]["input_token_count"]
     assert first["metrics"]["cached_token_count"] == 0 < cached == (tokens - 1) // 64 * 64
@@ -109,6 +109,14 @@ def test_cached_tokens_are_a_metric_and_part_of_the_one_line_in_the_log(server):
     assert f" lora=lora-pirate prompt_tokens={tokens} cached_tokens={cached} completion_tokens=2 " in line
     assert line.endswith(" outcome=length")
     assert "\x1b" not in server.log.read_text()
+
+
+def test_predictions_share_a_prefix_only_under_the_same_salt(server):
+    def cached(**salt):
+        return predict(server, prompt="The code is 42. " * 20, max_tokens=1, **salt)["metrics"]["cached_token_count"]
+
+    assert [cached(), cached(), cached(cache_salt=""), cached(cache_salt="a"), cached(cache_salt="b")] == [0] * 5
+    assert cached(cache_salt="a") > 0 == cached()
 
 
 def test_a_schema_or_a_pattern_holds_the_answer(server):

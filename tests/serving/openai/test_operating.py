@@ -105,6 +105,18 @@ def test_a_request_has_an_id_a_line_and_metrics(server, logged, caplog):
     assert "secret" not in "".join(r.getMessage() for r in caplog.records if r.name.startswith("cogmill"))
 
 
+@pytest.mark.parametrize(("route", "field"), [("/v1/completions", "prompt"), ("/v1/responses", "input")])
+def test_each_name_for_a_caller_keeps_prefixes_apart(server, route, field):
+    def cached(**caller):
+        usage = post(server, route, **{field: f"The {field} is 42. " * 20}, **caller, stop=["e"]).json()["usage"]
+        return (usage.get("prompt_tokens_details") or usage["input_tokens_details"])["cached_tokens"]
+
+    callers = [{name: value} for name in ("cache_salt", "user", "safety_identifier") for value in "ab"]
+    callers += [{}, {"cache_salt": "a", "user": "a"}]
+    assert [cached(**caller) for caller in callers] == [0] * 8
+    assert all(cached(**caller) for caller in callers)
+
+
 def test_requests_that_get_no_answer_are_logged_too(server, logged):
     before = metrics(server)
     refusals = [

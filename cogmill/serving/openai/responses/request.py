@@ -6,13 +6,14 @@ from typing import Any
 from cogmill import limits
 from cogmill.errors import InputError, brief
 from cogmill.serving.openai.fields import Fields, flag, lora_of
-from cogmill.serving.openai.requests import HARMLESS, PASSED_ON, CompletionRequest, params_of, schema_of
+from cogmill.serving.openai.requests import CALLER, HARMLESS, PASSED_ON, CompletionRequest, params_of, schema_of
 
 _STATEFUL = ("previous_response_id", "conversation", "prompt")
 RESPONSES = Fields(
     honoured=(
         *("model", "input", "instructions", "stream", "max_output_tokens", "text", "reasoning", "include"),
         *("prompt_cache_options", "min_tokens", *(name for name in PASSED_ON if name != "reasoning_effort")),
+        *CALLER,
     ),
     # `max_tool_calls` counts only OpenAI's built-in tools, and `image` applies only to images.
     ignored=(*HARMLESS, "stream_options", "storage_routing", "access_programs", "max_tool_calls", "image"),
