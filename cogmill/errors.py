@@ -11,8 +11,8 @@ class CogmillError(Exception):
     """The base of every error whose message is meant for the user."""
 
     def __str__(self) -> str:
-        """Messages quote names from requests and files, and end up in terminals and logs."""
-        return "\n".join(map(printable, super().__str__().split("\n")))
+        """A message is one line, since it quotes names from requests and files, and ends up in terminals and logs."""
+        return printable(super().__str__())
 
 
 class InputError(CogmillError, ValueError):
@@ -50,13 +50,35 @@ class BusyError(CogmillError):
 
 # Control codes, line separators, the marks that reorder text, and lone surrogates.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
-_short = reprlib.Repr()
+# A URL, whose login, query and fragment are not in the groups; or a query with no scheme before it.
+_URL = re.compile(r"(://)(?:[^\s/]*@)?([^\s?#]*)\S*|\?[\w.%-]+=\S*")
+_KINDS = {str: "text", bool: "true or false", int: "a number", float: "a number", list: "a list", dict: "an object"}
+
+
+class _Short(reprlib.Repr):
+    def repr_str(self, text: str, level: int) -> str:
+        return super().repr_str(without_secrets(text), level)
+
+
+_short = _Short()
 _short.maxstring = _short.maxother = 80
 
 
 def printable(text: str) -> str:
     """`text` on one line, with what a terminal would obey spelt as escapes."""
     return _UNPRINTABLE.sub(lambda match: repr(match[0])[1:-1], text)
+
+
+def without_secrets(text: str) -> str:
+    """`text`, less the parts of a URL in which a signature or a password would be."""
+    return _URL.sub(r"\1\2", text)
+
+
+def kind_of(value: object) -> str:
+    """What a message says in place of a value that may be part of a prompt, since messages are logged."""
+    if value is None:
+        return "null"
+    return "an empty list" if type(value) is list and not value else _KINDS.get(type(value), type(value).__name__)
 
 
 def brief(value: object) -> str:

@@ -50,7 +50,7 @@ def test_bad_parameters(llm, params, message):
         ([], "no tokens"),
         ([1, -1], "holds -1"),
         ([1, 2.0], "holds 2.0"),
-        (["a", "b"], "holds 'a'"),
+        (["a", "b"], "holds text"),
         ("a\ud800", "character 1 is a lone surrogate"),
         ("a" * (limits.PROMPT_BYTES + 1), "4,194,305 characters; the limit is 4,194,304 bytes"),
         ("世" * (limits.PROMPT_BYTES // 2), "6,291,456 bytes; the limit is 4,194,304"),

@@ -15,7 +15,7 @@ from cogmill.batch.columns import BARE, PARAMETERS, PROMPTS
 from cogmill.batch.keys import digest_of
 from cogmill.batch.rows import FileRow
 from cogmill.batch.run import Row
-from cogmill.errors import CogmillError, InputError, ModelError, brief
+from cogmill.errors import CogmillError, InputError, ModelError, brief, kind_of
 from cogmill.llm import LLM
 from cogmill.request import Params, Prompt
 from cogmill.serving.cog.files import from_file, named_file
@@ -141,8 +141,8 @@ def _typed(name: str, value: Any) -> Any:
     if name in ("messages", "logit_bias") or (name in ("stop", "stop_sequences") and value.startswith('["')):
         try:
             return json.loads(value)
-        except (ValueError, RecursionError):
-            raise InputError(f"{name}={brief(value)}: should be JSON") from None
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"{name} should be JSON ({error})") from None
     if name in ("stop", "stop_sequences"):
         return value
     text = value.strip().replace("\N{MINUS SIGN}", "-")
@@ -158,7 +158,7 @@ def _check_kinds(fields: Mapping[str, Any]) -> None:
     for name in _TEXTS:
         value = fields.get(name, "")
         if not isinstance(value, str) and not (name == "prompt" and isinstance(value, list) and value):
-            raise InputError(f"{name}={brief(value)}: should be text", name)
+            raise InputError(f"{name} should be text, not {kind_of(value)}", name)
     messages = fields.get("messages", [])
     if not isinstance(messages, list) or not (messages or "prompt" in fields):
-        raise InputError(f"messages={brief(messages)}: should be a list of one or more objects", "messages")
+        raise InputError(f"messages should be a list of one or more objects, not {kind_of(messages)}", "messages")

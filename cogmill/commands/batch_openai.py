@@ -12,7 +12,7 @@ from cogmill.batch.output import Write
 from cogmill.batch.rows import RowFile
 from cogmill.batch.run import Row, run_batch
 from cogmill.commands.batch_inputs import Seeds
-from cogmill.errors import CogmillError, InputError, brief
+from cogmill.errors import CogmillError, InputError, brief, kind_of
 from cogmill.llm import LLM
 from cogmill.progress import progress
 from cogmill.result import Completion
@@ -91,7 +91,7 @@ def _request(llm: LLM, value: Any, server: ServerOptions) -> CompletionRequest:
     if isinstance(value, InputError):
         raise value
     if not isinstance(value, dict):
-        raise InputError(f"{brief(value)} should be an object with a custom_id, a url and a body")
+        raise InputError(f"it should be an object with a custom_id, a url and a body, not {kind_of(value)}")
     if unknown := [name for name in value if name not in _KEYS]:
         raise unknown_name(unknown[0], _KEYS)
     if not isinstance(custom_id := value.get("custom_id"), str):

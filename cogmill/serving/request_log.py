@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 from urllib.parse import quote
 
-from cogmill.errors import BusyError, InputError, ModelError
+from cogmill.errors import BusyError, InputError, ModelError, without_secrets
 
 if TYPE_CHECKING:
     from cogmill.stream import Stream
@@ -47,7 +47,7 @@ class RequestRecord:
         later = sum(max(0, stream.completion_tokens - 1) for stream in self.streams)  # first tokens come of prefill
         fields = {
             "id": _word(self.id),
-            "lora": self.lora and _word(self.lora),
+            "lora": self.lora and _word(without_secrets(self.lora)),
             "prompt_tokens": sum(stream.prompt_tokens for stream in prompts),
             "cached_tokens": sum(stream.cached_tokens for stream in prompts),
             "completion_tokens": tokens,

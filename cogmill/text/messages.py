@@ -9,7 +9,7 @@ from itertools import chain, groupby
 from typing import Any
 
 from cogmill import limits
-from cogmill.errors import InputError, brief
+from cogmill.errors import InputError, brief, kind_of
 from cogmill.request import TOOL_NAME
 from cogmill.settings import from_json, to_json
 from cogmill.text.families import ID, PLAIN, Family
@@ -32,11 +32,11 @@ def checked_messages(messages: Sequence[Any]) -> list[dict[str, Any]]:
             raise InputError(f"{where} has the role 'tool', and should follow the assistant's call", "messages")
         for key in ("content", *fields.keys() & {"name", "reasoning_content", "tool_call_id"}):
             if not isinstance(fields.get(key), str):
-                raise InputError(f"{where}.{key} should be text, not {brief(fields.get(key))}", "messages")
+                raise InputError(f"{where}.{key} should be text, not {kind_of(fields.get(key))}", "messages")
             size += limits.check_text(fields[key], "messages")
         if (given := fields.get("tool_calls")) is not None:
             if not isinstance(given, list | tuple):
-                raise InputError(f"{where}.tool_calls should be a list, not {brief(given)}", "messages")
+                raise InputError(f"{where}.tool_calls should be a list, not {kind_of(given)}", "messages")
             limits.check(calls := calls + len(given), limits.MESSAGES, "tool calls or more", "messages")
             fields["tool_calls"] = [_call(call, f"{where}.tool_calls[{k}]") for k, call in enumerate(given)]
             for call in fields["tool_calls"]:
@@ -129,7 +129,7 @@ def with_tools_as_text(messages: list[dict[str, Any]], tools: list[dict[str, Any
 
 def _fields(message: Any, where: str) -> dict[str, Any]:
     if not isinstance(message, Mapping):
-        raise InputError(f"{where} should be an object with a role and content, not {brief(message)}", "messages")
+        raise InputError(f"{where} should be an object with a role and content, not {kind_of(message)}", "messages")
     fields = {key: value for key, value in message.items() if not _is_unset(value)}
     if fields.get("role") == "developer":  # OpenAI's newer name
         fields["role"] = "system"
@@ -153,8 +153,9 @@ def _is_unset(value: Any) -> bool:
 
 
 def _text_of(part: Any, where: str) -> str:
-    kind = part.get("type") if isinstance(part, Mapping) else part
-    if kind != "text" or not isinstance(part, Mapping) or not isinstance(part.get("text"), str):
+    if not isinstance(part, Mapping):
+        raise InputError(f"{where} has a part that is {kind_of(part)}, and should be an object with a type", "messages")
+    if (kind := part.get("type")) != "text" or not isinstance(part.get("text"), str):
         raise InputError(f"{where} has a part of type {brief(kind)}; only text parts are supported", "messages")
     return str(part["text"])
 
@@ -162,7 +163,7 @@ def _text_of(part: Any, where: str) -> str:
 def _call(call: Any, where: str) -> dict[str, Any]:
     function = call.get("function") if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping) or call.get("type") not in ("function", None):
-        raise InputError(f"{where} should have a function with a name and arguments, and is {brief(call)}", "messages")
+        raise InputError(f"{where} should have a function with a name and arguments", "messages")
     if not isinstance(name := function.get("name"), str) or not TOOL_NAME.fullmatch(name):
         raise InputError(f"{where} has the name {brief(name)}, which no tool can have", "messages")
     if not isinstance(given := call.get("id") or "", str):
@@ -175,5 +176,5 @@ def _call(call: Any, where: str) -> dict[str, Any]:
             raise ValueError("should be a JSON object")
         text = to_json(parsed, "messages")
     except ValueError as error:
-        raise InputError(f"{where}.function.arguments={brief(arguments)}: {error}", "messages") from None
+        raise InputError(f"{where}.function.arguments: {error}", "messages") from None
     return {"id": given, "type": "function", "function": {"name": name, "arguments": text}}

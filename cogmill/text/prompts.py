@@ -3,11 +3,11 @@
 import json
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
-from numbers import Integral
+from numbers import Integral, Number
 from typing import Any
 
 from cogmill import limits
-from cogmill.errors import InputError, brief
+from cogmill.errors import InputError, brief, kind_of
 from cogmill.request import Params, Prompt
 from cogmill.text.chat import Chat
 from cogmill.text.filled import Filled
@@ -85,7 +85,8 @@ def checked_ids(ids: Sequence[Any], vocabulary: int, param: str) -> list[int]:
     for token in ids:
         whole = type(token) is int or (isinstance(token, Integral) and not isinstance(token, bool))
         if not whole or not 0 <= token < vocabulary:
-            raise InputError(f"{param} holds {brief(token)}; a token id is a whole number below {vocabulary}", param)
+            held = brief(token) if isinstance(token, Number) else kind_of(token)
+            raise InputError(f"{param} holds {held}; a token id is a whole number below {vocabulary}", param)
     return list(map(int, ids))
 
 

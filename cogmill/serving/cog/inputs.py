@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from cogmill import limits
-from cogmill.errors import InputError, brief
+from cogmill.errors import InputError, brief, kind_of
 from cogmill.request import Params, Prompt
 from cogmill.text.cues import ends_in_cue
 from cogmill.text.filled import filling, joined, outline
@@ -83,13 +83,13 @@ def _prompt(llm: "LLM", inputs: Mapping[str, Any], lora: str | None) -> tuple[Pr
     prompt, system, template = (inputs.get(name) or "" for name in ("prompt", "system_prompt", "prompt_template"))
     for name, text in (("prompt", prompt), ("system_prompt", system), ("prompt_template", template)):
         if not isinstance(text, str):
-            raise InputError(f"{name}={brief(text)}: should be text", name)
+            raise InputError(f"{name} should be text, not {kind_of(text)}", name)
         limits.check_text(text, name)
     opening = [{"role": "system", "content": system}] if system else []
 
     if inputs.get("messages"):
         if not isinstance(inputs["messages"], list) or not isinstance(inputs["messages"][0], dict):
-            raise InputError(f"messages={brief(inputs['messages'])}: should be a list of objects", "messages")
+            raise InputError("messages should be a list of objects, each with a role and content", "messages")
         if template or prompt not in ("", DEFAULT_PROMPT):
             raise InputError(
                 f"messages and {'prompt_template' if template else 'prompt'} cannot both be given", "messages"

@@ -29,8 +29,6 @@ def run(flags: Mapping[str, Any], host: str, port: int) -> NoReturn:
 
     environment = {
         "COG_MAX_CONCURRENCY": str(LoadOptions.parse(values).max_batch),
-        "LOG_FORMAT": "console",
-        **({} if sys.stderr.isatty() else {"NO_COLOR": "1"}),
         **os.environ,
         **({"COG_WEIGHTS": _from_anywhere(weights)} if (weights := os.environ.get("COG_WEIGHTS")) else {}),
         PROJECT_VARIABLE: str(Path.cwd()),

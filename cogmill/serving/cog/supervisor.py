@@ -1,13 +1,13 @@
-"""Watching over Cog's server, for two things that it does not do itself.
+"""Watching over Cog's server, for what it does not do itself.
 
 - It stays up when its setup has failed or its worker has died. Here it is stopped, and the reason is raised.
 - Its worker drops a cancel that overtakes the prediction, inside coglet and before any of our code runs. The server
   logs every cancel with the prediction's id, so each is sent again until that prediction has ended.
+- Its log for consoles prints a caller's id as it is, line breaks included. So it logs JSON, and the lines are made here.
 """
 
 import contextlib
 import json
-import re
 import signal
 import subprocess
 import sys
@@ -20,16 +20,12 @@ from urllib.parse import quote
 
 import requests
 
-from cogmill.errors import CogmillError, EngineError, ModelError
+from cogmill.errors import CogmillError, EngineError, ModelError, printable
 
 _SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 _HEALTH_SECONDS = 1.0
 _CANCEL_SECONDS = 0.05  # a cancel that did arrive has usually ended its prediction by then
 _STOP_SECONDS = 10.0  # for the last replies of a server that has failed
-_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
-_CONSOLE_LINE = re.compile(
-    r"\S+ +INFO coglet::prediction: (?P<message>[\w ]+) prediction_id=(?P<prediction_id>.*?)(?: slot_id=\S+)?"
-)
 
 
 def supervise(environment: Mapping[str, str], folder: Path, host: str, port: int) -> None:
@@ -37,6 +33,8 @@ def supervise(environment: Mapping[str, str], folder: Path, host: str, port: int
     address = {"0.0.0.0": "127.0.0.1", "[::]": "[::1]"}.get(host, host)
     api, signals = _Api(f"http://{address}:{port}"), list[int]()
     command = [sys.executable, "-m", "cogmill.serving.cog.tethered", "--host", host]
+    for_console = environment.get("LOG_FORMAT", "console") == "console"
+    environment = {**environment, "LOG_FORMAT": "json"}
     server = subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.PIPE, cwd=folder, env=environment)
 
     def forward(number: int, _frame: object) -> None:
@@ -46,7 +44,7 @@ def supervise(environment: Mapping[str, str], folder: Path, host: str, port: int
     for number in _SIGNALS:
         if signal.getsignal(number) != signal.SIG_IGN or number == signal.SIGINT:  # nohup stays in force
             signal.signal(number, forward)
-    relay = threading.Thread(target=_relay, args=(server.stderr, api), daemon=True)
+    relay = threading.Thread(target=_relay, args=(server.stderr, api, for_console), daemon=True)
     relay.start()
     try:
         while not _ended(server, _HEALTH_SECONDS):
@@ -99,7 +97,7 @@ def _fault(health: Mapping[str, Any]) -> CogmillError | None:
     return EngineError(f"Cog's worker has died, perhaps killed for lack of memory ({reason or status})")
 
 
-def _relay(log: Iterable[bytes], api: _Api) -> None:
+def _relay(log: Iterable[bytes], api: _Api, for_console: bool) -> None:
     """Copies the server's log, and repeats its cancels. A repeat that finds the prediction is logged in its turn."""
     due: dict[str, float] = {}  # by prediction, when its cancel is sent again
     waiting = threading.Event()
@@ -114,21 +112,29 @@ def _relay(log: Iterable[bytes], api: _Api) -> None:
 
     threading.Thread(target=repeat, daemon=True).start()
     for line in log:
-        match _log_fields(line):
+        record = _log_record(line)
+        match record.get("fields"):
             case {"message": "Cancelling prediction", "prediction_id": str(prediction)}:
                 due.setdefault(prediction, time.monotonic() + _CANCEL_SECONDS)
                 waiting.set()
             case {"message": "Prediction cancelled" | "Starting prediction", "prediction_id": str(prediction)}:
                 due.pop(prediction, None)  # a client may use the id again
         with contextlib.suppress(OSError):  # the server must not block because nobody reads its log
-            sys.stderr.buffer.write(line)
+            sys.stderr.buffer.write(_console_line(record) if record and for_console else line)
             sys.stderr.buffer.flush()
 
 
-def _log_fields(line: bytes) -> object:
-    """Of a line in either of Cog's formats."""
-    if line.startswith(b"{"):
-        with contextlib.suppress(ValueError):
-            return json.loads(line).get("fields")
-    found = _CONSOLE_LINE.fullmatch(_COLOUR.sub("", line.decode(errors="replace").rstrip("\n")))
-    return found and found.groupdict()
+def _log_record(line: bytes) -> dict[str, Any]:
+    """Empty for a line that is not of Cog's own log, such as a traceback's."""
+    with contextlib.suppress(ValueError):
+        match json.loads(line):
+            case {"timestamp": _, "level": _, "target": _, "fields": dict()} as record:
+                return dict(record)
+    return {}
+
+
+def _console_line(record: Mapping[str, Any]) -> bytes:
+    fields = dict(record["fields"])
+    words = [record["timestamp"], record["level"], f"{record['target']}:", fields.pop("message", "")]
+    words += [f"{name}={value}" for name, value in fields.items()]
+    return f"{printable(' '.join(words))}\n".encode()

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from cogmill.errors import InputError, brief
+from cogmill.errors import InputError, brief, kind_of
 from cogmill.serving.openai.failures import UnknownModelError
 from cogmill.settings import unknown_name
 
@@ -22,7 +22,7 @@ class Fields:
     def read(self, given: Any, where: str = "") -> dict[str, Any]:
         """The honoured fields that are not null. `where` is the object's place in the body."""
         if not isinstance(given, dict):
-            raise InputError(f"{where or 'the body'} should be a JSON object, not {brief(given)}", where or None)
+            raise InputError(f"{where or 'the body'} should be a JSON object, not {kind_of(given)}", where or None)
         found, prefix = {}, where and f"{where}."
         for name, value in given.items():
             if value is None or name in self.ignored:

@@ -124,7 +124,7 @@ def schema_of(kind: Any, details: Any, where: str) -> Any:
 
 def messages_of(fields: Mapping[str, Any]) -> Prompt:
     if not (isinstance(messages := fields.get("messages"), list) and messages and isinstance(messages[0], dict)):
-        raise InputError(f"messages should be a list of messages, not {brief(messages)}", "messages")
+        raise InputError("messages should be a list of messages, each an object with a role and content", "messages")
     return messages
 
 
@@ -169,5 +169,4 @@ def _prompts(body: Mapping[str, Any]) -> list[Prompt]:
         prompts = [value] if isinstance(value[0], int) else value
         if all(isinstance(p, str) or (isinstance(p, list) and p and isinstance(p[0], int)) for p in prompts):
             return prompts
-    wanted = "a string, a list of token ids, or a list of either"
-    raise InputError(f"prompt should be {wanted}, not {brief(value)}", "prompt")
+    raise InputError("prompt should be a string, a list of token ids, or a list of either", "prompt")

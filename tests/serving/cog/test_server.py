@@ -236,7 +236,16 @@ def test_streams_at_once_keep_their_own_text_logs_and_metrics(server):
 
 def test_prompts_stay_out_of_the_logs(server):
     reply = predict(server, prompt="my secret is swordfish", max_new_tokens=2)
-    assert "swordfish" not in reply["logs"] + server.log.read_text()
+    assert "swordfish" not in reply["logs"]
+    url = "https://example.com/a.zip?sig=swordfish"
+    for inputs in (
+        {"messages": [{"role": "user", "content": {"text": "swordfish"}}]},
+        {"lora": url},
+        {"lora": url, "prompt_template": "{prompt}"},
+    ):
+        assert predict(server, **inputs)["status"] == "failed"
+    pocket.eventually(lambda: server.log.read_text().count("lora='https://example.com/a.zip' is not loaded") == 2)
+    assert "swordfish" not in server.log.read_text()
 
 
 def test_gguf_through_cog_weights(tmp_path):

@@ -169,3 +169,16 @@ def test_enable_thinking_reaches_the_fetched_adapters_own_template_which_is_sand
     off, on = (predict(server, **inputs, enable_thinking=value)["metrics"] for value in (False, True))
     assert on["input_token_count"] >= off["input_token_count"] + 9
     assert "unsafe" in predict(server, **with_template("/pries", "{{ messages.__class__.__mro__ }}"))["error"]
+
+
+def test_a_caller_cannot_forge_a_line_of_the_log(server, files):
+    forged = "\nforged line\n"
+    config = json.loads(PIRATE["adapter_config.json"]) | {"rank_pattern": {forged: "a"}, forged: 1}
+    files.files["/key"] = zipped(PIRATE | {"adapter_config.json": json.dumps(config)})
+    files.files["/raises"] = zipped(PIRATE | {"chat_template.jinja": f"{{{{ raise_exception({forged!r}) }}}}"})
+    for name in ("/key", "/raises"):
+        error = predict(server, replicate_weights=files.url + name, prompt="Hi")["error"]
+        assert "forged line" in error and "\n" not in error
+    assert predict(server, identity=f"{forged}id", max_tokens=1)["status"] == "succeeded"
+    pocket.eventually(lambda: "\\nid" in server.log.read_text())
+    assert not re.search("^forged", server.log.read_text(), re.MULTILINE)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from cogmill import limits
-from cogmill.errors import InputError, brief
+from cogmill.errors import InputError, brief, kind_of
 from cogmill.serving.openai.fields import Fields, flag, lora_of
 from cogmill.serving.openai.requests import CALLER, HARMLESS, PASSED_ON, CompletionRequest, params_of, schema_of
 
@@ -52,7 +52,7 @@ def parse(body: Any, models: Sequence[str], context: int) -> CompletionRequest:
 
     messages = _messages(fields.get("input"))
     if not isinstance(instructions := fields.get("instructions", ""), str):
-        raise InputError(f"instructions should be text, not {brief(instructions)}", "instructions")
+        raise InputError(f"instructions should be text, not {kind_of(instructions)}", "instructions")
     if instructions:
         messages.insert(0, {"role": "system", "content": instructions})
     if not messages:
@@ -82,7 +82,7 @@ def _messages(items: Any) -> list[dict[str, Any]]:
     if isinstance(items, str):
         return [{"role": "user", "content": items}]
     if not isinstance(items := [] if items is None else items, list):
-        raise InputError(f"input should be text or a list of items, not {brief(items)}", "input")
+        raise InputError(f"input should be text or a list of items, not {kind_of(items)}", "input")
     limits.check(len(items), limits.MESSAGES, "entries", "input")
     messages: list[dict[str, Any]] = []
 
@@ -95,7 +95,7 @@ def _messages(items: Any) -> list[dict[str, Any]]:
     for n, item in enumerate(items):
         where = f"input[{n}]"
         if not isinstance(item, dict):
-            raise InputError(f"{where} should be a JSON object, not {brief(item)}", "input")
+            raise InputError(f"{where} should be a JSON object, not {kind_of(item)}", "input")
         match item.get("type") or "message":
             case "message" if item.get("role") == "assistant":
                 turn("content")["content"] = _text(item, "content", where)
@@ -121,13 +121,13 @@ def _text(item: dict[str, Any], name: str, where: str) -> str:
     if isinstance(value := item.get(name), str):
         return value
     if not isinstance(value, list) or name not in ("content", "output"):
-        raise InputError(f"{where}.{name} should be text, not {brief(value)}", "input")
+        raise InputError(f"{where}.{name} should be text, not {kind_of(value)}", "input")
     texts = []
     for part in value:
         match part:
             case {"type": "input_text" | "output_text" | "reasoning_text" | "text", "text": str(text)}:
                 texts.append(text)
             case _:
-                kind = brief(part.get("type") if isinstance(part, dict) else part)
+                kind = brief(part.get("type") if isinstance(part, dict) else None)
                 raise InputError(f"{where} has a part of type {kind}; only text parts are supported", "input")
     return "\n".join(texts)
