@@ -113,6 +113,17 @@ def cancelled_at_once(url: str, inputs: Mapping[str, Any], identity: str) -> Any
 
 
 @contextlib.contextmanager
+def stalled_upload(url: str, size: int) -> Iterator[http.client.HTTPConnection]:
+    """A POST that has sent all of a body of that size but its last byte, unless the server hung up sooner."""
+    parts = urlsplit(url)
+    with contextlib.closing(http.client.HTTPConnection(parts.netloc, timeout=TIMEOUT)) as connection:
+        headers = {"Content-Type": "application/json", "Content-Length": str(size)}
+        with contextlib.suppress(ConnectionError):
+            connection.request("POST", parts.path, b" " * (size - 1), headers)
+        yield connection
+
+
+@contextlib.contextmanager
 def unread(url: str, body: Mapping[str, Any], accept: str = "*/*") -> Iterator[http.client.HTTPConnection]:
     """A POST whose reply nobody reads, from a client with the smallest buffer that the system allows."""
     parts = urlsplit(url)

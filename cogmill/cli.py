@@ -17,6 +17,7 @@ from cogmill.commands.help import Command
 from cogmill.errors import CogmillError, InputError
 from cogmill.options import LoadOptions, options_from_environment
 from cogmill.progress import log_to_stderr
+from cogmill.serving.access import Access
 from cogmill.serving.openai.options import ServerOptions
 
 app = typer.Typer(
@@ -103,6 +104,7 @@ def serve(
     served_model_name: ServedModelName = None,
     reasoning: Reasoning = None,
     allow_origin: Annotated[list[str] | None, typer.Option(metavar="ORIGIN", help=_SERVER["allow_origin"])] = None,
+    allow_host: Annotated[list[str] | None, typer.Option(metavar="NAME", help=_SERVER["allow_host"])] = None,
     allow_lora_updates: Annotated[
         bool, typer.Option("--allow-lora-updates", help=_SERVER["allow_lora_updates"])
     ] = False,
@@ -112,6 +114,7 @@ def serve(
         served_model_name=served_model_name,
         reasoning=reasoning,
         allow_origin=allow_origin or None,
+        allow_host=allow_host or None,
         allow_lora_updates=allow_lora_updates,
     )
     if replicas is not None and api != Api.RAY:
@@ -119,11 +122,11 @@ def serve(
     if api == Api.COG:
         if api_key is not None or max_waiting is not None:
             raise InputError("Cog's server has no API key and no queue: those need --api openai or --api ray")
-        if options.model_fields_set:
-            raise InputError(f"--{min(options.model_fields_set).replace('_', '-')} needs --api openai or --api ray")
+        if others := options.model_fields_set - Access.model_fields.keys():
+            raise InputError(f"--{min(others).replace('_', '-')} needs --api openai or --api ray")
         from cogmill.serving.cog import server
 
-        server.run(flags, host, port)
+        server.run(flags, host, port, options)
 
     packages = ["fastapi", "uvicorn", "prometheus_client", *["ray"] * (api == Api.RAY)]
     if not all(map(importlib.util.find_spec, packages)):

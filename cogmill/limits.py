@@ -21,6 +21,8 @@ ANSWERS = 128
 WAITING_REQUESTS = 4096
 QUEUE_DEFAULT = 1024  # of the OpenAI server
 BODY_BYTES = 32 * 2**20  # JSON can spell a byte of the prompt in six
+UPLOAD_SECONDS = 60  # for a request's body to arrive
+UPLOAD_BYTES = 256 * 2**20  # of the large bodies that the OpenAI server holds at one time
 UNREAD_SECONDS = 60  # after which a client that has stopped reading its reply is dropped
 COLUMNS = 4096  # of a batch file
 

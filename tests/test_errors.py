@@ -43,9 +43,9 @@ def test_no_message_holds_control_codes_but_other_text_stays():
     ],
 )
 def test_a_url_is_quoted_without_its_secrets(llm, url):
-    for given in ({"lora": url}, {"top_k": [url]}, {url: 1}):
+    for params in ({"lora": url}, {"top_k": [url]}, {url: 1}):
         with pytest.raises(InputError, match=r"example\.com/a\.zip'") as failure:
-            llm.stream("Hi", **given)
+            llm.stream("Hi", **params)
         assert "swordfish" not in str(failure.value)
 
 

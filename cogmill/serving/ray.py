@@ -134,7 +134,7 @@ def run(
     if hardware.pick_device(options.device).type == "cpu":
         values = {"threads": max(1, hardware.cpu_threads() // replicas), **values, "device": "cpu"}
     scaling = {"min_replicas": replicas, "max_replicas": replicas, "max_waiting": max_waiting}
-    application = build(values | scaling | server.model_dump())
+    application = build(values | scaling | server.listening_on(host).model_dump())
     if api_key:
         os.environ["COGMILL_API_KEY"] = api_key  # Ray's workers inherit it
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import os
 import sys
 import tempfile
@@ -11,11 +12,15 @@ from typing import Any, NoReturn
 
 from cogmill.options import PROJECT_VARIABLE, LoadOptions, cache_home, options_from_environment, variable
 from cogmill.serving import predict
+from cogmill.serving.access import Access
+from cogmill.serving.cog.gate import gate
 from cogmill.serving.cog.schema import openapi
 from cogmill.serving.cog.supervisor import supervise
 
+log = logging.getLogger(__name__)
 
-def run(flags: Mapping[str, Any], host: str, port: int) -> NoReturn:
+
+def run(flags: Mapping[str, Any], host: str, port: int, access: Access) -> NoReturn:
     """Serves until a signal, and then exits. Raises if the load fails or the worker dies."""
     values = options_from_environment(flags)
     # The server reads its schema from its working directory, so it gets a directory of its own, and absolute paths.
@@ -34,11 +39,12 @@ def run(flags: Mapping[str, Any], host: str, port: int) -> NoReturn:
         PROJECT_VARIABLE: str(Path.cwd()),
         **{variable(name): str(value) for name, value in settings.items()},
         "COG_PREDICT_TYPE_STUB": f"{predict.__file__}:Predictor",
-        "PORT": str(port),
         "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")]),  # it runs `python`
         "PYTHONPATH": os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path[1:]),
     }
-    supervise(environment, _schema_folder(), host, port)
+    with gate(host, port, access) as inner:
+        log.info("Listening on port %d of %s. The address that Cog's own log names is private.", port, host)
+        supervise(environment, _schema_folder(), *inner)
     sys.exit(0)
 
 

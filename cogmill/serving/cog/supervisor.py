@@ -3,7 +3,7 @@
 - It stays up when its setup has failed or its worker has died. Here it is stopped, and the reason is raised.
 - Its worker drops a cancel that overtakes the prediction, inside coglet and before any of our code runs. The server
   logs every cancel with the prediction's id, so each is sent again until that prediction has ended.
-- Its log for consoles prints a caller's id as it is, line breaks included. So it logs JSON, and the lines are made here.
+- Its log for consoles prints a caller's id as it is, line breaks included. So the lines are made here, from JSON.
 """
 
 import contextlib
@@ -30,11 +30,10 @@ _STOP_SECONDS = 10.0  # for the last replies of a server that has failed
 
 def supervise(environment: Mapping[str, str], folder: Path, host: str, port: int) -> None:
     """Runs the server until it ends, passing on signals and its log."""
-    address = {"0.0.0.0": "127.0.0.1", "[::]": "[::1]"}.get(host, host)
-    api, signals = _Api(f"http://{address}:{port}"), list[int]()
+    api, signals = _Api(f"http://{host}:{port}"), list[int]()
     command = [sys.executable, "-m", "cogmill.serving.cog.tethered", "--host", host]
     for_console = environment.get("LOG_FORMAT", "console") == "console"
-    environment = {**environment, "LOG_FORMAT": "json"}
+    environment = {**environment, "LOG_FORMAT": "json", "PORT": str(port)}
     server = subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.PIPE, cwd=folder, env=environment)
 
     def forward(number: int, _frame: object) -> None:

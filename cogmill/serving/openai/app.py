@@ -22,7 +22,7 @@ from cogmill.serving.openai import bodies, lora_updates, tokens, translate, wire
 from cogmill.serving.openai.exchange import Exchange
 from cogmill.serving.openai.failures import ForbiddenError, UnavailableError, UnknownModelError, describe, error_body
 from cogmill.serving.openai.fleet import Fleet
-from cogmill.serving.openai.http import RequestIds, check_key, json_response, read_body
+from cogmill.serving.openai.http import Guard, RequestIds, Uploads, check_key, json_response
 from cogmill.serving.openai.json_text import json_pieces
 from cogmill.serving.openai.options import DEFAULTS, ServerOptions
 from cogmill.serving.openai.server import serve
@@ -59,14 +59,15 @@ class Routes:
             raise InputError(message, "loras")
         self._most_answers = fleet.llm.max_batch + max_waiting
         self._admission, self._updater = Admission(self._most_answers), lora_updates.Updater(fleet, self._name)
+        self._uploads = Uploads()
 
     async def generate(self, route: str, request: Request) -> Response:
         llm, metrics, record = self._llm, self._fleet.metrics, RequestRecord(request.state.id)
         try:
             await self._admit(request)
             bounds = {"context": llm.context_length, "most_answers": self._most_answers}
-            body = await read_body(request)
-            parsed = await bodies.parse(body, partial(bodies.bounded_request, route, models=self._nameable, **bounds))
+            read = partial(bodies.bounded_request, route, models=self._nameable, **bounds)
+            parsed = await self._uploads.parsed(request, read)
             record.lora, record.n = parsed.params.lora, parsed.n
             if not llm.healthy:
                 raise UnavailableError("the engine has failed, and this server must be restarted")
@@ -84,7 +85,7 @@ class Routes:
         request: Request,
     ) -> Response:
         await self._admit(request)
-        parsed = await bodies.parse(await read_body(request), partial(read, models=self._nameable))
+        parsed = await self._uploads.parsed(request, partial(read, models=self._nameable))
         with self._admission.hold(1):
             loop = asyncio.get_running_loop()
             text = await loop.run_in_executor(_TOKENIZING, lambda: "".join(json_pieces(answer(self._llm, parsed))))
@@ -94,9 +95,9 @@ class Routes:
         await self._admit(request)
         if not self._options.allow_lora_updates:
             raise HTTPException(404, "adapters are fixed: the server was started without --allow-lora-updates")
-        if "origin" in request.headers and not self._api_key:  # any page that the operator visits could send this
+        if "origin" in request.headers and not self._api_key:  # even a page that may generate
             raise ForbiddenError("a web page may change adapters only if the server has an API key")
-        update = await bodies.parse(await read_body(request), read)
+        update = await self._uploads.parsed(request, read)
         return PlainTextResponse(await self._updater.apply(update))
 
     async def list_models(self, request: Request) -> Response:
@@ -182,6 +183,7 @@ def create_app(
             allow_headers=["*"],
             expose_headers=["x-request-id", "retry-after"],
         )
+    app.add_middleware(Guard, access=options, has_key=bool(api_key))
     app.add_middleware(RequestIds, on_reply=not fleet.behind_proxy)
     return app
 
@@ -189,4 +191,5 @@ def create_app(
 def run(
     llm: LLM, host: str, port: int, api_key: str | None, max_waiting: int, options: ServerOptions = DEFAULTS
 ) -> None:
-    serve(create_app(llm, api_key=api_key, max_waiting=max_waiting, options=options), llm, host, port)
+    app = create_app(llm, api_key=api_key, max_waiting=max_waiting, options=options.listening_on(host))
+    serve(app, llm, host, port)

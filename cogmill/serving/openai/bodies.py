@@ -27,13 +27,13 @@ from cogmill.text.prompts import is_chat
 
 T = TypeVar("T")
 
-_SMALL_BYTES = 2**19  # the worst JSON of this size parses in some tens of milliseconds
+SMALL_BYTES = 2**19  # the worst JSON of this size parses in some tens of milliseconds
 _LARGE_BODIES = ThreadPoolExecutor(1, "cogmill-body")  # one at a time, since each may take 30 times its size in memory
 
 
-async def parse(body: bytes, read: Callable[[Any], T]) -> T:
+async def parse(body: bytearray, read: Callable[[Any], T]) -> T:
     """What `read` makes of the JSON. It must survive pickling."""
-    if len(body) <= _SMALL_BYTES:
+    if len(body) <= SMALL_BYTES:
         return _parse_here(body, read)
     return await asyncio.get_running_loop().run_in_executor(_LARGE_BODIES, _parse_apart, body, read)
 
@@ -45,7 +45,7 @@ def bounded_request(route: str, body: Any, models: Sequence[str], context: int, 
     return request
 
 
-def _parse_here(body: bytes, read: Callable[[Any], T]) -> T:
+def _parse_here(body: bytearray, read: Callable[[Any], T]) -> T:
     try:
         fields = json.loads(body)
     except (ValueError, RecursionError) as error:
@@ -53,7 +53,7 @@ def _parse_here(body: bytes, read: Callable[[Any], T]) -> T:
     return read(fields)
 
 
-def _parse_apart(body: bytes, read: Callable[[Any], T]) -> T:
+def _parse_apart(body: bytearray, read: Callable[[Any], T]) -> T:
     process = subprocess.run(
         [sys.executable, "-P", "-c", f"import {__name__} as bodies; bodies.main()"],
         input=pickle.dumps((body, read)),

@@ -16,6 +16,10 @@ class UnknownModelError(InputError):
     pass
 
 
+class TooSlowError(InputError):
+    pass
+
+
 class TooLargeError(InputError):
     pass
 
@@ -29,6 +33,7 @@ _STATUSES: dict[type[Exception], tuple[int, str | None]] = {
     UnauthorizedError: (401, "invalid_api_key"),
     ForbiddenError: (403, None),
     UnknownModelError: (404, "model_not_found"),
+    TooSlowError: (408, None),
     TooLargeError: (413, None),
     BusyError: (429, "rate_limit_exceeded"),
     UnavailableError: (503, None),

@@ -25,7 +25,8 @@ def server(tmp_path_factory):
     pocket.copy("exl2-2.8bpw", folder / "weights")
     pocket.copy("lora-pirate", folder / "loras")
     (folder / "loras/README.md").write_text("not an adapter")
-    with cog_server("--max-seq-len", 65536, "--max-batch", 8, "--threads", 1, log=folder / "log") as running:
+    flags = ("--max-seq-len", 65536, "--max-batch", 8, "--threads", 1, "--allow-host", "mill.example")
+    with cog_server(*flags, log=folder / "log") as running:
         yield running
 
 
@@ -246,6 +247,25 @@ def test_prompts_stay_out_of_the_logs(server):
         assert predict(server, **inputs)["status"] == "failed"
     pocket.eventually(lambda: server.log.read_text().count("lora='https://example.com/a.zip' is not loaded") == 2)
     assert "swordfish" not in server.log.read_text()
+
+
+def test_a_web_page_can_neither_predict_nor_shut_the_server_down(server):
+    for headers, flag in [({"Origin": "https://example.com"}, "--allow-origin"), ({"Host": "a.test"}, "--allow-host")]:
+        for route in ("/shutdown", "/predictions"):
+            with requests.Session() as browser:  # which would use a connection again, if it were kept open
+                assert browser.get(f"{server.url}/health-check", timeout=60).headers["Connection"] == "close"
+                reply = browser.post(server.url + route, data="a" * 2**20, headers=headers, timeout=60)
+            assert reply.status_code == 403 and flag in reply.json()["error"]
+    assert requests.get(f"{server.url}/health-check", headers={"Host": "mill.example:80"}, timeout=60).ok
+    assert text(server, **GREEDY) == ANSWERS[HELLO]["base"]
+
+
+def test_a_large_body_may_come_in_chunks(server):
+    parts = [b'{"input": {"temperature": 0}', b" " * 200_000, b"}"]
+    reply = requests.post(
+        f"{server.url}/predictions", iter(parts), headers={"Content-Type": "application/json"}, timeout=60
+    )
+    assert "".join(reply.json()["output"]) == ANSWERS[HELLO]["base"]
 
 
 def test_gguf_through_cog_weights(tmp_path):

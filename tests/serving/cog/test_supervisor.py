@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -10,7 +11,10 @@ import pytest
 from support import pocket
 from support.pocket import POCKET
 
-from bench.cog_client import Server, cancelled_at_once, cog_server, is_running, post
+from bench.cog_client import Server, cancelled_at_once, cog_server, is_running, post, stalled_upload
+from cogmill import limits
+from cogmill.serving.access import Access
+from cogmill.serving.cog.gate import gate
 from cogmill.serving.cog.supervisor import _fault
 
 MODEL = ("--model", POCKET / "fp16", "--max-seq-len", 4096, "--threads", 1)
@@ -73,3 +77,19 @@ def test_a_failed_engine_is_a_fault_and_a_slow_health_check_is_not():
     assert "the engine has failed" in str(fault("Healthcheck failed: user-defined healthcheck returned False"))
     assert fault("healthcheck timed out") is None
     assert fault("Healthcheck failed: user-defined healthcheck timed out after 5.0 seconds") is None
+
+
+def test_the_gate_hangs_up_on_both_sides_of_an_upload_that_stalls(monkeypatch):
+    monkeypatch.setattr(limits, "UPLOAD_SECONDS", 0.5)
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    with (
+        gate("127.0.0.1", port, Access()) as inner,
+        socket.create_server(inner) as cog,
+        stalled_upload(f"http://127.0.0.1:{port}/predictions", 10) as connection,
+        cog.accept()[0] as passed_on,
+    ):
+        passed_on.settimeout(60)
+        assert passed_on.makefile("rb").read().startswith(b"POST /predictions HTTP/1.1\r\nConnection: close\r\n")
+        with pytest.raises(ConnectionError):
+            connection.getresponse()

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import http.client
 import json
+import select
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -15,9 +16,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from starlette.testclient import TestClient
 from support import pocket
+from support.openai_server import post, serving
 from support.pocket import HELLO, STORY
 
-from bench.cog_client import unread
+from bench.cog_client import stalled_upload, unread
 from cogmill import EngineError, limits
 from cogmill.serving.openai import bodies, exchange, json_text, replies
 from cogmill.serving.openai.app import create_app, run
@@ -115,6 +117,25 @@ def test_a_client_that_stops_reading_is_hung_up_on(monkeypatch, stream):
                         reply.read()
             finally:
                 server.should_exit = server.force_exit = True
+
+
+def test_an_upload_that_stalls_is_given_up_and_its_memory_is_free_again(llm, monkeypatch):
+    monkeypatch.setattr(limits, "UPLOAD_SECONDS", 0.5)
+    monkeypatch.setattr(limits, "UPLOAD_BYTES", 2**20)
+    with serving(llm) as server:
+        for size in (10, 2**20, 2**20):
+            with stalled_upload(f"{server.url}/v1/completions", size) as connection:
+                reply = connection.getresponse()
+                assert (reply.status, reply.will_close) == (408, True) and b"limit of 0.5 seconds" in reply.read()
+
+
+def test_stalled_uploads_share_a_bound_that_small_requests_pass(llm, monkeypatch):
+    monkeypatch.setattr(limits, "UPLOAD_BYTES", 3 * 2**19)
+    with serving(llm) as server, contextlib.ExitStack() as stack:
+        both = [stack.enter_context(stalled_upload(f"{server.url}/tokenize", 2**20)) for _ in range(2)]
+        (refused,), _, _ = select.select([connection.sock for connection in both], [], [], 60)
+        assert refused.recv(12) == b"HTTP/1.1 429"
+        assert post(server, "/tokenize", prompt="Hi").ok
 
 
 def test_under_another_server_an_unread_stream_gives_up_its_place(monkeypatch):

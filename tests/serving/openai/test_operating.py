@@ -64,6 +64,20 @@ def test_only_a_listed_origin_is_allowed_and_its_preflight_needs_no_key(server):
     assert "x-request-id" in refused.headers["access-control-expose-headers"]
 
 
+def test_a_page_that_was_not_allowed_is_refused_by_its_origin_or_its_host(llm, server):
+    def status(server, **headers):
+        headers |= {"Content-Type": "text/plain", **server.client.auth_headers}
+        return post(server, "/v1/completions", headers, prompt="a", max_tokens=1).status_code
+
+    with serving(llm, allow_host="Mill.example") as local:
+        assert status(local, Origin=SITE) == status(local, Origin="null") == status(local, Origin=local.url) == 403
+        assert status(local, Host="example.com") == status(local, Host="localhost.example.com:80") == 403
+        assert {status(local, Host=name) for name in ("localhost:1", "[::1]:1", "10.0.0.1", "mill.example:1")} == {200}
+        reply = requests.get(f"{local.url}/v1/models", headers={"Host": "example.com"}, timeout=60)
+        assert "--allow-host" in reply.json()["error"]["message"]
+    assert status(server, Origin=SITE, Host="example.com") == 200 and status(server, Origin=f"{SITE}.org") == 403
+
+
 @pytest.mark.parametrize("route", ["/v1/responses", "/tokenize", "/detokenize", LOAD, UNLOAD])
 def test_the_key_guards_each_route(server, route):
     assert post(server, route, {}).json()["error"]["code"] == "invalid_api_key"
@@ -205,7 +219,7 @@ def test_updates_need_the_flag_and_from_a_web_page_a_key(llm):
         reply = post(fixed, UNLOAD, lora_name="lora-robot")
         assert reply.status_code == 404 and "--allow-lora-updates" in reply.text
         assert "access-control-allow-origin" not in post(fixed, "/tokenize", {"Origin": SITE}, prompt="a").headers
-    with serving(llm, allow_lora_updates=True) as keyless:
+    with serving(llm, allow_lora_updates=True, allow_origin=SITE) as keyless:
         assert post(keyless, UNLOAD, {"Origin": SITE}, lora_name="lora-robot").status_code == 403
     assert llm.loras == LORAS
 

@@ -161,6 +161,14 @@ def test_origins_are_read_as_people_write_them():
             ServerOptions.parse({"allow_origin": origin})
 
 
+def test_only_a_server_on_the_loopback_address_minds_its_name():
+    for host, minds in {"127.0.0.1": True, "localhost": True, "::1": True, "0.0.0.0": False, "[::]": False}.items():
+        assert (ServerOptions().listening_on(host).refusal(None, "example.com") is not None) == minds
+        assert ServerOptions().listening_on(host).refusal("https://example.com", None)
+    with pytest.raises(InputError, match="a host name with no scheme"):
+        ServerOptions.parse({"allow_host": "https://example.com"})
+
+
 def test_it_needs_no_web_framework_and_no_torch():
     heavy = "{'starlette', 'fastapi', 'prometheus_client', 'torch'}"
     code = f"import sys; from cogmill.serving.openai import bodies, lora_updates; assert not {heavy} & set(sys.modules)"
