@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Self
 
+from cogmill import limits
 from cogmill.batch.keys import adapter_files
 from cogmill.engine.residency import Tenant
 from cogmill.errors import InputError, ModelError, brief, printable
@@ -38,7 +39,8 @@ class Catalog:
     def __init__(self, runtime: Runtime, loras: Loras) -> None:
         self._runtime, self._lock = runtime, threading.RLock()
         # A borrowed adapter may be a caller's, whose template must not keep the operator's waiting.
-        self.processes = self._sandbox, self._callers_sandbox, self._trials = Sandbox(), Sandbox(), Trials()
+        self._sandbox, self._callers_sandbox, self._trials = Sandbox(), Sandbox(mebibytes=256, most=32), Trials()
+        self.processes = self._sandbox, self._callers_sandbox, self._trials
         base = runtime.served[None]
         self._compiler = Compiler(base.tokenizer, self._trials)
         self._base = Entry(base, Preparer(base.tokenizer, self._sandbox, self._compiler, runtime))
@@ -101,10 +103,16 @@ class Catalog:
         return copy.copy(self)
 
     def _read(self, path: Path, sandbox: Sandbox) -> Entry:
-        stamp, entry = _stamp(path), self._entry(self._runtime.read_lora(path), path, sandbox)
-        if _stamp(path) != stamp:  # its identity could be that of other weights
-            self._runtime.forget_lora(entry.served)
-            raise ModelError(f"{path} changed while it was read; try again once it has been written")
+        stamp, served = _stamp(path), self._runtime.read_lora(path)
+        try:
+            if sandbox is self._callers_sandbox and served.tokenizer is not self._base.served.tokenizer:
+                _check_templates(served.tokenizer, path)
+            entry = self._entry(served, path, sandbox)
+            if _stamp(path) != stamp:  # its identity could be that of other weights
+                raise ModelError(f"{path} changed while it was read; try again once it has been written")
+        except ModelError:
+            self._runtime.forget_lora(served)
+            raise
         return entry
 
     def _entry(self, served: ServedModel, path: Path, sandbox: Sandbox) -> Entry:
@@ -130,6 +138,15 @@ class Catalog:
 def _stamp(path: Path) -> object:
     facts = {file: file.stat() for file in adapter_files(path)}
     return tuple((file, one.st_size, one.st_mtime_ns, one.st_ctime_ns) for file, one in facts.items())
+
+
+def _check_templates(tokenizer: Tokenizer, path: Path) -> None:
+    """They are searched for the vocabulary's markers in this process, and stay in memory with the entry."""
+    length = max(len(template or "") for template in (tokenizer.chat_template, tokenizer.tool_template))
+    if length > limits.TEMPLATE_LENGTH:
+        raise ModelError(
+            f"{path} has a chat template of {length:,} characters; the limit is {limits.TEMPLATE_LENGTH:,}"
+        )
 
 
 def _weights_of_any(copies: list[Entry]) -> Tenant:

@@ -10,6 +10,7 @@ BIAS_ENTRIES = 4096
 STOP_TOKENS = 64
 SALT_LENGTH = 1024
 TOOLS = 128
+TEMPLATE_LENGTH = 2**16  # characters in the chat template of a borrowed adapter, which may be a caller's
 NESTING = 128  # of objects and arrays in what a chat template is given
 GRAMMAR_BYTES = 2**19  # of a schema, a regex, a list of choices, a grammar, or all the tools together
 GRAMMAR_SECONDS = 2  # of processor time, to compile one

@@ -31,7 +31,7 @@ from cogmill.runtimes import choose
 from cogmill.runtimes.base import ServedModel
 from cogmill.runtimes.loras import Loras
 from cogmill.stream import Source, Stream
-from cogmill.text.process import LineProcess
+from cogmill.text.process import LineWorkers
 from cogmill.text.prompts import checked_ids
 
 log = logging.getLogger(__name__)
@@ -299,7 +299,7 @@ def _row(number: int, prompt: Any, own: Any, shared: Mapping[str, Any]) -> Row:
         return Row(f"prompts[{number}]", prompt, error)
 
 
-def _release(engine: Engine, processes: Iterable[LineProcess]) -> None:
+def _release(engine: Engine, processes: Iterable[LineWorkers]) -> None:
     engine.close()
     for process in processes:
         process.close()

@@ -1,6 +1,7 @@
 """Adapters' names, folders and templates, as `LLM` keeps track of them."""
 
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import psutil
@@ -8,7 +9,7 @@ import pytest
 from support import pocket
 from support.pocket import ANSWERS, GREEDY, HELLO, LORAS
 
-from cogmill import InputError, ModelError, Params
+from cogmill import EngineError, InputError, ModelError, Params
 from cogmill.formats.peft import Adapter
 
 PIRATE = LORAS["lora-pirate"]
@@ -61,3 +62,35 @@ def test_adapters_with_templates_share_one_compiler_whose_process_ends_with_the_
         assert llm.detokenize(llm.tokenize([{"role": "user", "content": ""}], params=params[2])) == "b"
         assert len(set(psutil.Process().children()) - before) == 2  # the other runs templates
     assert set(psutil.Process().children()) <= before
+
+
+@pytest.mark.parametrize("when", ["true", "tools"])
+def test_a_borrowed_template_that_loops_holds_up_no_other(tmp_path, when):
+    loop = "{% for i in range(99999) %}{% for j in range(99999) %}{% endfor %}{% endfor %}"
+    looping = with_template(tmp_path / "looping", f"{{% if {when} %}}{loop}{{% endif %}}")
+    sound = with_template(tmp_path / "sound", "{{ messages[-1].content }}")
+    chat = [{"role": "assistant", "tool_calls": [{"function": {"name": "f"}}]}, {"role": "user", "content": "Hi"}]
+
+    def prompt(llm, folder):
+        with llm.borrow_lora(folder) as name:
+            return llm.detokenize(llm.tokenize(chat, name))
+
+    with ThreadPoolExecutor(1) as pool, pocket.load("gptq-4bit", loras={}) as llm:
+        before = set(psutil.Process().children())
+        slow = pool.submit(prompt, llm, looping)
+        pocket.eventually(lambda: any(one.cpu_times().user > 0.3 for one in set(psutil.Process().children()) - before))
+        (held,) = set(psutil.Process().children()) - before
+        held.suspend()  # so that its limit never ends it
+        assert prompt(llm, sound) == "Hi" and not slow.done()
+    assert isinstance(slow.exception(), EngineError)
+
+
+def test_a_borrowed_template_has_a_limit_that_the_operators_has_not(llm, tmp_path):
+    folder = with_template(tmp_path, "{# " + "🦙" * 2**16 + " #}Hi")
+    with pytest.raises(ModelError, match="65,544 characters; the limit is 65,536"), llm.borrow_lora(folder):
+        pass
+    llm.add_lora("long", folder)
+    try:
+        assert llm.detokenize(llm.tokenize([{"role": "user", "content": ""}], "long")) == "Hi"
+    finally:
+        llm.remove_lora("long")

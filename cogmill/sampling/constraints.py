@@ -16,7 +16,7 @@ from cogmill.sampling import grammars, trial_worker
 from cogmill.sampling.grammars import Grammar, refusal
 from cogmill.sampling.lexicon import Lexicon, Mask
 from cogmill.sampling.markers import Markers, Place, Thoughts, Trigger
-from cogmill.text.process import LineProcess
+from cogmill.text.process import LineWorkers
 from cogmill.text.tokenizer import Tokenizer
 
 _KEPT = 64  # compiled grammars, for each tokenizer
@@ -129,11 +129,11 @@ class Constraint:
         return matcher
 
 
-class Trials(LineProcess):
+class Trials(LineWorkers):
     """Where a new grammar is compiled first."""
 
     def __init__(self) -> None:
-        super().__init__(trial_worker.__file__)
+        super().__init__(trial_worker.__file__, most=8)
 
     def check(self, grammar: Grammar) -> None:
         seconds, mebibytes = limits.GRAMMAR_SECONDS, trial_worker.MEMORY_BYTES // 2**20

@@ -5,7 +5,6 @@ import json
 import re
 import secrets
 from collections.abc import Callable
-from functools import cached_property
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -20,11 +19,12 @@ from cogmill.text.messages import (
     with_results_as_text,
     with_tools_as_text,
 )
-from cogmill.text.sandbox import Sandbox
+from cogmill.text.sandbox import OUTPUT_LIMIT, Sandbox
 from cogmill.text.tokenizer import NO_MARKERS, Tokenizer, any_of, split
 from cogmill.text.variables import variables, wants_thoughts
 from cogmill.text.veil import ESCAPED_VEIL, VEIL, Veil
 
+_PROBE_LENGTH = 2**16  # characters that a template may write for a few short messages, besides its own text
 _OTHER_SURROGATES = re.compile("[\ud800-\udc7f\udc81-\udfff]")
 
 
@@ -42,6 +42,7 @@ class Chat:
 
     def __init__(self, tokenizer: Tokenizer, sandbox: Sandbox, template: str | None) -> None:
         self._tokenizer, self._sandbox, self._template = tokenizer, sandbox, template
+        self._tool_support: ToolSupport | None = None
         answer, question, source = secrets.token_hex(8), secrets.token_hex(8), template or ""
         turns = [_turn("user", "a"), _turn("assistant", answer), _turn("user", question)]
         ongoing, ended = self._probe(turns), self._probe(turns[:2], add_generation_prompt=False)
@@ -79,8 +80,13 @@ class Chat:
         first = self._any_of_turns.search(text)
         return first is not None and self._cue != "" and self._cue in text[first.end() :]
 
-    @cached_property
+    @property
     def tool_support(self) -> ToolSupport:
+        if self._tool_support is None:  # Python 3.11's `cached_property` would hold one lock for all templates
+            self._tool_support = self._probed_tool_support()
+        return self._tool_support
+
+    def _probed_tool_support(self) -> ToolSupport:
         name, key, told, value, result = (f"x{secrets.token_hex(4)}" for _ in range(5))  # as long as Mistral's ids
         parameters = {"type": "object", "properties": {key: {"type": "string", "description": "d"}}, "required": [key]}
         tools = [{"type": "function", "function": {"name": name, "description": told, "parameters": parameters}}]
@@ -171,15 +177,15 @@ class Chat:
             raise InputError("this model has no chat template: give the prompt as a string in its format", "messages")
         return self._template
 
-    def _run(self, messages: list[dict[str, Any]], /, **given: Any) -> str:
+    def _run(self, messages: list[dict[str, Any]], limit: int = OUTPUT_LIMIT, /, **given: Any) -> str:
         no_tools: list[Any] | None = [] if self._template == self._tokenizer.tool_template else None
         usual = {"messages": messages, "add_generation_prompt": True, "tools": no_tools}
-        text = self._sandbox.render(self._source(), self._tokenizer.template_tokens | usual | given)
+        text = self._sandbox.render(self._source(), self._tokenizer.template_tokens | usual | given, limit)
         return _OTHER_SURROGATES.sub("?", text).replace(ESCAPED_VEIL, VEIL)
 
     def _probe(self, messages: list[dict[str, Any]], **given: Any) -> str:
         with contextlib.suppress(InputError):  # no template, or a faulty one: requests that need it will be told
-            return self._run(messages, **given)
+            return self._run(messages, len(self._source()) + _PROBE_LENGTH, **given)
         return ""
 
     def _closer(self, text: str, answer: str) -> set[int]:

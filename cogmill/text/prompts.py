@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
 from numbers import Integral, Number
 from typing import Any
 
@@ -25,6 +24,7 @@ class PromptEncoder:
     def __init__(self, tokenizer: Tokenizer, sandbox: Sandbox) -> None:
         self.tokenizer, self._sandbox = tokenizer, sandbox
         self._chat = Chat(tokenizer, sandbox, tokenizer.chat_template)
+        self._tool_chat: Chat | None = None
         self.end_ids = self._chat.end_ids
 
     def is_formatted(self, text: str) -> bool:
@@ -63,12 +63,11 @@ class PromptEncoder:
         return layout_of(self._chat_for(params), self.tokenizer, params, ids, of_messages=is_chat(prompt))
 
     def _chat_for(self, params: Params) -> Chat:
-        return self._chat if params.tools is None else self._tool_chat
-
-    @cached_property
-    def _tool_chat(self) -> Chat:
-        template = self.tokenizer.tool_template
-        return self._chat if template is None else Chat(self.tokenizer, self._sandbox, template)
+        if params.tools is None or (template := self.tokenizer.tool_template) is None:
+            return self._chat
+        if self._tool_chat is None:
+            self._tool_chat = Chat(self.tokenizer, self._sandbox, template)
+        return self._tool_chat
 
     def _encoded(self, text: str, encode: Callable[[str], list[int]], context: int | None) -> list[int]:
         if context is not None:

@@ -7,17 +7,18 @@ from typing import Any
 from cogmill import limits
 from cogmill.errors import EngineError, InputError
 from cogmill.text import template_worker
-from cogmill.text.process import LineProcess
+from cogmill.text.process import LineWorkers
 
-_OUTPUT_LIMIT = 2 * limits.PROMPT_BYTES  # characters: the messages, and as much again for the template's own text
+OUTPUT_LIMIT = 2 * limits.PROMPT_BYTES  # characters: the messages, and as much again for the template's own text
 
 
-class Sandbox(LineProcess):
-    def __init__(self) -> None:
-        super().__init__(template_worker.__file__)
+class Sandbox(LineWorkers):
+    def __init__(self, mebibytes: int = 1024, most: int = 8) -> None:
+        """Each of up to `most` processes may take that much memory."""
+        super().__init__(template_worker.__file__, str(mebibytes), most=most)
 
-    def render(self, source: str, variables: dict[str, Any]) -> str:
-        answer = self.ask(json.dumps({"source": source, "variables": variables, "limit": _OUTPUT_LIMIT}).encode())
+    def render(self, source: str, variables: dict[str, Any], limit: int = OUTPUT_LIMIT) -> str:
+        answer = self.ask(json.dumps({"source": source, "variables": variables, "limit": limit}).encode())
         if isinstance(answer, bytes):
             reply = json.loads(answer)
         elif answer == -signal.SIGPROF:

@@ -5,6 +5,7 @@ nested loops pass it. Limits on a process cover every such case. It is run as a 
 """
 
 import contextlib
+import gc
 import json
 import resource
 import signal
@@ -19,7 +20,6 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 CPU_SECONDS = 3
-MEMORY_BYTES = 2**30
 
 
 class _Generation(Extension):
@@ -58,16 +58,25 @@ def _render(source: str, variables: dict[str, Any], limit: int) -> str:
     return "".join(parts)
 
 
-def main() -> None:
+def _render_with_room(request: dict[str, Any]) -> str:
+    """The templates that are kept can have large constants, and another must not fail for those."""
+    with contextlib.suppress(MemoryError):
+        return _render(**request)
+    _compiled.cache_clear()
+    gc.collect()
+    return _render(**request)
+
+
+def main(mebibytes: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent; this process ends when its input does
     with contextlib.suppress(ValueError, OSError):  # macOS has no such limit, and a lower one may be in force
-        resource.setrlimit(resource.RLIMIT_AS, (MEMORY_BYTES, MEMORY_BYTES))
+        resource.setrlimit(resource.RLIMIT_AS, (mebibytes * 2**20, mebibytes * 2**20))
     for line in sys.stdin.buffer:
         signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)  # its signal ends the process, even inside C code
         try:
-            reply = {"text": _render(**json.loads(line))}
+            reply = {"text": _render_with_room(json.loads(line))}
         except MemoryError:
-            reply = {"error": f"it needed more than {MEMORY_BYTES // 2**20} MiB"}
+            reply = {"error": f"it needed more than {mebibytes} MiB"}
         except Exception as error:
             reply = {"error": str(error)[:500]}
         signal.setitimer(signal.ITIMER_PROF, 0)
@@ -75,4 +84,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    main(int(sys.argv[1]))

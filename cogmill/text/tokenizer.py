@@ -9,6 +9,7 @@ from typing import NamedTuple, Self
 
 MAX_TOKENS = 2**24
 NO_MARKERS: frozenset[str] = frozenset()
+MARKER_SETS = 16  # for which a tokenizer keeps what it has prepared. Each caller's template may have another
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 

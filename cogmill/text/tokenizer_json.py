@@ -3,6 +3,7 @@
 import json
 import secrets
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,7 +11,7 @@ import tokenizers
 
 from cogmill.errors import ModelError, brief
 from cogmill.formats.files import read_text
-from cogmill.text.tokenizer import MAX_TOKENS, NO_MARKERS, Added, Tokenizer, replaced, sentencepiece_bytes
+from cogmill.text.tokenizer import MARKER_SETS, MAX_TOKENS, NO_MARKERS, Added, Tokenizer, replaced, sentencepiece_bytes
 
 MATCHING = ("lstrip", "rstrip", "single_word", "normalized")
 _MAX_GAPS = 2**16
@@ -58,12 +59,11 @@ class JsonTokenizer(Tokenizer):
             if piece not in words and "\ufffd" in self.pieces[n].decode(errors="replace"):
                 self.pieces[n] = piece.encode()  # an added `é` is that letter, not the byte that it stands for
         self.adds_space = b"".join(map(self.piece, library.encode("a", add_special_tokens=False).ids)) == b" a"
-        self._pipelines = {NO_MARKERS: self._pipeline(NO_MARKERS)}
+        self._pipelines = lru_cache(MARKER_SETS)(self._pipeline)
+        self._pipelines(NO_MARKERS)
 
     def encode_parts(self, parts: Sequence[str | int], markers: frozenset[str] = NO_MARKERS) -> list[int]:
-        if markers not in self._pipelines:
-            self._pipelines[markers] = self._pipeline(markers)
-        library, aliases, real_ids = self._pipelines[markers]
+        library, aliases, real_ids = self._pipelines(markers)
         text = "".join(part if isinstance(part, str) else aliases[part] for part in parts)
         (encoding,) = library.encode_batch_fast([text], add_special_tokens=False)  # this form frees the GIL
         ids = encoding.ids

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ import sentencepiece
 
 from cogmill.errors import ModelError
 from cogmill.formats.files import first_bytes
-from cogmill.text.tokenizer import NO_MARKERS, Tokenizer, any_of, replaced, sentencepiece_bytes, split
+from cogmill.text.tokenizer import MARKER_SETS, NO_MARKERS, Tokenizer, any_of, replaced, sentencepiece_bytes, split
 
 # A protobuf's later fields override its earlier ones. This one is `normalizer_spec { add_dummy_prefix: false }`.
 _NO_DUMMY_PREFIX = b"\x1a\x02\x18\x00"
@@ -34,7 +35,7 @@ class SentencePieceTokenizer(Tokenizer):
         self.special = {s: n for n, s in enumerate(spellings) if library.is_control(n) or library.is_unknown(n)}
         self.special |= {spelling: n for n, (spelling, special) in added.items() if special}
         self._listed = {spelling: n for n, (spelling, special) in added.items() if not special}
-        self._patterns: dict[frozenset[str], re.Pattern[str]] = {}
+        self._patterns = lru_cache(MARKER_SETS)(self._pattern)
         tags = {s: n for n, s in enumerate(spellings) if _TAG.fullmatch(s)}
         self.added = {s: n for s, n in (tags | self._listed).items() if s not in self.special}
         for n, (spelling, special) in added.items():
@@ -43,11 +44,9 @@ class SentencePieceTokenizer(Tokenizer):
         self.end_ids = frozenset([library.eos_id()] if library.eos_id() >= 0 else [])
 
     def encode_parts(self, parts: Sequence[str | int], markers: frozenset[str] = NO_MARKERS) -> list[int]:
-        if markers not in self._patterns:
-            self._patterns[markers] = any_of(self._listed.keys() - markers - self.special.keys())
         ids: list[int] = []
         for whole in parts:
-            for part in split(whole, self._patterns[markers], self._listed) if isinstance(whole, str) else [whole]:
+            for part in split(whole, self._patterns(markers), self._listed) if isinstance(whole, str) else [whole]:
                 if isinstance(part, int):
                     ids.append(part)
                     continue
@@ -55,3 +54,7 @@ class SentencePieceTokenizer(Tokenizer):
                 new = (self._library if spaced else self._spaceless).encode(part)
                 ids += replaced(new, self._reached(new, part, markers, self._spaceless.encode))
         return ids
+
+    def _pattern(self, markers: frozenset[str]) -> re.Pattern[str]:
+        """Matches the added tokens that count wherever they stand."""
+        return any_of(self._listed.keys() - markers - self.special.keys())

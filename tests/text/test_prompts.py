@@ -102,9 +102,9 @@ def test_a_failing_template_ends_its_own_request_only(tmp_path):
 
 
 def test_a_killed_template_process_is_not_the_callers_fault_and_a_closed_sandbox_stays_closed():
-    sandbox = Sandbox()
+    sandbox, before = Sandbox(), set(psutil.Process().children())
     assert sandbox.render("a", {}) == "a"
-    worker = psutil.Process(sandbox._process.pid)
+    (worker,) = set(psutil.Process().children()) - before
     idle = worker.cpu_times().user
 
     def kill_once_busy():
@@ -118,7 +118,7 @@ def test_a_killed_template_process_is_not_the_callers_fault_and_a_closed_sandbox
     sandbox.close()
     with pytest.raises(EngineError, match="closed"):
         sandbox.render("c", {})
-    assert sandbox._process is None
+    assert set(psutil.Process().children()) <= before
 
 
 def test_an_adapters_own_template(tmp_path):
