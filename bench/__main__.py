@@ -4,25 +4,17 @@ import argparse
 import importlib.metadata
 import importlib.util
 import json
-import multiprocessing
-import platform
-import sys
-from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
-from contextlib import ExitStack
+from collections.abc import Iterator
 from pathlib import Path
-from statistics import median
-from typing import Any, TypeVar
 
 import torch
 
 from bench import adapters, cases, constraints, report, speculation, synthetic
 from bench.engines import PEERS, Subject, peers_for
-from cogmill import ModelError, hardware
+from bench.turns import apart, describe, in_turns, random_subject
 from cogmill.formats.sources.locate import locate_model
 from cogmill.options import LoadOptions, cache_home
 
-T = TypeVar("T")
 _LAYOUTS = ("gptq", "exl2", "awq", "fp8")
 
 
@@ -64,15 +56,6 @@ def arguments() -> argparse.Namespace:
     return args
 
 
-def process() -> ProcessPoolExecutor:
-    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
-
-
-def apart(function: Callable[..., T], *values: Any) -> T:
-    with process() as pool:
-        return pool.submit(function, *values).result()
-
-
 def subjects(args: argparse.Namespace) -> Iterator[Subject]:
     for name in args.model:
         files = locate_model(name, LoadOptions())
@@ -80,39 +63,7 @@ def subjects(args: argparse.Namespace) -> Iterator[Subject]:
     shape = args.shape or ("7b" if args.device == "cuda" else "toy")
     layouts = args.layout or (_LAYOUTS[:1] if synthetic.SHAPES[shape].experts else _LAYOUTS)
     for layout in layouts if args.shape or args.layout or not args.model else ():
-        folder = args.work / f"{shape}-{layout}"
-        if not (folder / "lora/adapter_config.json").exists():  # written last
-            apart(synthetic.write_model, folder, synthetic.SHAPES[shape], layout)
-            synthetic.write_adapter(folder / "lora", folder, rank=64)
-        yield Subject(folder.name, locate_model(str(folder), LoadOptions()), args.device, folder / "lora")
-
-
-def in_turns(
-    names: list[str], subject: Subject, reference: list[list[float]], repeats: int
-) -> dict[str, cases.Figures]:
-    """The engines take turns at each case, so that a machine whose speed drifts treats them alike."""
-    results, pools = {}, {}
-    with ExitStack() as stack:
-        for name in names:
-            pool = stack.enter_context(process())
-            try:
-                if name in PEERS and importlib.util.find_spec(PEERS[name][1]) is None:
-                    raise ModelError("it is not installed")
-                results[name], pools[name] = pool.submit(cases.load, name, subject, reference).result(), pool
-            except ModelError as error:
-                print(f"{subject.label}: {name} is left out, because {error}", file=sys.stderr)
-        plan: list[cases.Decode | int] = [*cases.DECODES[subject.device], *cases.PROMPTS[subject.device]]
-        for case in plan:
-            runs = [
-                {name: pool.submit(cases.time_once, case, subject).result() for name, pool in pools.items()}
-                for _ in range(repeats + 1)
-            ][1:]
-            for name in pools:
-                results[name] |= {key: median(run[name][key] for run in runs) for key in runs[0][name]}
-        if "cogmill" in pools and subject.device == "cuda" and subject.files.kind == "safetensors":
-            rate = results["cogmill"][cases.DECODES["cuda"][0].name]
-            results["cogmill"] |= pools["cogmill"].submit(cases.gpu_memory, subject, rate).result()
-    return results
+        yield random_subject(args.work, shape, layout, args.device)
 
 
 def measure(subject: Subject, args: argparse.Namespace, *, first: bool) -> dict[str, cases.Figures]:
@@ -147,14 +98,6 @@ def measured(args: argparse.Namespace) -> Iterator[tuple[str, dict[str, cases.Fi
         figures = apart(speculation.tokens_a_step, model, None, args.device)
         figures |= apart(speculation.tokens_a_step, model, draft_model, args.device) if draft_model else {}
         yield model.rpartition("/")[2], {"cogmill": figures | apart(speculation.auto_against_off, model, args.device)}
-
-
-def describe(device: str) -> str:
-    if device == "cuda":
-        return str(apart(torch.cuda.get_device_name))
-    lines = Path("/proc/cpuinfo").read_text().splitlines() if sys.platform == "linux" else []
-    name = next((line.partition(": ")[2] for line in lines if line.startswith("model name")), platform.machine())
-    return f"{name}, {hardware.cpu_threads()} cores"
 
 
 def main() -> None:

@@ -34,17 +34,22 @@ class Decode:
     streams: int
     context: int
     steps: int
-    lora: bool = False
+    lora: str | None = None  # one of ADAPTERS
 
     @property
     def name(self) -> str:
         streams = "one stream" if self.streams == 1 else f"{self.streams} streams"
-        return f"{streams}, context {self.context}-{self.context + self.steps}{', LoRA' * self.lora} (tokens/s)"
+        adapter = f", {self.lora}" if self.lora else ""
+        return f"{streams}, context {self.context}-{self.context + self.steps}{adapter} (tokens/s)"
 
 
+ADAPTERS = {"LoRA": ("_proj",), "LoRA on q and v": ("q_proj", "v_proj")}  # of rank 64, and their modules
 DECODES = {
-    "cuda": [Decode(1, 128, 256), Decode(1, 3800, 64), Decode(32, 128, 64), Decode(1, 128, 256, lora=True)],
-    "cpu": [Decode(1, 16, 128), Decode(8, 16, 128), Decode(1, 16, 128, lora=True)],
+    "cuda": [
+        *(Decode(1, 128, 256), Decode(1, 3800, 64), Decode(32, 128, 64)),
+        *(Decode(1, 128, 256, lora) for lora in ADAPTERS),
+    ],
+    "cpu": [Decode(1, 16, 128), Decode(8, 16, 128), *(Decode(1, 16, 128, lora) for lora in ADAPTERS)],
 }
 PROMPTS = {"cuda": (128, 2048), "cpu": (128,)}
 
@@ -77,7 +82,7 @@ def time_once(case: Decode | int, subject: Subject) -> Figures:
         started = time.perf_counter()
         engine.first_token(case)
         return {f"first token, prompt {case} (ms)": 1000 * (time.perf_counter() - started)}
-    if case.streams > engine.most_streams or (case.lora and not (subject.lora and engine.takes_lora)):
+    if case.streams > engine.most_streams or (case.lora and not (case.lora in subject.loras and engine.takes_lora)):
         return {}
     return {case.name: engine.decode(case.streams, case.context, case.steps, case.lora)}
 
@@ -87,7 +92,7 @@ def gpu_memory(subject: Subject, rate: float) -> Figures:
     (engine,) = _loaded
     assert isinstance(engine, Cogmill)
     runtime: Any = engine.llm._runtime
-    model, source = runtime._runner.forward.model, torch.empty(2**28, dtype=torch.uint8, device="cuda")
+    model, source = runtime.runner.forward.model, torch.empty(2**28, dtype=torch.uint8, device="cuda")
     weights = sum(dict(storages(model)).values())
     source.clone()
     torch.cuda.synchronize()
@@ -107,13 +112,13 @@ def gpu_memory(subject: Subject, rate: float) -> Figures:
 
 
 def storages(value: Any) -> Iterator[tuple[int, int]]:
-    """The address and size of every tensor in a model, apart from the notes for adapters, which stay on the host."""
+    """The address and size of every tensor in a model, less the notes for adapters and the dequantized copies."""
     if isinstance(value, Tensor):
         yield value.untyped_storage().data_ptr(), value.untyped_storage().nbytes()
     elif isinstance(value, list | tuple):
         yield from (storage for item in value for storage in storages(item))
     elif type(value).__module__.startswith("cogmill"):
-        yield from storages([item for name, item in vars(value).items() if name not in ("target", "targets")])
+        yield from storages([item for name, item in vars(value).items() if name not in ("target", "targets", "dense")])
 
 
 def host_time(subject: Subject) -> Figures:
@@ -136,7 +141,7 @@ def host_time(subject: Subject) -> Figures:
         work(*arguments, **keywords)
         return 1e6 * (sum(map(time.clock_gettime, clocks)) - in_model - before)
 
-    model = runtime._runner.forward.model
+    model = runtime.runner.forward.model
     model.forward, type(model.head).__call__ = discounted(model.forward), discounted(type(model.head).__call__)
     clocks = [time.pthread_getcpuclockid(ident or 0) for ident in (llm._engine._thread.ident, threading.get_ident())]
     llm.batch([prompt(16)] * 32, max_new_tokens=4)
@@ -201,7 +206,7 @@ def through_cog(subject: Subject) -> Figures:
 
     flags = (
         "--model",
-        subject.files.weights[0].absolute(),
+        subject.path,
         "--device",
         subject.device,
         "--speculation",

@@ -8,10 +8,10 @@ import importlib.util
 import random
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -31,7 +31,11 @@ class Subject:
     label: str
     files: ModelFiles
     device: str
-    lora: Path | None = None
+    loras: Mapping[str, Path] = field(default_factory=dict)
+
+    @property
+    def path(self) -> Path:
+        return (self.files.weights[0] if len(self.files.weights) == 1 else self.files.folder).absolute()
 
 
 def prompt(length: int) -> list[int]:
@@ -49,7 +53,7 @@ class Engine(ABC):
     def logits(self, ids: list[int]) -> Tensor: ...
 
     @abstractmethod
-    def decode(self, streams: int, context: int, steps: int, lora: bool) -> float:
+    def decode(self, streams: int, context: int, steps: int, lora: str | None) -> float:
         """Tokens a second over all the streams, after their prompts."""
 
     @abstractmethod
@@ -59,18 +63,17 @@ class Engine(ABC):
 class Cogmill(Engine):
     takes_lora = True
 
-    def __init__(self, subject: Subject) -> None:
-        loras = {"lora": subject.lora} if subject.lora else {}
+    def __init__(self, subject: Subject, speculation: Literal["auto", "off"] = "off") -> None:
         self.llm = LLM(
-            subject.files.weights[0], loras=loras, device=subject.device, max_seq_len=CONTEXT + 256, speculation="off"
+            subject.path, loras=subject.loras, device=subject.device, max_seq_len=CONTEXT + 256, speculation=speculation
         )  # random weights repeat themselves
         self.most_streams = self.llm.max_batch
 
     def logits(self, ids: list[int]) -> Tensor:
         return self.llm.logits(ids)
 
-    def decode(self, streams: int, context: int, steps: int, lora: bool) -> float:
-        settings = ParamsKeywords(min_new_tokens=steps + 1, max_new_tokens=steps + 1, lora="lora" if lora else None)
+    def decode(self, streams: int, context: int, steps: int, lora: str | None) -> float:
+        settings = ParamsKeywords(min_new_tokens=steps + 1, max_new_tokens=steps + 1, lora=lora)
         running = [self.llm.stream(prompt(context), **settings) for _ in range(streams)]
         while not running[-1].completion_tokens:
             running[-1].read(1)
@@ -90,14 +93,14 @@ class _Forward(Engine):
         """Begin with an empty cache."""
 
     @abstractmethod
-    def forward(self, ids: Tensor, lora: bool = False) -> Tensor:
+    def forward(self, ids: Tensor, lora: str | None = None) -> Tensor:
         """The logits [streams, vocabulary] after the last of `ids`."""
 
     def logits(self, ids: list[int]) -> Tensor:
         self.start(1)  # a token at a time: without flash-attn, exllamav2 applies no causal mask to a prompt
         return torch.cat([self.forward(torch.tensor([[token]])).float().cpu() for token in ids])
 
-    def decode(self, streams: int, context: int, steps: int, lora: bool) -> float:
+    def decode(self, streams: int, context: int, steps: int, lora: str | None) -> float:
         self.start(streams)
         tokens = (
             self.forward(torch.tensor([prompt(context) for _ in range(streams)]), lora).argmax(1, keepdim=True).cpu()
@@ -136,7 +139,7 @@ class Transformers(_Forward):
     def start(self, streams: int) -> None:
         self._cache = None
 
-    def forward(self, ids: Tensor, lora: bool = False) -> Tensor:
+    def forward(self, ids: Tensor, lora: str | None = None) -> Tensor:
         out = self._model(ids.to(self._device), past_key_values=self._cache, use_cache=True, logits_to_keep=1)
         self._cache = out.past_key_values
         logits: Tensor = out.logits[:, -1]
@@ -170,13 +173,14 @@ class ExLlamaV2(_ExLlamas):
         config.max_attention_size, config.max_batch_size, config.max_output_len = CONTEXT**2, 32, 16
         self._library, self._model = exllamav2, exllamav2.ExLlamaV2(config)
         self._model.load()
-        self._loras = subject.lora and [exllamav2.ExLlamaV2Lora.from_directory(self._model, str(subject.lora))]
+        read = exllamav2.ExLlamaV2Lora.from_directory
+        self._loras = {name: [read(self._model, str(path))] for name, path in subject.loras.items()}
 
     def new_cache(self, streams: int, length: int) -> Any:
         return self._library.ExLlamaV2Cache(self._model, batch_size=streams, max_seq_len=length)
 
-    def forward(self, ids: Tensor, lora: bool = False) -> Tensor:
-        logits: Tensor = self._model.forward(ids, self._cache, last_id_only=True, loras=self._loras if lora else None)
+    def forward(self, ids: Tensor, lora: str | None = None) -> Tensor:
+        logits: Tensor = self._model.forward(ids, self._cache, last_id_only=True, loras=lora and self._loras[lora])
         return logits[:, -1, : self._model.config.vocab_size]
 
 
@@ -187,18 +191,16 @@ class ExLlama(_ExLlamas):
         exllama.check_checkpoint(checkpoint, subject.files.folder)
         config = exllama.library_config(self._library, checkpoint.config, subject.files.weights[0], CONTEXT)
         config.max_input_len, config.rotary_embedding_base = CONTEXT, checkpoint.config.rope.rope_theta
-        self._model, self._lora = self._library.ExLlama(config), None
-        if subject.lora:
-            files = (str(subject.lora / name) for name in ("adapter_config.json", "adapter_model.safetensors"))
-            self._lora = importlib.import_module("exllama.lora").ExLlamaLora(self._model, *files)
+        self._model, self._loras = self._library.ExLlama(config), {}
+        for lora, folder in subject.loras.items():
+            files = (str(folder / name) for name in ("adapter_config.json", "adapter_model.safetensors"))
+            self._loras[lora] = importlib.import_module("exllama.lora").ExLlamaLora(self._model, *files)
 
     def new_cache(self, streams: int, length: int) -> Any:
         return self._library.ExLlamaCache(self._model, batch_size=streams, max_seq_len=length)
 
-    def forward(self, ids: Tensor, lora: bool = False) -> Tensor:
-        logits: Tensor = self._model.forward(
-            ids, self._cache, lora=self._lora if lora else None, output_device="cuda:0"
-        )
+    def forward(self, ids: Tensor, lora: str | None = None) -> Tensor:
+        logits: Tensor = self._model.forward(ids, self._cache, lora=lora and self._loras[lora], output_device="cuda:0")
         return logits[:, -1]
 
 
@@ -231,7 +233,7 @@ class LlamaCppPython(Engine):
             rows.append(torch.tensor(self._llama._ctx.get_logits()[: self._llama.n_vocab()]))
         return torch.stack(rows)
 
-    def decode(self, streams: int, context: int, steps: int, lora: bool) -> float:
+    def decode(self, streams: int, context: int, steps: int, lora: str | None) -> float:
         next(tokens := self._llama.generate(prompt(context), **self._sampler))
         started = time.perf_counter()
         for _ in range(steps):

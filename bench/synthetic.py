@@ -61,6 +61,7 @@ EXL2_MIXES: dict[str, Mix] = {
     "lm_head": [(8, 128, 0.15), (6, 128, 0.85)],
 }
 _SHARES_INPUT = {"k_proj": "q_proj", "v_proj": "q_proj", "up_proj": "gate_proj"}
+_SHARD_BYTES = 6 * 2**30  # a 7B in 4 bits is one file, which exllama needs, and a 70B need not fit in memory
 _SPREAD = 0.5  # a matrix multiplies the size of its input by about this
 
 
@@ -136,7 +137,13 @@ def write_model(folder: Path, shape: Shape, layout: str, seed: int = 0) -> Path:
     config, dtype = read_config(folder), torch.bfloat16 if layout == "bfloat16" else torch.float16
     tensors = {f"{name}.weight": (0.5 + torch.rand(width)).to(dtype) for name, width in config.norms().items()}
     tensors["model.embed_tokens.weight"] = torch.randn(shape.vocabulary, shape.hidden).to(dtype)
-    orders: dict[str, Tensor] = {}
+    orders, shard_of = dict[str, Tensor](), dict[str, str]()
+
+    def save(name: str) -> None:
+        save_file(tensors, folder / name, {"format": "pt"})
+        shard_of.update(dict.fromkeys(tensors, name))
+        tensors.clear()
+
     for module, (inputs, outputs) in config.matrices().items():
         kind = module.rpartition(".")[2]
         order = orders[kind] = orders[_SHARES_INPUT[kind]] if kind in _SHARES_INPUT else torch.randperm(inputs)
@@ -154,17 +161,23 @@ def write_model(folder: Path, shape: Shape, layout: str, seed: int = 0) -> Path:
         else:
             parts = compressed_matrix(inputs, outputs, 32)
         tensors |= {f"{module}.{suffix}": tensor for suffix, tensor in parts.items()}
-    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+        if sum(tensor.nbytes for tensor in tensors.values()) > _SHARD_BYTES:
+            save(f"model-{len(set(shard_of.values())):05}.safetensors")
+    if not shard_of:
+        save("model.safetensors")
+    else:
+        save(f"model-{len(set(shard_of.values())):05}.safetensors")
+        (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shard_of}))
     return folder
 
 
-def write_adapter(folder: Path, model: Path, rank: int, seed: int = 0) -> Path:
-    """A LoRA on every projection but the experts'."""
+def write_adapter(folder: Path, model: Path, rank: int, seed: int = 0, modules: tuple[str, ...] = ("_proj",)) -> Path:
+    """A LoRA on the projections whose names end in one of `modules`, but not on the experts'."""
     torch.manual_seed(seed)
     folder.mkdir(parents=True, exist_ok=True)
     tensors = {}
     for module, (inputs, outputs) in read_config(model).matrices().items():
-        if module.endswith("_proj") and ".experts." not in module:
+        if module.endswith(modules) and ".experts." not in module:
             tensors[f"base_model.model.{module}.lora_A.weight"] = (torch.randn(rank, inputs) / inputs**0.5).half()
             tensors[f"base_model.model.{module}.lora_B.weight"] = (torch.randn(outputs, rank) * 0.1 / rank**0.5).half()
     save_file(tensors, folder / "adapter_model.safetensors")

@@ -8,6 +8,9 @@ from hypothesis import settings
 CUDA = torch.cuda.is_available()
 if not CUDA:
     os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined, so before any is imported
+    from support import interpreter
+
+    interpreter.speed_up()
 for name in [name for name in os.environ if name.startswith("COGMILL_") or name == "COG_WEIGHTS"]:
     del os.environ[name]
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job would ignore it
@@ -18,7 +21,7 @@ if worker := os.environ.get("PYTEST_XDIST_WORKER"):
     torch.set_num_threads(len(os.sched_getaffinity(0)))
 
 QUICK = tuple(f"tests/{name}" for name in ("batch", "engine", "formats", "model", "sampling", "text", "test_released"))
-SLOW = ("tests/formats/sources", "tests/formats/test_mutations", "tests/model/test_kernel_check")
+SLOW = ("tests/formats/sources", "tests/formats/test_mutations", "tests/model/checks")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")

@@ -1,8 +1,10 @@
 """Which tokens to draft for a decode step. Drafts decide how many steps an answer takes, and never its tokens."""
 
+from collections import deque
 from dataclasses import dataclass
 from itertools import accumulate
 from operator import mul
+from statistics import median
 from typing import Protocol
 from weakref import WeakKeyDictionary
 
@@ -12,15 +14,15 @@ from cogmill.engine.scheduler import Sequence
 
 ON_DEVICE = -1  # in place of a draft that the draft model has yet to draw
 _MARGIN = 1.05  # the expected gain below which a plain step is the safer bet
+_IDLE_SAMPLES = 15
 
 
 @dataclass(frozen=True)
 class StepCosts:
-    """On this device, with a plain step of one row as 1."""
+    """The seconds that the parts of a decode step take on this device."""
 
-    row: float  # each further row
+    by_rows: tuple[float, ...]  # a whole step, from no rows on; a padded one costs as much as the size it is padded to
     context: float  # each cached token that a row reads
-    verifying: float  # waiting for a step's result, where the host would have run ahead
     draft_step: float = 0  # one step of the draft model
 
 
@@ -57,12 +59,18 @@ class SmallerModel:
         return [ON_DEVICE] * count, [rate.value] * count
 
 
-@dataclass(frozen=True)
 class Drafter:
-    source: Source
-    most: int  # drafts for one sequence
-    rows: int  # in a step, drafts included
-    costs: StepCosts | None  # None to draft whether it pays or not
+    def __init__(self, source: Source, most: int, rows: int, costs: StepCosts | None, idle: float = 0) -> None:
+        """`most` is the drafts of one sequence, and `rows` those of a step, drafts included.
+
+        With no `costs`, it drafts whether that pays or not. `idle` is a first guess at what `note_idle` will be told.
+        """
+        self.source, self.most, self.rows, self.costs = source, most, rows, costs
+        self._idle = deque([idle], maxlen=_IDLE_SAMPLES)
+
+    def note_idle(self, seconds: float) -> None:
+        """The device waited so long after a step with drafts. After a plain step, the next would have been queued."""
+        self._idle.append(seconds)
 
     def __call__(self, sequences: list[Sequence], rows: int, *, full: bool) -> list[list[int]]:
         """Each sequence's drafts, for a step that has `rows` without them. `full` is whether the batch is."""
@@ -77,7 +85,7 @@ class Drafter:
         candidates.sort(key=lambda candidate: (-candidate[0], candidate[1]))  # each after those that it needs
         del candidates[self.rows - rows :]
         if self.costs is not None:
-            del candidates[_worthwhile(candidates, drafts, sequences, rows, self.costs) :]
+            del candidates[_worthwhile(candidates, drafts, sequences, rows, self.costs, median(self._idle)) :]
         depths = {n: depth for _, depth, n in candidates}
         return [tokens[: depths.get(n, 0)] for n, tokens in enumerate(drafts)]
 
@@ -98,16 +106,16 @@ def _worthwhile(
     sequences: list[Sequence],
     rows: int,
     costs: StepCosts,
+    idle: float,
 ) -> int:
     """How many of the candidates, likeliest first, give the most expected tokens for the step's cost."""
-    tokens, cost = float(len(sequences)), 1 + (rows - 1) * costs.row + sum(s.length for s in sequences) * costs.context
-    best, count, deepest = _MARGIN * tokens / cost, 0, 0
+    tokens, context = float(len(sequences)), sum(sequence.length for sequence in sequences)
+    best, count, deepest = _MARGIN * tokens / (costs.by_rows[rows] + context * costs.context), 0, 0
     for taken, (chance, depth, n) in enumerate(candidates, 1):
-        tokens, cost, deepest = (
-            tokens + chance,
-            cost + costs.row + sequences[n].length * costs.context,
-            max(deepest, drafts[n][:depth].count(ON_DEVICE)),
-        )
-        if (rate := tokens / (cost + costs.verifying + deepest * costs.draft_step)) > best:
-            best, count = rate, taken
+        tokens += chance
+        context += sequences[n].length
+        deepest = max(deepest, drafts[n][:depth].count(ON_DEVICE))
+        seconds = costs.by_rows[rows + taken] + context * costs.context + deepest * costs.draft_step + idle
+        if tokens / seconds > best:
+            best, count = tokens / seconds, taken
     return count

@@ -10,7 +10,7 @@ from typing import Protocol
 import torch
 
 from cogmill import limits
-from cogmill.engine.job import Drawn, Job
+from cogmill.engine.job import Drawn, Event, Job
 from cogmill.engine.readout import Readout
 from cogmill.engine.residency import Residency
 from cogmill.engine.scheduler import Capacity, Drafter, Scheduler, Step
@@ -124,20 +124,26 @@ class Engine:
     def _serve(self, runner: Runner) -> None:
         in_flight: Readout | None = None
         idle = True
+        verified_at: float | None = None  # when the result of a step with drafts came, if that was the last step
         while self._read_mail(wait=idle):
             self._step_started = time.monotonic()
             step = self._scheduler.next()
             for job in step.admitted if step else ():
                 job.times.started = job.times.started or self._step_started
             launched = None if step is None else runner.launch(step)
+            if verified_at is not None and runner.drafter is not None and step is not None and not step.prefill:
+                runner.drafter.note_idle(time.monotonic() - verified_at)
+            verified_at = None
             # A sequence that ends in the earlier step has a row in the later one too. That row's token is dropped.
             if in_flight is not None:
-                self._deliver(in_flight)
+                self._deliver(in_flight.collect())
             if (in_flight := launched) is not None:
                 in_flight.finish_launch()
             if step is not None and launched is not None and (step.drafts or not runner.runs_ahead):
-                self._deliver(launched)  # the next step depends on how many drafts were accepted
-                in_flight = None
+                events, in_flight = launched.collect(), None  # the next step depends on how many drafts were accepted
+                arrived = time.monotonic()
+                self._deliver(events)
+                verified_at = arrived if runner.runs_ahead and self._jobs else None
             self._step_started = None
             idle = not self._jobs and in_flight is None
 
@@ -153,8 +159,8 @@ class Engine:
             wait = False
         return True
 
-    def _deliver(self, readout: Readout) -> None:
-        for job, event in readout.collect():
+    def _deliver(self, events: list[tuple[Job, Event]]) -> None:
+        for job, event in events:
             if job.ended:
                 continue
             if isinstance(event, Drawn) and event.token == FAILED:

@@ -75,6 +75,8 @@ class Step(Generic[S]):
 class Drafter(Protocol):
     def __call__(self, sequences: list[Sequence], rows: int, *, full: bool) -> list[list[int]]: ...
 
+    def note_idle(self, seconds: float) -> None: ...
+
 
 class Scheduler(Generic[S]):
     def __init__(self, capacity: Capacity, drafter: Drafter | None = None, loras: Residency | None = None) -> None:

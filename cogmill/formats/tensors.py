@@ -93,7 +93,8 @@ def _entries(file: Path) -> list[tuple[str, Entry]]:
 
 def _safetensors(file: Path) -> list[tuple[str, Entry]]:
     try:
-        handle = safe_open(file, "pt")
+        # A map of the file would count against the host's memory, and fail for a file that is larger.
+        handle = safe_open(file, "pt", backend="pread")
     except (SafetensorError, OSError) as error:
         raise ModelError(f"{file} is damaged or cut short ({error}); download it again") from None
     entries = []
@@ -110,6 +111,9 @@ def _pickled(file: Path) -> list[tuple[str, Entry]]:
     except pickle.UnpicklingError:
         raise ModelError(f"{file} is damaged, or holds objects that could run code; only tensors are read") from None
     except Exception as error:  # a damaged pickle can fail in any way
+        if isinstance(error, MemoryError) or "allocate memory" in str(error):
+            size = f"{file.stat().st_size / 2**30:.1f} GiB"
+            raise ModelError(f"{file} takes {size}, which this host cannot hold; save it as safetensors") from None
         raise ModelError(f"{file} is damaged or cut short ({type(error).__name__}); download it again") from None
     if not isinstance(content, dict) or not all(
         isinstance(name, str) and isinstance(tensor, Tensor) and tensor.layout == torch.strided

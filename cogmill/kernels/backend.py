@@ -1,9 +1,12 @@
 """Which implementation of each operation a device gets."""
 
 import importlib.util
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
+from torch import Tensor
 
 from cogmill.kernels.card import card_of
 from cogmill.kernels.cpu import activation as cpu_activation
@@ -17,7 +20,8 @@ from cogmill.kernels.cpu import rope as cpu_rope
 from cogmill.kernels.layout import WeightLayout
 from cogmill.kernels.ops import MakeDecodeAttention, MakePrefillAttention, Ops, SamplerOps
 from cogmill.kernels.reference import activation, attention, experts, lora, matmul, norm, rope, sample
-from cogmill.kernels.tiles import TiledLayout
+from cogmill.kernels.tiles import TiledLayout, Tiles
+from cogmill.kernels.tuning import UNTUNED, Tuning
 
 _REFERENCE = Ops(matmul.multiply, lora.add_lora, norm.add_norm, activation.gate, rope.rotate, experts.mix)
 _REFERENCE_SAMPLER = SamplerOps(sample.draw, sample.commit, sample.draw_and_commit)
@@ -37,8 +41,11 @@ class Backend:
     prefill_attention: MakePrefillAttention = attention.PrefillAttention
     decode_attention: MakeDecodeAttention = attention.DecodeAttention
     sampler: SamplerOps = _REFERENCE_SAMPLER
-    capturable: bool = False  # no operation reads a tensor on the host, so a step can be a CUDA graph
-    captures_adapters: bool = True  # the same holds for a step with adapters
+    dequantize: Callable[[Tiles], Tensor] | None = None  # where prompts run faster with such a copy kept
+    tuning: Tuning = UNTUNED
+    rebuild: Callable[[Tuning], "Backend"] | None = None  # under other launch settings, if it has any
+    replaced: frozenset[str] = frozenset()  # the operations that failed their check, and are the reference
+    capturable: bool = False  # its own operations read no tensor on the host, so a step can be a CUDA graph
     needs_check: bool = False  # its kernels are compiled for the card at load, and may be the first to meet it
 
 
@@ -69,24 +76,47 @@ def cpu_backend() -> Backend:
     return Backend("C kernels", *common, ops, ops, ops, decode_attention=cpu_attention.DecodeAttention)
 
 
-def triton_backend(device: torch.device, dtype: torch.dtype) -> Backend:
-    from cogmill.kernels.triton import activation, attention, experts, flash, lora, matmul, norm, rope, sample
+def triton_backend(device: torch.device, dtype: torch.dtype, tuning: Tuning = UNTUNED) -> Backend:
+    from cogmill.kernels.triton import activation, attention, experts, flash, lora, matmul, norm, rope, sample, unpack
+    from cogmill.kernels.triton.launch import Launcher
 
-    decode = Ops(matmul.decode, lora.decode, norm.decode, activation.decode, rope.decode, experts.decode)
+    launch, on_card = Launcher(card_of(device), tuning), device.type == "cuda"
+    prefill = Ops(
+        multiply=partial(matmul.prefill, launch),
+        add_lora=partial(lora.prefill, launch),
+        add_norm=norm.prefill(launch),
+        gate=activation.prefill(launch),
+        rotate=rope.prefill(launch),
+        mix=experts.prefill(launch),
+        multiply_and_gate=partial(matmul.prefill_and_gate, launch),
+    )
+    decode = Ops(
+        multiply=partial(matmul.decode, launch),
+        add_lora=partial(lora.decode, launch),
+        add_norm=norm.decode(launch),
+        gate=activation.decode(launch),
+        rotate=rope.decode(launch),
+        mix=experts.decode(launch),
+    )
     backend = Backend(
         description="Triton kernels, and plain attention for prompts",
         device=device,
         dtype=dtype,
         layout=TiledLayout(dtype),
-        prefill=Ops(matmul.prefill, lora.prefill, norm.prefill, activation.prefill, rope.prefill, experts.prefill),
+        prefill=prefill,
         decode=decode,
-        head=replace(decode, multiply=matmul.head),
-        decode_attention=attention.DecodeAttention,
-        sampler=SamplerOps(sample.draw, sample.commit, sample.draw_and_commit),
-        capturable=device.type == "cuda",
-        needs_check=device.type == "cuda",
+        head=replace(decode, multiply=partial(matmul.head, launch)),
+        decode_attention=partial(attention.DecodeAttention, launch),
+        sampler=SamplerOps(
+            partial(sample.draw, launch), partial(sample.commit, launch), partial(sample.draw_and_commit, launch)
+        ),
+        dequantize=partial(unpack.dequantize, launch, dtype=dtype),
+        tuning=tuning,
+        rebuild=partial(triton_backend, device, dtype),
+        capturable=on_card,
+        needs_check=on_card,
     )
-    if device.type != "cuda" or not torch.backends.cuda.is_flash_attention_available():
+    if not on_card or not torch.backends.cuda.is_flash_attention_available():
         return backend
-    description = f"Triton kernels in CUDA graphs, and {flash.best_flash()[0]} for prompts"
-    return replace(backend, description=description, prefill_attention=flash.PrefillAttention)
+    description = f"Triton kernels, and {flash.best_flash()[0]} for prompts"
+    return replace(backend, description=description, prefill_attention=partial(flash.PrefillAttention, launch))

@@ -1,5 +1,6 @@
-"""What the kernels need to know about a GPU. Tiles and splits follow from this and the matrix, and nothing else."""
+"""What the kernels need to know about a GPU. The order of a sum follows from this and the matrix, and nothing else."""
 
+import ctypes
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -12,6 +13,8 @@ class Card:
     multiprocessors: int
     shared_memory: int  # bytes that one program may use
     capability: int  # 90 is Hopper; 0 is Triton's interpreter
+    name: str = ""
+    driver: int = 0  # the newest CUDA that the driver supports, such as 13000
 
     @property
     def ptx(self) -> bool:
@@ -28,4 +31,7 @@ def card_of(device: torch.device) -> Card:
 @cache
 def _cuda_card(device: torch.device) -> Card:
     facts: Any = torch.cuda.get_device_properties(device)
-    return Card(facts.multi_processor_count, facts.shared_memory_per_block_optin, facts.major * 10 + facts.minor)
+    driver = ctypes.c_int()
+    ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(driver))
+    capability = facts.major * 10 + facts.minor
+    return Card(facts.multi_processor_count, facts.shared_memory_per_block_optin, capability, facts.name, driver.value)

@@ -1,40 +1,45 @@
 """Comparing a backend's operations with their references, on the calls that a model really makes."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass, field, is_dataclass, replace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, is_dataclass
 from functools import partial
 from itertools import pairwise
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from cogmill.kernels.backend import Backend, reference_backend
+from cogmill.kernels.backend import Backend
 from cogmill.kernels.kv_cache import KVCache
 from cogmill.kernels.layout import Permutation
-from cogmill.kernels.ops import Heads, LoraRows, LoraSite, Ops, SamplerOps
+from cogmill.kernels.ops import Heads, LoraRows, LoraSite
 from cogmill.kernels.reference.common import total
 from cogmill.kernels.sampler_state import SamplerState
 from cogmill.kernels.tiles import Tiles
-
-Operation: TypeAlias = Callable[..., Any]
+from cogmill.kernels.variants import ATTENTION, Operation, operations_of, references_for, with_operations
 
 # Of a row's norm. Right kernels stay ten times closer in float16, and wrong ones are off by far more.
-_TOLERANCE = {torch.float16: 0.01, torch.bfloat16: 0.03}
-_ATTENTION = ("prefill_attention", "decode_attention")
+TOLERANCE = {torch.float16: 0.01, torch.bfloat16: 0.03}
 
 
 @dataclass
 class Verdict:
-    """Each is by the operation's name, such as `decode.multiply`."""
+    """What a check found, by the name of an operation, such as `decode.multiply`, or of a feature."""
 
-    wrong: dict[str, str] = field(default_factory=dict)  # how far it is from the reference
+    wrong: dict[str, str] = field(default_factory=dict)  # how its result differs
     broken: dict[str, str] = field(default_factory=dict)  # the error with which it failed to compile or launch
-    unsteady: list[str] = field(default_factory=list)  # right, but a row's bits depend on the batch
+    unsteady: dict[str, str] = field(default_factory=dict)  # it is right, but its bits depend on what else runs
 
     @property
     def faults(self) -> dict[str, str]:
         return self.wrong | self.broken
+
+    @property
+    def findings(self) -> dict[str, str]:
+        return self.faults | self.unsteady
+
+    def __or__(self, other: "Verdict") -> "Verdict":
+        return Verdict(self.wrong | other.wrong, self.broken | other.broken, self.unsteady | other.unsteady)
 
 
 class Comparison:
@@ -42,15 +47,15 @@ class Comparison:
 
     def __init__(self, subject: Backend, *, compare: bool) -> None:
         self.calls: set[str] = set()
-        self.verdict, self._compare, self._tolerance = Verdict(), compare, _TOLERANCE[subject.dtype]
-        references, watched = _references(subject), dict[str, Operation]()
-        for name, kernel in _operations(subject).items():
-            if name in _ATTENTION:
+        self.verdict, self._compare, self._tolerance = Verdict(), compare, TOLERANCE[subject.dtype]
+        references, watched = references_for(subject), dict[str, Operation]()
+        for name, kernel in operations_of(subject).items():
+            if name in ATTENTION:
                 call = partial(self._call, name, _in_one_call(kernel), _in_one_call(references[name]))
                 watched[name] = partial(partial, call)
             else:
                 watched[name] = partial(self._call, name, kernel, references[name])
-        self.backend = _with_operations(subject, watched)
+        self.backend = with_operations(subject, watched)
 
     def _call(self, name: str, kernel: Operation, reference: Operation, *arguments: Any) -> Any:
         if name not in self.verdict.faults:
@@ -62,8 +67,7 @@ class Comparison:
             except torch.OutOfMemoryError:
                 raise
             except Exception as error:  # a compiler can fail in any way
-                last_line = str(error).strip().rpartition("\n")[2]
-                self.verdict.broken[name] = f"{type(error).__name__}: {last_line[:300]}"
+                self.verdict.broken[name] = last_line(error)
         return reference(*arguments)
 
     def _agree(self, name: str, kernel: Operation, reference: Operation, arguments: tuple[Any, ...]) -> bool:
@@ -77,41 +81,14 @@ class Comparison:
             and name not in self.verdict.unsteady
             and _distance(results(kernel, *_first_row(*arguments))[0], got[0][:1]) > 0
         ):
-            self.verdict.unsteady.append(name)
+            self.verdict.unsteady[name] = "it rounds a row by the size of its batch"
         return distance <= self._tolerance
 
 
-def with_references(backend: Backend, names: Collection[str]) -> Backend:
-    """Most references read tensors on the host, which no graph allows. A prompt's attention is in none."""
-    if not names:
-        return backend
-    references, of_adapters = _references(backend), {name for name in names if name.endswith(".add_lora")}
-    capturable = backend.capturable and set(names) - of_adapters <= {"prefill_attention"}
-    description = backend.description if capturable else backend.description.replace(" in CUDA graphs", "")
-    return replace(
-        _with_operations(backend, {name: references[name] for name in names}),
-        description=f"{description}, but plain PyTorch for {', '.join(names)}",
-        capturable=capturable,
-        captures_adapters=not of_adapters,
-    )
-
-
-def _references(backend: Backend) -> dict[str, Operation]:
-    return _operations(reference_backend(backend.device, backend.dtype, ""))
-
-
-def _operations(backend: Backend) -> dict[str, Operation]:
-    sets = {name: vars(ops) for name, ops in vars(backend).items() if isinstance(ops, Ops | SamplerOps)}
-    found = {f"{prefix}.{name}": operation for prefix, ops in sets.items() for name, operation in ops.items()}
-    return found | {name: getattr(backend, name) for name in _ATTENTION}
-
-
-def _with_operations(backend: Backend, operations: Mapping[str, Operation]) -> Backend:
-    fields = dict(vars(backend))
-    for name, operation in operations.items():
-        prefix, _, own = name.partition(".")
-        fields[prefix] = replace(fields[prefix], **{own: operation}) if own else operation
-    return Backend(**fields)
+def last_line(error: Exception) -> str:
+    """An error as one line. Triton's begin with the kernel's source."""
+    line = str(error).strip().rpartition("\n")[2]
+    return f"{type(error).__name__}: {line[:300]}"
 
 
 def _in_one_call(make_attention: Operation) -> Operation:
@@ -141,18 +118,24 @@ def _outline(value: Any) -> str:
         return _outline((value.scales, value.blocks, value.bits, value.fp8))
     if isinstance(value, LoraSite | LoraRows):  # which layer it is, and what the pool holds, pick no kernel
         return _outline(value.starts if isinstance(value, LoraSite) else value.places)
+    if callable(value):  # a product, which is compared under its own name
+        return "product"
     if isinstance(value, tuple | list) or is_dataclass(value):
         return f"({' '.join(map(_outline, value if isinstance(value, tuple | list) else vars(value).values()))})"
     return repr(value)
 
 
-def _distance(got: Tensor, want: Tensor) -> float:
-    """That of the worst row, over its norm. Rows that overflow in the reference too say nothing about the kernel."""
-    if got.shape != want.shape or not want.is_floating_point():
-        return 0.0 if torch.equal(got, want) else torch.inf
+def row_distances(got: Tensor, want: Tensor) -> Tensor:
+    """Each row's error, over its norm. Rows that overflow in the reference too say nothing about the kernel."""
     got, want = got.flatten(1).float(), want.flatten(1).float()
     distances = (got - want).norm(dim=1) / want.norm(dim=1).clamp(min=1e-30)
-    return float(torch.where(want.norm(dim=1).isfinite(), distances.nan_to_num(torch.inf, torch.inf), 0).max())
+    return torch.where(want.norm(dim=1).isfinite(), distances.nan_to_num(torch.inf, torch.inf), 0)
+
+
+def _distance(got: Tensor, want: Tensor) -> float:
+    if got.shape != want.shape or not want.is_floating_point():
+        return 0.0 if torch.equal(got, want) else torch.inf
+    return float(row_distances(got, want).max())
 
 
 # Each of these runs an operation on copies of what it would change, and returns what it made.
@@ -166,10 +149,10 @@ def _mix(mix: Operation, *arguments: Any) -> list[Tensor]:
     return [total(mix(*arguments))]
 
 
-def _add_lora(add_lora: Operation, planes: Tensor, *arguments: Any) -> list[Tensor]:
+def _add_lora(add_lora: Operation, product: Callable[[], Tensor], *arguments: Any) -> list[Tensor]:
     """Nearly all of the base is taken off, or it would hide the update. The rest hides the rounding of a tiny one."""
-    add_lora(updated := planes.clone(), *arguments)
-    return [total(updated) - 0.999 * total(planes)]
+    planes = product()
+    return [total(add_lora(planes.clone, *arguments)) - 0.999 * total(planes)]
 
 
 def _add_norm(add_norm: Operation, residual: Tensor, *arguments: Any) -> list[Tensor]:
@@ -199,9 +182,9 @@ _RESULTS: dict[str, Callable[..., list[Tensor]]] = {
     "multiply": _multiply,
     "add_lora": _add_lora,
     "add_norm": _add_norm,
-    "gate": lambda gate, *arguments: [gate(*arguments)],
+    **dict.fromkeys(("gate", "multiply_and_gate"), lambda gate, *arguments: [gate(*arguments)]),
     "mix": _mix,
     "rotate": _rotate,
-    **dict.fromkeys(_ATTENTION, _attend),
+    **dict.fromkeys(ATTENTION, _attend),
     **dict.fromkeys(("draw", "commit", "draw_and_commit"), _sample),
 }

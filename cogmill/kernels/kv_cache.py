@@ -51,6 +51,12 @@ class KVCache:
         scales = None if self.scales is None else torch.zeros_like(self.scales)
         return type(self)(torch.zeros_like(self.data), scales, self.widened)
 
+    def clear(self, pages: range) -> None:
+        slots = slice(pages.start * PAGE, pages.stop * PAGE)
+        self.data[slots].zero_()
+        if self.scales is not None:
+            self.scales[slots].zero_()
+
     def write(self, slots: Tensor, keys: Tensor, values: Tensor) -> None:
         """From float32, or from the cache's own type."""
         heads = torch.stack([keys, values], 1)

@@ -7,9 +7,9 @@ Every implementation keeps three rules:
 - Whoever writes a matrix's input writes it in that matrix's `Permutation`.
 """
 
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Literal, Protocol, TypeAlias, get_args
 
 import torch
 from torch import Tensor
@@ -21,6 +21,9 @@ from cogmill.kernels.layout import Permutation
 from cogmill.kernels.sampler_state import SamplerState
 
 PackedWeight: TypeAlias = Any  # what a backend's `pack` makes, and only its own `multiply` reads
+# A step launches the adapters' kernels only at the kinds of site that its adapters change.
+SiteKind: TypeAlias = Literal["qkv", "out", "gate_up", "down", "head"]
+SiteKinds: TypeAlias = frozenset[SiteKind]
 
 
 class Multiply(Protocol):
@@ -47,14 +50,15 @@ class LoraRows:
     scales: Tensor  # float32 [rows]
     pool: Tensor  # uint8
     rank: int  # a multiple of 64 that no adapter is above
-    sites: Container[int] | None = None  # those that an adapter in the pool may change; None for all
+    kinds: SiteKinds = frozenset(get_args(SiteKind))  # of the sites that these rows' adapters change
 
 
 class AddLora(Protocol):
-    def __call__(self, planes: Tensor, x: Tensor, site: LoraSite, rows: LoraRows) -> None:
-        """Add `row's scale * (u + dora * (u + y) + bias)` to the first plane.
+    def __call__(self, product: Callable[[], Tensor], x: Tensor, site: LoraSite, rows: LoraRows) -> Tensor:
+        """The planes of the base's `product`, with `row's scale * (u + dora * (u + y) + bias)` added to the first.
 
-        u is `adapter's scale * b a x`, and y the sum of the planes.
+        u is `adapter's scale * b a x`, and y the sum of the planes. The product comes as a function, so that a backend
+        can run it beside `a x`.
         """
 
 
@@ -81,6 +85,13 @@ class AddNorm(Protocol):
 class Gate(Protocol):
     def __call__(self, planes: Tensor, width: int, dtype: torch.dtype, activation: Activation = "silu") -> Tensor:
         """activation(gate) * up, [rows, width]. Each is the start of one half of the columns."""
+
+
+class MultiplyAndGate(Protocol):
+    def __call__(
+        self, x: Tensor, weight: PackedWeight, bias: Tensor | None, width: int, activation: Activation
+    ) -> Tensor:
+        """The very bits of `gate` after `multiply`, in the type of `x`."""
 
 
 class Mix(Protocol):
@@ -126,6 +137,7 @@ class Ops:
     gate: Gate
     rotate: Rotate
     mix: Mix
+    multiply_and_gate: MultiplyAndGate | None = None  # only where that is faster than the two apart
 
 
 @dataclass(frozen=True)

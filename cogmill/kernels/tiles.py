@@ -47,6 +47,7 @@ class Tiles:
     runs: Tensor | None = None  # int32 [tiles, 8]: where the blocks of each of WIDTHS end; the tile's start; unused
     fp8: bool = False
     paired: bool = False
+    dense: Tensor | None = None  # the same weights in 16 bits, for long prompts, where memory is spare
 
     @property
     def columns(self) -> int:
@@ -60,9 +61,10 @@ class Tiles:
     def __getitem__(self, outputs: slice) -> Self:
         """The matrix of some whole tiles, which shares this one's memory."""
         own = slice(outputs.start // TILE, outputs.stop // TILE)
+        part = replace(self, scales=self.scales[own], dense=None)
         if self.runs is None or self.steps is None:
-            return replace(self, words=self.words.view(len(self.scales), -1)[own].flatten(), scales=self.scales[own])
-        return replace(self, scales=self.scales[own], steps=self.steps[own], runs=self.runs[own])
+            return replace(part, words=self.words.view(len(self.scales), -1)[own].flatten())
+        return replace(part, steps=self.steps[own], runs=self.runs[own])
 
     def split(self, count: int) -> Iterator[Self]:
         """Matrices of `count` tiles."""

@@ -12,6 +12,7 @@ from cogmill.kernels import lora_layout
 from cogmill.kernels.backend import Backend
 from cogmill.kernels.layout import Permutation, padded
 from cogmill.kernels.lora_layout import UNIT, Update
+from cogmill.kernels.ops import SiteKind, SiteKinds
 from cogmill.options import LoadOptions
 
 MAX_RANK = 256  # unless an adapter given at start has more; the kernels' scratch grows with it
@@ -24,6 +25,7 @@ class Target(NamedTuple):
     """Where one of the checkpoint's modules went in the model. Its tensors are on the CPU."""
 
     site: int
+    kind: SiteKind
     part: int
     shape: tuple[int, int]  # inputs and columns, with their padding
     inputs: Permutation | None
@@ -41,8 +43,8 @@ def dora_factor(weight: Tensor, pair: Pair) -> Tensor:
 
 def pack(
     adapter: Adapter, targets: Mapping[str, Target], sites: int, backend: Backend, weight: Callable[[str], Tensor]
-) -> tuple[Tensor, set[int]]:
-    """The bytes, and the sites that they change. `weight` gives a module's matrix, and is called only for DoRA."""
+) -> tuple[Tensor, SiteKinds]:
+    """The bytes, and the kinds of site that they change. `weight` gives a module's matrix, which DoRA needs."""
     dtype, updates = _dtype(adapter, backend), {}
     for module, target in targets.items():
         pair, bias = adapter.pair(module), adapter.read(module, "bias")
@@ -59,7 +61,8 @@ def pack(
         # The base's bias is in the planes, and so is scaled with them.
         extras = torch.stack([factor - 1, bias - factor * base])[:, target.columns]
         updates[target.site, target.part] = Update(a.to(dtype), b.to(dtype), scale, extras if extras.any() else None)
-    return lora_layout.pack(sites, updates), {site for site, _ in updates}
+    kinds = frozenset(target.kind for target in targets.values() if (target.site, target.part) in updates)
+    return lora_layout.pack(sites, updates), kinds
 
 
 def bytes_of(adapter: Adapter, shapes: Shapes, backend: Backend) -> int:

@@ -13,7 +13,7 @@ from torch.nn import functional
 from cogmill.engine.drafts import ON_DEVICE
 from cogmill.engine.job import Job
 from cogmill.engine.scheduler import Piece, Step
-from cogmill.kernels.ops import Span
+from cogmill.kernels.ops import SiteKinds, Span
 from cogmill.model.forward import Forward
 from cogmill.model.rows import DEPTH, DRAW_SEQ_ID, NEXT_POSITION, SEQ_ID, TOKEN, Row, rows_of
 from cogmill.sampling import Sampler
@@ -22,6 +22,7 @@ from cogmill.sampling import Sampler
 class DraftModel:
     def __init__(self, forward: Forward, sampler: Sampler, most_rows: int) -> None:
         self.forward, self._most_rows = forward, most_rows
+        self.prefill = forward.prompts()
         self.draft = forward.step(partial(_draft, forward, sampler), most_rows)
         self._computed: dict[int, int] = {}  # by seq_id: the positions that are right in this cache
 
@@ -30,9 +31,7 @@ class DraftModel:
         self._computed |= {job.seq_id: job.prompt_length for job in step.admitted}
         if step.prefill:
             spans = [Span(piece.start, piece.stop, piece.sequence.pages) for piece in step.pieces]
-            self.forward.prefill(
-                [row for piece in step.pieces for row in rows_of(piece, self.forward.rope)], spans, False
-            )
+            self.prefill([row for piece in step.pieces for row in rows_of(piece, self.forward.rope)], spans, None)
             return
 
         deepest = max((drafts.count(ON_DEVICE) for drafts in step.drafts.values()), default=0)
@@ -49,11 +48,11 @@ class DraftModel:
             self._computed[job.seq_id] = computed
         for rows in passes:
             for first in range(0, len(rows), self._most_rows):
-                self.draft(rows[first : first + self._most_rows], False)
+                self.draft(rows[first : first + self._most_rows], None)
 
 
-def _draft(forward: Forward, sampler: Sampler, fields: Tensor, adapted: bool) -> Sequence[Tensor]:
-    logits = forward.decode(sampler.inputs(fields[TOKEN], fields[SEQ_ID], fields[DEPTH]), fields, adapted)
+def _draft(forward: Forward, sampler: Sampler, fields: Tensor, kinds: SiteKinds | None) -> Sequence[Tensor]:
+    logits = forward.decode(sampler.inputs(fields[TOKEN], fields[SEQ_ID], fields[DEPTH]), fields, kinds)
     own, wanted = forward.model.config.vocabulary, sampler.state.bias.shape[1]
     if own < wanted:
         logits = functional.pad(logits[:, :own], (0, wanted - own), value=-torch.inf)

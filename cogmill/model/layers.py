@@ -69,7 +69,7 @@ class MLP:
         return self.gate_up.permutation
 
     def __call__(self, batch: Batch, x: Tensor) -> Tensor:
-        gated = batch.ops.gate(self.gate_up(batch.ops, x, batch.lora), self.width, x.dtype, self.activation)
+        gated = self.gate_up.gated(batch.ops, x, batch.lora, self.width, self.activation)
         return self.down(batch.ops, gated, batch.lora)
 
 

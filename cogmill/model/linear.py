@@ -1,7 +1,8 @@
 """Projections that read the same input, run as one product."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -9,11 +10,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from cogmill.formats.architectures import Activation
 from cogmill.formats.quantized import Matrix, Quantized
 from cogmill.kernels.backend import Backend
 from cogmill.kernels.layout import Aligned, Permutation, can_join, permuted
-from cogmill.kernels.ops import LoraRows, LoraSite, Ops, PackedWeight
+from cogmill.kernels.ops import LoraRows, LoraSite, Ops, PackedWeight, SiteKind
 from cogmill.kernels.reference.common import total
+from cogmill.kernels.tiles import TILE, Tiles
 from cogmill.model.adapters import Target
 
 
@@ -32,6 +35,13 @@ class Projection:
         return torch.zeros(self.shape[1]) if bias is None else bias
 
 
+class Site(NamedTuple):
+    """A product that adapters may change."""
+
+    number: int  # in each adapter's directory
+    kind: SiteKind
+
+
 class _Product(NamedTuple):
     weight: PackedWeight
     bias: Tensor | None
@@ -40,7 +50,11 @@ class _Product(NamedTuple):
 
 class Linear:
     def __init__(
-        self, backend: Backend, parts: Sequence[Projection], outputs: Permutation | None = None, site: int | None = None
+        self,
+        backend: Backend,
+        parts: Sequence[Projection],
+        outputs: Permutation | None = None,
+        site: Site | None = None,
     ) -> None:
         """With `outputs`, each part's columns are permuted so. Only with `site` do adapters apply."""
         layout = backend.layout
@@ -61,28 +75,43 @@ class Linear:
             for group in groups
         ]
         self.permutation = self._products[0].permutation if len(groups) == 1 else None  # of its input
-        self._site = None if site is None else LoraSite(site, self.starts)
+        self._site = site
         order = self.permutation and Permutation(self.permutation.gather.cpu(), self.permutation.scatter.cpu())
         inputs = parts[0].shape[0] if order is None else order.width
         self.targets = [
-            Target(site, n, (inputs, len(index)), order, index.int(), part.bias)
+            Target(*site, n, (inputs, len(index)), order, index.int(), part.bias)
             for n, (part, index) in enumerate(zip(parts, columns, strict=True))
             if site is not None
         ]
 
     def __call__(self, ops: Ops, x: Tensor, lora: LoraRows | None) -> Tensor:
         """Planes [splits, rows, columns], in which part n begins at `starts[n]`."""
+        if lora is None or self._site is None or self._site.kind not in lora.kinds:
+            return self._base(ops, x)
+        return ops.add_lora(partial(self._base, ops, x), x, LoraSite(self._site.number, self.starts), lora)
+
+    def gated(self, ops: Ops, x: Tensor, lora: LoraRows | None, width: int, activation: Activation) -> Tensor:
+        """activation(gate) * up, where those are the two parts."""
+        if ops.multiply_and_gate is None or len(self._products) > 1 or (lora is not None and "gate_up" in lora.kinds):
+            return ops.gate(self(ops, x, lora), width, x.dtype, activation)
+        weight, bias, _ = self._products[0]
+        return ops.multiply_and_gate(x, weight, bias, width, activation)
+
+    def keep_dense(self, dequantize: Callable[[Tiles], Tensor], room: int) -> int:
+        """Keep a 16-bit copy of each packed matrix that fits in `room` bytes, and return the room that is left."""
+        for n, product in enumerate(self._products):
+            if isinstance(tiles := product.weight, Tiles) and (size := 2 * tiles.columns * tiles.blocks * TILE) <= room:
+                self._products[n] = product._replace(weight=replace(tiles, dense=dequantize(tiles)))
+                room -= size
+        return room
+
+    def _base(self, ops: Ops, x: Tensor) -> Tensor:
         if len(self._products) == 1:
             weight, bias, _ = self._products[0]
-            planes = ops.multiply(x, weight, bias)
-        else:  # rare: the parts were quantized differently
-            each = [
-                ops.multiply(permuted(x, permutation), weight, bias) for weight, bias, permutation in self._products
-            ]
-            planes = torch.cat([total(part) for part in each], 1)[None]
-        if lora is not None and self._site is not None and (lora.sites is None or self._site.index in lora.sites):
-            ops.add_lora(planes, x, self._site, lora)
-        return planes
+            return ops.multiply(x, weight, bias)
+        # This is rare: the parts were quantized differently.
+        each = [ops.multiply(permuted(x, permutation), weight, bias) for weight, bias, permutation in self._products]
+        return torch.cat([total(part) for part in each], 1)[None]
 
 
 def _columns(count: int, permutation: Permutation | None, multiple: int) -> Tensor:

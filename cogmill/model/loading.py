@@ -15,11 +15,11 @@ from cogmill.formats.quantized import Matrix, Outline
 from cogmill.kernels.backend import Backend
 from cogmill.kernels.experts import Router, stack_experts
 from cogmill.kernels.layout import Permutation, padded
-from cogmill.kernels.ops import Heads, Scoring
+from cogmill.kernels.ops import Heads, Scoring, SiteKind
 from cogmill.model.adapters import Target
 from cogmill.model.experts import Mixture
 from cogmill.model.layers import MLP, Layer, Norm, SelfAttention
-from cogmill.model.linear import Linear, Projection
+from cogmill.model.linear import Linear, Projection, Site
 from cogmill.model.model import Model
 from cogmill.model.rope import steady_channels
 from cogmill.model.vocabulary import Embedding, Head
@@ -42,7 +42,7 @@ def load_model(
     norm = reader.norm(FINAL_NORM, head.permutation, reader.post_norm(len(layers) - 1, 1))
     unscalable = embedding.replaced_by | head.replaced_by | reader.replace_norms
     targets = reader.targets | {HEAD: head.target}
-    return Model(checkpoint.config, embedding, layers, norm, head, len(adapters), unscalable, targets)
+    return Model(checkpoint.config, embedding, layers, norm, head, len(adapters), unscalable, targets, reader.linears)
 
 
 def weight_bytes(checkpoint: Checkpoint, backend: Backend) -> int:
@@ -80,11 +80,16 @@ class _Reader:
         self._checkpoint, self._config, self._adapters, self._backend = checkpoint, checkpoint.config, adapters, backend
         self.replace_norms: set[int] = set()
         self.targets: dict[str, Target] = {}
+        self.linears: list[Linear] = []
         self._sites = count(1)  # the head is site 0
 
     def layer(self, n: int) -> Layer:
         config, modules = self._config, self._config.architecture.modules
-        qkv, out, mlp = self._linear(n, modules.qkv), self._linear(n, [modules.out]), self._feed_forward(n)
+        qkv, out, mlp = (
+            self._linear(n, "qkv", modules.qkv),
+            self._linear(n, "out", [modules.out]),
+            self._feed_forward(n),
+        )
         qk_norms = [self._norm_weight(in_layer(n, module)) for module in modules.qk_norms]
         norm_weight = torch.cat(qk_norms) if qk_norms else None
         heads = Heads(config.heads, qkv.starts[1], qkv.starts[2], norm_weight, config.eps, self._key_offset(n))
@@ -132,8 +137,8 @@ class _Reader:
         )
 
     def _mlp(self, n: int, modules: Sequence[str], inner: int) -> MLP:
-        down = self._linear(n, modules[2:])
-        gate_up = self._linear(n, modules[:2], down.permutation)
+        down = self._linear(n, "down", modules[2:])
+        gate_up = self._linear(n, "gate_up", modules[:2], down.permutation)
         width = inner if down.permutation is None else down.permutation.width
         return MLP(gate_up, width, down, self._config.architecture.activation)
 
@@ -145,8 +150,9 @@ class _Reader:
         self.replace_norms |= changed
         return torch.stack([base, *rows] if changed else [base]).to(self._backend.device)
 
-    def _linear(self, layer: int, modules: Sequence[str], outputs: Permutation | None = None) -> Linear:
-        linear = Linear(self._backend, self._projections(layer, modules), outputs, next(self._sites))
+    def _linear(self, layer: int, kind: SiteKind, modules: Sequence[str], outputs: Permutation | None = None) -> Linear:
+        linear = Linear(self._backend, self._projections(layer, modules), outputs, Site(next(self._sites), kind))
+        self.linears.append(linear)
         self.targets |= zip((in_layer(layer, name) for name in modules), linear.targets, strict=True)
         return linear
 

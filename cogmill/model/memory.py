@@ -10,12 +10,13 @@ from cogmill.engine.scheduler import Capacity
 from cogmill.errors import InputError, ModelError
 from cogmill.formats.config import ModelConfig
 from cogmill.kernels.kv_cache import PAGE, KVCache
-from cogmill.model.graphs import PROMPT_SIZES, batch_sizes
+from cogmill.model.graphs import ADAPTER_SETS, PROMPT_SIZES, batch_sizes
 from cogmill.options import LoadOptions
 
 log = logging.getLogger(__name__)
 
-_CHUNKS = {"cuda": (2048, 512), "cpu": (512, 128)}  # prompt tokens in a step: when idle, and while others decode
+CHUNKS = {"cuda": (2048, 512), "cpu": (512, 128)}  # prompt tokens in a step: when idle, and while others decode
+EXTRA_PAGES = 2  # that no request gets
 _CPU_CACHE_BYTES = 2**31  # by default; a CPU's memory is not ours alone
 
 
@@ -32,10 +33,10 @@ def _page_bytes(config: ModelConfig, dtype: torch.dtype, bits: int) -> int:
 
 def working_bytes(config: ModelConfig, options: LoadOptions, device: torch.device) -> int:
     """Room for a step: a chunk's activations, one dequantized matrix, the sampler, logits, graphs and slack."""
-    rows, logit_rows = _CHUNKS[device.type][0], 24 * options.max_batch + 8 * options.verified_rows + 512
+    rows, logit_rows = CHUNKS[device.type][0], 24 * options.max_batch + 8 * options.verified_rows + 512
     if device.type == "cuda":  # each set of graphs keeps its own activations, and each graph its own logits
         rows += PROMPT_SIZES[-1] + options.max_batch + options.verified_rows
-        logit_rows += 2 * sum(batch_sizes(options.verified_rows))  # with adapters and without
+        logit_rows += (1 + ADAPTER_SETS) * sum(batch_sizes(options.max_batch) + batch_sizes(options.verified_rows))
     inner, routed = config.inner, 0
     if mixture := config.mixture:
         inner = max(mixture.shared_inner, inner if len(mixture.layers) < config.layers else config.hidden)
@@ -73,7 +74,7 @@ def plan_capacity(
         room = min(room, max(options.max_batch, 2) * pages_for(context))
         if device.type == "cpu":
             room = max(pages_for(context), min(room, fit // 2, _CPU_CACHE_BYTES // page_bytes))
-    return Capacity(context, options.max_batch, room, *_CHUNKS[device.type])
+    return Capacity(context, options.max_batch, room, *CHUNKS[device.type])
 
 
 def spare_bytes(
@@ -88,9 +89,28 @@ def spare_bytes(
     return max(0, fit - pages_for(max(options.max_seq_len or natural, options.cache_tokens or 0))) * page_bytes
 
 
+def bytes_for_dense_weights(
+    models: Sequence[tuple[ModelConfig, torch.dtype]],
+    capacity: Capacity,
+    options: LoadOptions,
+    free: int,
+    device: torch.device,
+) -> int:
+    """Half of what is left once every request of a full batch has room for the whole context.
+
+    The other half stays free for whatever shares the card. An operator who sets `cache_tokens` is keeping all of it.
+    """
+    if options.cache_tokens:
+        return 0
+    fit, page_bytes = _pages_that_fit(models, options, free, device)
+    return (fit - capacity.pages) * page_bytes // 2
+
+
 def _pages_that_fit(
     models: Sequence[tuple[ModelConfig, torch.dtype]], options: LoadOptions, free: int, device: torch.device
 ) -> tuple[int, int]:
     """Their number, and the bytes of one."""
     page_bytes = sum(_page_bytes(each, dtype, options.cache_bits) for each, dtype in models)
-    return (free - sum(working_bytes(each, options, device) for each, _ in models)) // page_bytes - 1, page_bytes
+    return (
+        free - sum(working_bytes(each, options, device) for each, _ in models)
+    ) // page_bytes - EXTRA_PAGES, page_bytes

@@ -9,6 +9,7 @@ from cogmill.formats.config import ModelConfig
 from cogmill.kernels.kv_cache import KVCache
 from cogmill.model.adapters import Target
 from cogmill.model.layers import Batch, Layer, Norm
+from cogmill.model.linear import Linear
 from cogmill.model.vocabulary import Embedding, Head
 
 
@@ -22,6 +23,7 @@ class Model:
     adapters: int  # given at start
     unscalable: set[int]  # adapters that replace whole tensors, of which `lora_scale` can take no fraction
     targets: Mapping[str, Target]  # the modules that adapters can change
+    linears: Sequence[Linear]  # the layers' products, apart from those of experts and their routers
 
     @property
     def sites(self) -> int:

@@ -2,7 +2,6 @@
 
 import threading
 from collections import OrderedDict
-from collections.abc import Collection
 from dataclasses import dataclass
 from weakref import WeakValueDictionary
 
@@ -13,7 +12,7 @@ from cogmill.engine.residency import Residency, Tenant
 from cogmill.errors import BusyError
 from cogmill.kernels.backend import Backend
 from cogmill.kernels.lora_layout import UNIT
-from cogmill.kernels.ops import LoraRows
+from cogmill.kernels.ops import LoraRows, SiteKinds
 from cogmill.model.rows import ADAPTER, LORA_PLACE, LORA_SCALE
 
 
@@ -23,7 +22,7 @@ class Lora(Tenant):
 
     digest: bytes
     packed: Tensor | None  # None while it is in a CPU's pool, where a second copy would be waste
-    sites: Collection[int]
+    kinds: SiteKinds  # of the sites that it changes
     wanted: bool = True  # whether to keep it when no request has it
 
 
@@ -93,17 +92,14 @@ class LoraPool(Residency):
         super().__init__(size // UNIT)
         self.rank, self._host = rank, host
         self._data = torch.empty((1 + self.size) * UNIT, dtype=torch.uint8, device=backend.device)
-        self._sites: set[int] | None = None if backend.capturable else set()  # a graph must serve later adapters too
 
-    def rows(self, fields: Tensor) -> LoraRows:
+    def rows(self, fields: Tensor, kinds: SiteKinds) -> LoraRows:
         scales = fields[LORA_SCALE].view(torch.float32)
-        return LoraRows(fields[ADAPTER], fields[LORA_PLACE], scales, self._data, self.rank, self._sites)
+        return LoraRows(fields[ADAPTER], fields[LORA_PLACE], scales, self._data, self.rank, kinds)
 
     def move_in(self, tenant: Lora) -> None:
         assert tenant.packed is not None
         self._room_of(tenant).copy_(tenant.packed)
-        if self._sites is not None:
-            self._sites.update(tenant.sites)
         if self._data.is_cpu:
             tenant.packed = None
 

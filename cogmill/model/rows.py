@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 
 from cogmill.engine.job import Job
+from cogmill.engine.pages import pages_for
 from cogmill.engine.scheduler import Piece
 from cogmill.kernels.kv_cache import PAGE
+from cogmill.kernels.ops import Span
 from cogmill.kernels.transfer import staged, to_device
 from cogmill.model.rope import Rope
 
@@ -53,10 +55,18 @@ def rows_of(piece: Piece[Job], rope: Rope, drafts: Sequence[int] = ()) -> list[R
     ]
 
 
-def padding(page: int, position: int = 0, *, draws: bool = False) -> Row:
-    """A row that writes to a page which no sequence has. If it draws, that is for seq_id 0."""
+def padding(page: int, position: int = 0, *, token: int = 0, seq_id: int | None = None) -> Row:
+    """A row that writes to a page which no sequence has. It draws only if it is given a seq_id."""
     slot = page * PAGE + position % PAGE
-    return Row((0, 0, position, position + 1, 0, 0 if draws else -1, slot, 0, 0, 0, 0), [page])
+    return Row(
+        (token, 0, position, position + 1, seq_id or 0, -1 if seq_id is None else seq_id, slot, 0, 0, 0, 0), [page]
+    )
+
+
+def made_up_prompt(page: int, length: int, vocabulary: int) -> tuple[list[Row], list[Span]]:
+    """A step's rows and spans for a prompt that belongs to no request. All its pages are the one given."""
+    rows = [padding(page, at, token=at % vocabulary) for at in range(length)]
+    return rows, [Span(0, length, [page] * pages_for(length))]
 
 
 def fields_on(device: torch.device, rows: Sequence[Row]) -> Tensor:

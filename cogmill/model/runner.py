@@ -10,10 +10,12 @@ from cogmill.engine.guided import GuidedDraws
 from cogmill.engine.job import Job
 from cogmill.engine.readout import Readout
 from cogmill.engine.scheduler import Step
-from cogmill.kernels.ops import Span
+from cogmill.kernels.ops import SiteKinds, Span
 from cogmill.kernels.transfer import to_device
+from cogmill.kernels.tuning import Tuning
 from cogmill.model.draft_model import DraftModel
 from cogmill.model.forward import Forward
+from cogmill.model.graphs import DecodeGraphs, PromptGraphs
 from cogmill.model.rows import DEPTH, DRAW_SEQ_ID, NEXT_POSITION, SEQ_ID, TOKEN, Row, fields_on, rows_of
 from cogmill.sampling import Sampler
 
@@ -21,15 +23,34 @@ SCORED_ROWS = 64  # prompt rows whose logits are held at once
 
 
 class ModelRunner:
-    def __init__(self, forward: Forward, max_batch: int, verified_rows: int = 0, draft: Forward | None = None) -> None:
-        """`verified_rows` is the most rows in a step that has drafts."""
-        self.forward, self.sampler = forward, Sampler(forward.backend, max_batch, forward.model.head.width)
-        self.decode = forward.step(partial(_decode, forward, self.sampler), max_batch)
-        if verified_rows:
-            self.verify = forward.step(partial(_verify, forward, self.sampler), verified_rows)
-        self.draft_model = None if draft is None else DraftModel(draft, self.sampler, verified_rows)
+    def __init__(
+        self, forward: Forward, sampler: Sampler, verified_rows: int = 0, draft: Forward | None = None
+    ) -> None:
+        """`verified_rows` is the most rows in a step that has drafts. The sampler has a row beyond a full batch's."""
+        self.forward, self.sampler, self.spare_seq_id = forward, sampler, forward.capacity.max_batch
+        self.prefill = forward.prompts()
+        self.decode = forward.step(partial(_decode, forward, sampler), forward.capacity.max_batch)
+        self.verify = forward.step(partial(_verify, forward, sampler), verified_rows) if verified_rows else None
+        self.draft_model = None if draft is None else DraftModel(draft, sampler, verified_rows)
 
-    def launch(self, step: Step[Job]) -> Readout:
+    def retuned(self, tuning: Tuning) -> "ModelRunner":
+        """A runner with other launch settings and no graphs, which shares this one's memory."""
+        forward, verified_rows = self.forward.retuned(tuning), 0 if self.verify is None else self.verify.sizes[-1]
+        draft = None if self.draft_model is None else self.draft_model.forward.retuned(tuning.for_another_model())
+        return ModelRunner(forward, self.sampler.with_backend(forward.backend), verified_rows, draft)
+
+    @property
+    def prompt_graphs(self) -> list[PromptGraphs]:
+        return [self.prefill] if self.draft_model is None else [self.prefill, self.draft_model.prefill]
+
+    @property
+    def draft_graphs(self) -> list[DecodeGraphs]:
+        """The steps that only drafting takes."""
+        steps = [self.verify, None if self.draft_model is None else self.draft_model.draft]
+        return [step for step in steps if step is not None]
+
+    def launch(self, step: Step[Job], kinds: SiteKinds | None) -> Readout:
+        """`kinds` covers every site that the step's adapters change, and is None if it has no adapter."""
         for job in step.admitted:
             self.sampler.assign(job.seq_id, job.sampling, job.tokens, job.prompt_length)
         if self.draft_model is not None:
@@ -41,11 +62,11 @@ class ModelRunner:
             rows += rows_of(piece._replace(draws=False) if job in guided.held else piece, self.forward.rope, drafts)
             if piece.draws:
                 drawing += [(n, job) for n in range(len(rows) - 1 - len(drafts), len(rows))]
-        adapted = any(piece.sequence.lora is not None for piece in step.pieces)
         if step.prefill:
-            self._prefill(step, rows, drawing, adapted, readout, guided)
+            self._prefill(step, rows, drawing, kinds, readout, guided)
         else:
-            guided.add_draws(readout, drawing, *(self.verify if step.drafts else self.decode)(rows, adapted))
+            decode = self.verify if step.drafts and self.verify is not None else self.decode
+            guided.add_draws(readout, drawing, *decode(rows, kinds))
         return readout
 
     def _prefill(
@@ -53,35 +74,35 @@ class ModelRunner:
         step: Step[Job],
         rows: list[Row],
         drawing: list[tuple[int, Job]],
-        adapted: bool,
+        kinds: SiteKinds | None,
         readout: Readout,
         guided: GuidedDraws,
     ) -> None:
         forward, device, row = self.forward, self.forward.backend.device, 0
         spans = [Span(piece.start, piece.stop, piece.sequence.pages) for piece in step.pieces]
-        hidden = forward.prefill(rows, spans, adapted)
+        hidden = self.prefill(rows, spans, kinds)
         for job, start, stop, _ in step.pieces:
             for first in range(start, stop, SCORED_ROWS) if job.prompt_output else ():
                 own = slice(row + first - start, row + min(stop, first + SCORED_ROWS) - start)
-                readout.add_prompt(job, first, forward.logits(hidden[own], fields_on(device, rows[own]), adapted))
+                readout.add_prompt(job, first, forward.logits(hidden[own], fields_on(device, rows[own]), kinds))
             row += stop - start
         if last := [n for n, _ in drawing]:
             fields = fields_on(device, [rows[n] for n in last])
-            logits = forward.logits(hidden[to_device(last, torch.int64, device)], fields, adapted)
+            logits = forward.logits(hidden[to_device(last, torch.int64, device)], fields, kinds)
             tokens = self.sampler.draw_and_commit(logits, fields[DRAW_SEQ_ID], fields[NEXT_POSITION])
             guided.add_draws(readout, [(n, job) for n, (_, job) in enumerate(drawing)], logits, tokens)
 
 
-def _decode(forward: Forward, sampler: Sampler, fields: Tensor, adapted: bool) -> Sequence[Tensor]:
-    logits = forward.decode(sampler.inputs(fields[TOKEN], fields[SEQ_ID]), fields, adapted)
+def _decode(forward: Forward, sampler: Sampler, fields: Tensor, kinds: SiteKinds | None) -> Sequence[Tensor]:
+    logits = forward.decode(sampler.inputs(fields[TOKEN], fields[SEQ_ID]), fields, kinds)
     return logits, sampler.draw_and_commit(logits, fields[DRAW_SEQ_ID], fields[NEXT_POSITION])
 
 
-def _verify(forward: Forward, sampler: Sampler, fields: Tensor, adapted: bool) -> Sequence[Tensor]:
+def _verify(forward: Forward, sampler: Sampler, fields: Tensor, kinds: SiteKinds | None) -> Sequence[Tensor]:
     """Every drafted position draws just as it would in a step of its own, so drafts change no token."""
     inputs = sampler.inputs(fields[TOKEN], fields[SEQ_ID], fields[DEPTH])
     sampler.set_drafts(fields[SEQ_ID], fields[DEPTH], inputs)
-    logits = forward.decode(inputs, fields, adapted)
+    logits = forward.decode(inputs, fields, kinds)
     tokens = sampler.draw(logits, fields[DRAW_SEQ_ID], fields[NEXT_POSITION], fields[DEPTH])
     sampler.commit(tokens, fields[DRAW_SEQ_ID], fields[NEXT_POSITION], fields[DEPTH])
     return logits, tokens, inputs

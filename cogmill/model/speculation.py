@@ -1,49 +1,54 @@
 """What the `speculation` option means for a loaded model, and what its steps cost on this device."""
 
 import time
-from collections.abc import Callable, Sequence
-
-from torch import Tensor
 
 from cogmill.engine.drafts import Drafter, OwnText, SmallerModel, StepCosts
-from cogmill.model.rows import Row, padding
+from cogmill.model.graphs import DecodeGraphs, padded_size
+from cogmill.model.rows import padding
 from cogmill.model.runner import ModelRunner
 from cogmill.options import MAX_DRAFTS, LoadOptions
 from cogmill.request import Params
 from cogmill.sampling import Sampling
 
-_TIMED_ROWS = 8
-_HOST_SECONDS = 0.0003  # an allowance for reading one step's result and launching the next, with the card idle
+_TIMED_ROWS = 8  # where steps are not padded, and their cost grows in a line
+_HOST_SECONDS = 0.0003  # until the engine has measured it: from one step's result to the next one's launch
 
 
 def drafter(runner: ModelRunner, options: LoadOptions, weight_bytes: int) -> Drafter | None:
-    if options.speculation == "off":
+    if runner.verify is None:
         return None
     source = OwnText() if runner.draft_model is None else SmallerModel()
-    if options.speculation == "auto":
-        return Drafter(source, MAX_DRAFTS, options.verified_rows, measure_costs(runner, weight_bytes))
-    return Drafter(source, options.speculation, options.verified_rows, None)
+    if isinstance(options.speculation, int):
+        return Drafter(source, options.speculation, options.verified_rows, None)
+    idle = _HOST_SECONDS if runner.forward.backend.device.type == "cuda" else 0
+    return Drafter(source, MAX_DRAFTS, options.verified_rows, measure_costs(runner, runner.verify, weight_bytes), idle)
 
 
-def measure_costs(runner: ModelRunner, weight_bytes: int) -> StepCosts:
-    """A row's cost is timed. That of its context is the bytes that it reads, against those of the weights."""
-    forward, on_gpu = runner.forward, runner.forward.backend.device.type == "cuda"
-    runner.sampler.assign(0, Sampling(Params(), 0, (), forward.model.config.vocabulary), [0], 1)
+def measure_costs(runner: ModelRunner, verify: DecodeGraphs, weight_bytes: int) -> StepCosts:
+    """Rows are timed. A row's context is priced by the bytes that it reads, against those of the weights."""
+    forward, seq_id = runner.forward, runner.spare_seq_id
+    vocabulary, queued = forward.model.config.vocabulary, 3 if forward.backend.device.type == "cuda" else 1
+    runner.sampler.assign(seq_id, Sampling(Params(), 0, (), vocabulary), [0], 1)
 
-    def seconds(step: Callable[[list[Row], bool], Sequence[Tensor]], rows: int) -> float:
+    def seconds(step: DecodeGraphs, count: int) -> float:
+        """A card is given a few steps at once, as it is in a run of plain steps, which leaves out the host's time."""
         # Each row has its own token, or a mixture would send them all to the same experts.
-        spare, times = padding(forward.spare_page, draws=True), []
-        timed = [spare._replace(fields=(n % forward.model.config.vocabulary, *spare.fields[1:])) for n in range(rows)]
-        for _ in range(5 if on_gpu else 2):
+        rows = [padding(forward.spare_page, token=n % vocabulary, seq_id=seq_id) for n in range(count)]
+        times = []
+        for _ in range(2):
             started = time.perf_counter()
-            step(timed, False)[-1].tolist()
-            times.append(time.perf_counter() - started)
+            for _ in range(queued):
+                outputs = step(rows, None)
+            outputs[-1].tolist()
+            times.append((time.perf_counter() - started) / queued)
         return min(times)
 
-    one, several = seconds(runner.decode, 1), seconds(runner.verify, _TIMED_ROWS)
-    return StepCosts(
-        row=max(0.01, (several / one - 1) / (_TIMED_ROWS - 1)),
-        context=forward.bytes_per_token / weight_bytes,
-        verifying=_HOST_SECONDS / one if on_gpu else 0,
-        draft_step=0 if runner.draft_model is None else seconds(runner.draft_model.draft, 1) / one,
-    )
+    one, counts = seconds(runner.decode, 1), range(verify.sizes[-1] + 1)
+    if verify.pads:
+        timed = {size: one if size == 1 else max(one, seconds(verify, size)) for size in verify.sizes}
+        by_rows = tuple(timed[padded_size(verify.sizes, count)] for count in counts)
+    else:
+        row = max(0.01 * one, (seconds(verify, _TIMED_ROWS) - one) / (_TIMED_ROWS - 1))
+        by_rows = tuple(one + (count - 1) * row for count in counts)
+    draft_step = 0 if runner.draft_model is None else seconds(runner.draft_model.draft, 1)
+    return StepCosts(by_rows, one * forward.bytes_per_token / weight_bytes, draft_step)

@@ -16,7 +16,7 @@ from cogmill.kernels.backend import Backend
 from cogmill.kernels.layout import permuted
 from cogmill.kernels.ops import LoraRows, Ops
 from cogmill.model.adapters import dora_factor
-from cogmill.model.linear import Linear, Projection
+from cogmill.model.linear import Linear, Projection, Site
 
 
 class Embedding:
@@ -53,7 +53,7 @@ class Head:
             own = _adapted_head(base, adapter, tied=checkpoint.tied)
             if own is not None:
                 self._own[n] = Linear(backend, [replace(own, matrix=dense(own.matrix).to(backend.device))])
-        self._base = Linear(backend, [Projection(embedding) if checkpoint.tied else base], site=0)
+        self._base = Linear(backend, [Projection(embedding) if checkpoint.tied else base], site=Site(0, "head"))
         (target,) = self._base.targets
         self.target = target._replace(columns=target.columns.where(target.columns < vocabulary, 0))
         self.permutation = None if self._own else self._base.permutation

@@ -25,7 +25,7 @@ class ServedModel:
 class Runtime(Runner, Protocol):
     description: str
     served: Mapping[str | None, ServedModel]  # by adapter name: those given at start
-    kernel_faults: Mapping[str, str]  # the operations whose kernels failed their check, and how
+    kernel_faults: Mapping[str, str]  # the operations and features that failed on this card, and how
 
     def read_lora(self, path: Path) -> ServedModel:
         """One more adapter, on the caller's thread."""

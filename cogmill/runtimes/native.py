@@ -1,8 +1,8 @@
 """The default runtime: our own engine, in PyTorch and Triton."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
-from dataclasses import replace
+import time
+from collections.abc import Callable, Iterator, Mapping
 from itertools import zip_longest
 from pathlib import Path
 
@@ -18,17 +18,24 @@ from cogmill.formats.checkpoint import Checkpoint
 from cogmill.formats.peft import Adapter
 from cogmill.formats.sources.locate import ModelFiles, locate_model
 from cogmill.kernels.backend import Backend, backend_for
-from cogmill.model import memory, speculation
+from cogmill.kernels.comparison import Verdict
+from cogmill.kernels.tuning import UNTUNED
+from cogmill.kernels.variants import retuned
+from cogmill.model import memory, speculation, tuner, tunings
+from cogmill.model.checks import probe, steps, verdicts
 from cogmill.model.forward import Forward
 from cogmill.model.loading import load_model, step_bytes
 from cogmill.model.model import Model
+from cogmill.model.pool import Lora
 from cogmill.model.rope import Rope, natural_length, warn_if_unscaled
+from cogmill.model.rows import made_up_prompt
 from cogmill.model.runner import ModelRunner
 from cogmill.options import LoadOptions
 from cogmill.progress import progress
 from cogmill.runtimes.base import ServedModel
 from cogmill.runtimes.loras import Loras
 from cogmill.runtimes.native_loras import NativeLoras, read_adapter
+from cogmill.sampling import Sampler
 from cogmill.text.folder import load_tokenizer
 from cogmill.text.tokenizer import Tokenizer
 
@@ -42,7 +49,7 @@ class NativeRuntime:
         adapters = loras.load(lambda path: read_adapter(path, checkpoint, tokenizer, files.folder))
         draft = _draft_checkpoint(options, tokenizer)
         self._device, self._threads = device, options.threads or hardware.cpu_threads()
-        self.kernel_faults: Mapping[str, str] = {}
+        self.kernel_faults: dict[str, str] = {}
         torch.set_num_threads(self._threads)
 
         natural = natural_length(config.rope, options.rope_scale)
@@ -51,9 +58,7 @@ class NativeRuntime:
             model, backend = self._load(files.name, checkpoint, given, options)
             loaded = [(model, backend)]
             if draft is not None:  # which takes no adapters
-                small, own = self._load("the draft model", draft, [], options.model_copy(update={"lora_memory": 0}))
-                # Its steps draw with the main model's sampler, which may have given way to the reference.
-                loaded.append((small, replace(own, capturable=own.capturable and backend.capturable)))
+                loaded.append(self._load("the draft model", draft, [], options.model_copy(update={"lora_memory": 0})))
             shapes = [(each.config, own.dtype) for each, own in loaded]
             self._loras = NativeLoras(checkpoint, files.folder, tokenizer, model, backend)
             needed, reserve = self._loras.sizes(given, options)
@@ -65,12 +70,21 @@ class NativeRuntime:
             served = self._loras.open(needed + reserve, list(adapters.values()))
             self.pool: Residency | None = self._loras.pool
             forward, *drafting = (self._forward(each, own, model.head.width, options) for each, own in loaded)
-            self._runner = ModelRunner(forward, options.max_batch, options.verified_rows, *drafting)
-            self.drafter: Drafter | None = speculation.drafter(self._runner, options, step_bytes(checkpoint, backend))
+            if backend.dequantize is not None:
+                spare = memory.bytes_for_dense_weights(shapes, self.capacity, options, free - reserve, device)
+                for linear in model.linears:
+                    spare = linear.keep_dense(backend.dequantize, spare)
+            sampler = Sampler(backend, options.max_batch + 1, model.head.width)
+            self._start(ModelRunner(forward, sampler, options.verified_rows, *drafting), checkpoint, options)
         warn_if_unscaled(self.capacity.context, natural, scaled=bool(options.rope_scale or options.rope_alpha))
 
         self._rope, self.runs_ahead = forward.rope, device.type == "cuda"
         self.description = f"{checkpoint.layout}, {checkpoint.bits:.3g} bits, on {device} with {backend.description}"
+        if self._steps.replays_decode:
+            self.description += ", in CUDA graphs"
+        if backend.replaced:
+            self.description += f", but plain PyTorch for {', '.join(sorted(backend.replaced))}"
+        self._tuning_file = tunings.path_for(checkpoint, backend, options.cache_bits) if backend.rebuild else None
         self.served = {None: ServedModel(0, tokenizer, config.vocabulary), **dict(zip(adapters, served, strict=True))}
         checkpoint.close()
 
@@ -89,10 +103,32 @@ class NativeRuntime:
             torch.cuda.set_device(self._device)
 
     def launch(self, step: Step[Job]) -> Readout:
-        return self._runner.launch(step)
+        loras = [piece.sequence.lora for piece in step.pieces if isinstance(piece.sequence.lora, Lora)]
+        kinds = self._steps.kinds_for(loras, check=self.runner.forward.backend.needs_check)
+        if loras:  # whose graphs may just have failed
+            self._report(Verdict(self._steps.verdict.faults))
+        return self.runner.launch(step, kinds)
+
+    @property
+    def runner(self) -> ModelRunner:
+        return self._steps.runner
+
+    def tune(self, clock: Callable[[], float] = time.perf_counter) -> tuner.Outcome | None:
+        """Find and keep the best launch settings, if the kernels have any. It overwrites the KV cache."""
+        if self._tuning_file is None:
+            return None
+        from cogmill.model.testbed import ModelTestbed  # which needs Triton
+
+        deadline, start = clock() + tuner.SECONDS, verdicts.weakened(UNTUNED, self.kernel_faults)
+        with hardware.current(self._device), torch.inference_mode():
+            lora = next(iter(self._resident_loras()), None)
+            testbed = ModelTestbed(self.runner.retuned(start), lora, hardware.cpu_threads(), clock)
+            outcome = tuner.search(testbed, testbed.trials(), start, clock, deadline)
+        tunings.write(self._tuning_file, outcome.tuning)
+        return outcome
 
     def close(self) -> None:
-        del self._runner
+        del self._steps
         self._loras.pool.close()
 
     def _load(
@@ -101,12 +137,40 @@ class NativeRuntime:
         backend = backend_for(self._device, checkpoint.stored_dtype)
         with progress(f"Loading {name}", checkpoint.config.layers) as advance:
             model = load_model(checkpoint, adapters, backend, advance)
+        if backend.rebuild is not None:
+            backend = retuned(backend, tunings.read(tunings.path_for(checkpoint, backend, options.cache_bits)))
         if backend.needs_check:
-            from cogmill.model.kernel_check import checked  # which needs Triton
+            from cogmill.model.checks.kernels import checked  # which needs Triton
 
             backend, verdict = checked(model, backend, options, hardware.cpu_threads())
-            self.kernel_faults = {**self.kernel_faults, **verdict.faults}
+            self._report(verdict)
         return model, backend
+
+    def _start(self, runner: ModelRunner, checkpoint: Checkpoint, options: LoadOptions) -> None:
+        """Record and check the steps, and time them for the drafter."""
+        backend, loras = runner.forward.backend, self._resident_loras()
+        configs = [runner.forward.model.config, runner.draft_model and runner.draft_model.forward.model.config]
+        facts = configs, checkpoint.outlines, options.max_batch, options.verified_rows, options.cache_bits
+        self._steps, verdict = steps.started(runner, loras, facts)
+        self.drafter: Drafter | None = None
+
+        def make_drafter() -> None:
+            self.drafter = speculation.drafter(self.runner, options, step_bytes(checkpoint, backend))
+
+        self._steps.attempt("drafts", make_drafter)
+        self._report(verdict | Verdict(self._steps.verdict.faults))
+        if backend.capturable:  # so that no request waits for the kernels of a long prompt to load
+            prompt = made_up_prompt(runner.forward.spare_page, probe.LONG_PROMPT, checkpoint.config.vocabulary)
+            for kinds in {None, *(lora.kinds for lora in loras)}:
+                self.runner.prefill(*prompt, kinds)
+
+    def _resident_loras(self) -> list[Lora]:
+        return [lora for lora in self._loras.pool.tenants if isinstance(lora, Lora)]
+
+    def _report(self, verdict: Verdict) -> None:
+        new = {name: fault for name, fault in verdict.faults.items() if name not in self.kernel_faults}
+        self.kernel_faults.update(new)
+        verdicts.warn(new, verdict.unsteady)
 
     def _forward(self, model: Model, backend: Backend, tokens: int, options: LoadOptions) -> Forward:
         config, context = model.config, self.capacity.context

@@ -90,10 +90,10 @@ class NativeLoras:
             backend, merged = self._backend, {HEAD} if index in self._own_heads else set()
             self.host.make_room(adapters.bytes_of(adapter, self._shapes, backend))
             targets = {module: target for module, target in self._targets.items() if module not in merged}
-            packed, sites = adapters.pack(
+            packed, kinds = adapters.pack(
                 adapter, targets, self._sites, backend, lambda m: dense(self._checkpoint.matrix(m, backend.device))
             )
-            lora = Lora(size=len(packed) // UNIT, digest=digest, packed=packed, sites=sites)
+            lora = Lora(size=len(packed) // UNIT, digest=digest, packed=packed, kinds=kinds)
         lora.wanted = True
         self.host.keep(lora)
         return lora

@@ -1,11 +1,12 @@
 """Requests' parameters and history, laid out for the sampling kernels."""
 
+import copy
 import hashlib
 import math
 import struct
 from collections import Counter
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -44,6 +45,12 @@ class Sampler:
             last_token=zeros(torch.int32),
             drafts=zeros(torch.int32, 1 + MAX_DRAFTS),
         )
+
+    def with_backend(self, backend: Backend) -> Self:
+        """A sampler with the same state, which draws with that backend's kernels."""
+        other = copy.copy(self)
+        other._backend = backend
+        return other
 
     def draw(self, logits: Tensor, seq_ids: Tensor, positions: Tensor, depths: Tensor) -> Tensor:
         return self._backend.sampler.draw(logits, self.state, seq_ids, positions, depths)

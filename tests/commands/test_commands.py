@@ -8,7 +8,7 @@ from support.pocket import ANSWERS, HELLO, POCKET
 
 from cogmill.kernels.backend import cpu_backend
 from cogmill.kernels.comparison import Verdict
-from cogmill.model import kernel_check
+from cogmill.model.checks import kernels as kernel_check
 from cogmill.runtimes import native
 
 GREEDY = ["-i", "temperature=0"]

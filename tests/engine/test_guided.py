@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from support import constrained, pocket, recorded_graphs, second_device
+from support import checks, constrained, pocket, recorded_graphs, second_device
 from support.constrained import PERSON, TREE, lark
 from support.pocket import POCKET, STORY
 
@@ -14,7 +14,7 @@ from bench.synthetic import Shape, write_model
 from cogmill import LLM, EngineError
 from cogmill.engine.drafts import StepCosts
 from cogmill.kernels import backend
-from cogmill.model import graphs, speculation
+from cogmill.model import speculation
 from cogmill.runtimes import native
 from cogmill.sampling import Sampler
 from cogmill.sampling.markers import Thoughts, Trigger
@@ -40,7 +40,9 @@ MODES = {
 
 @pytest.fixture(autouse=True)
 def _cheap_rows(monkeypatch):
-    monkeypatch.setattr(speculation, "measure_costs", lambda *_: StepCosts(0.04, 0, 0.1, 0.25))
+    monkeypatch.setattr(
+        speculation, "measure_costs", lambda *_: StepCosts(tuple(1 + 0.04 * rows for rows in range(257)), 0, 0.25)
+    )
 
 
 @pytest.fixture(scope="module")
@@ -160,8 +162,7 @@ def test_through_the_triton_kernels_and_their_graphs(device, monkeypatch, tmp_pa
         if torch.cuda.is_available():
             pytest.skip("Triton's interpreter is off when there is a card")
         recorded_graphs.install(monkeypatch)
-        monkeypatch.setattr(graphs, "PROMPT_SIZES", (4,))  # the interpreter is slow
-        monkeypatch.setattr("cogmill.model.forward._LONG_PROMPT", 5)
+        checks.shorten(monkeypatch)
         monkeypatch.setattr(native, "backend_for", lambda *of: replace(backend.triton_backend(*of), capturable=True))
     settings = {"seed": 2, "max_new_tokens": 6, "logprobs": 1, "logit_bias": {5: 40, 7: 20, 2: -100}}
     woken = {"lark": "start: <[5]> (<[6]> <[7-8]>)+", "triggers": (Trigger(5),), **settings}

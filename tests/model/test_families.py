@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import save_file
 from support import families, oracle, pocket
 
+from bench.families import LONGROPE
 from bench.synthetic import gptq_matrix
 from cogmill import LLM, ModelError
 from cogmill.formats.checkpoint import Checkpoint
@@ -103,7 +104,7 @@ def test_the_text_part_of_a_multimodal_gemma(tmp_path):
             ["rope_parameters"],
             {
                 "partial_rotary_factor": 0.75,
-                "rope_scaling": {"type": "su"} | {k: families._LONGROPE[k] for k in ("short_factor", "long_factor")},
+                "rope_scaling": {"type": "su"} | {k: LONGROPE[k] for k in ("short_factor", "long_factor")},
             },
         ),
         ("qwen2moe", ["layer_types"], {}),

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 from cogmill.model import graphs
+from cogmill.model.rows import DecodeInputs, padding
 
 
 def test_two_engines_never_capture_at_once(monkeypatch):
@@ -19,9 +20,12 @@ def test_two_engines_never_capture_at_once(monkeypatch):
         yield
 
     stand_ins = {"graph": capture, "CUDAGraph": object, "Stream": object, "graph_pool_handle": object}
+    stand_ins["current_stream"] = object
     for name, stand_in in stand_ins.items():
         monkeypatch.setattr(torch.cuda, name, stand_in)
-    engines = [graphs.DecodeGraphs(lambda rows, adapted: (), [1]) for _ in range(2)]
+    engines = [
+        graphs.DecodeGraphs(lambda *_: (), DecodeInputs(1, 1, torch.device("cpu")), padding(0), 1) for _ in range(2)
+    ]
     with ThreadPoolExecutor(2) as threads:
-        list(threads.map(lambda engine: engine.record(True), engines))
-    assert not overlapped and all(engine.kinds == {True} for engine in engines)
+        list(threads.map(lambda engine: engine.record(None), engines))
+    assert not overlapped and all(engine.pads for engine in engines)

@@ -187,7 +187,7 @@ def test_an_adapter_takes_memory_by_its_own_rank(randoms):
 def test_the_default_reserve_never_shortens_the_context(monkeypatch):
     with pocket.load("fp16", loras={}) as llm:
         full, context = llm._runtime.pool.size * 64, llm.context_length
-        config, options = llm._runtime._runner.forward.model.config, llm.options
+        config, options = llm._runtime.runner.forward.model.config, llm.options
     needed = 2**40 - memory.spare_bytes([(config, torch.float32)], context, options, 2**40, llm.device)
     for free, least, most in [(needed + 2 * full, full, full), (needed + full // 2, 1, full // 2), (needed, 0, 0)]:
         monkeypatch.setattr(hardware, "free_memory", lambda device, free=free: free)

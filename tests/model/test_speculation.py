@@ -5,15 +5,15 @@ from dataclasses import replace
 
 import pytest
 import torch
-from support import pocket, recorded_graphs
+from support import checks, pocket, recorded_graphs
 from support.pocket import GREEDY, POCKET, STORY
 from torch.nn import functional
 
 from bench.synthetic import Shape, write_model
 from cogmill import LLM, InputError, ModelError
-from cogmill.engine.drafts import StepCosts
+from cogmill.engine.drafts import Drafter, StepCosts
 from cogmill.kernels import backend
-from cogmill.model import graphs, speculation
+from cogmill.model import speculation
 from cogmill.runtimes import native
 
 DRAFT = POCKET / "exl2-2.8bpw"
@@ -29,7 +29,9 @@ MODES = {
 def _cheap_rows(monkeypatch, request):
     """On the pocket model, `auto` would otherwise follow the noise of a timer."""
     if "measured" not in request.node.name:
-        monkeypatch.setattr(speculation, "measure_costs", lambda *_: StepCosts(0.04, 0, 0.1, 0.25))
+        monkeypatch.setattr(
+            speculation, "measure_costs", lambda *_: StepCosts(tuple(1 + 0.04 * rows for rows in range(257)), 0, 0.25)
+        )
 
 
 def random_request(rng, stem):
@@ -98,13 +100,15 @@ def test_after_being_set_aside(device, mode):
         assert llm.stats.preemptions > 0 and llm.stats.accepted_tokens > 0
 
 
-def test_a_model_that_drafts_for_itself_is_never_wrong(device):
+def test_a_model_that_drafts_for_itself_is_never_wrong(device, monkeypatch):
     """So the draft model has the right pages, history and noise, also after the prefix cache and steps without it."""
     settings = {"temperature": 1.5, "frequency_penalty": 1, "seed": 1, "min_new_tokens": 81, "max_new_tokens": 81}
     with pocket.load("fp16", device=device, speculation=7, draft_model=POCKET / "fp16") as llm:
         assert [llm.generate(STORY * 9, **settings).steps for _ in range(2)] == [1 + 80 // 8] * 2
-        drafter, calls = llm._engine._scheduler._drafter, iter(range(99))
-        llm._engine._scheduler._drafter = lambda *given, full: drafter(*given, full=full) if next(calls) % 3 else [[]]
+        draft, calls = Drafter.__call__, iter(range(99))
+        monkeypatch.setattr(
+            Drafter, "__call__", lambda *given, full: draft(*given, full=full) if next(calls) % 3 else [[]]
+        )
         llm.generate(STORY, **settings)
         assert llm.stats.reused_tokens > 0 and llm.stats.accepted_tokens == llm.stats.drafted_tokens > 140
 
@@ -132,8 +136,7 @@ def test_through_the_triton_kernels_and_their_graphs(device, monkeypatch, tmp_pa
         if torch.cuda.is_available():
             pytest.skip("Triton's interpreter is off when there is a card")
         recorded_graphs.install(monkeypatch)
-        monkeypatch.setattr(graphs, "PROMPT_SIZES", (4,))  # the interpreter is slow
-        monkeypatch.setattr("cogmill.model.forward._LONG_PROMPT", 5)
+        checks.shorten(monkeypatch)
         monkeypatch.setattr(native, "backend_for", lambda *of: replace(backend.triton_backend(*of), capturable=True))
     model = write_model(tmp_path, Shape(hidden=128, inner=128, layers=1, heads=2, kv_heads=1, vocabulary=128), "gptq")
     settings = {"seed": 2, "max_new_tokens": 7, "logprobs": 1, "frequency_penalty": 0.5, "logit_bias": {5: 30, 6: 30}}
@@ -149,9 +152,10 @@ def test_through_the_triton_kernels_and_their_graphs(device, monkeypatch, tmp_pa
 
 def test_auto_drafts_by_measured_costs_and_off_prepares_nothing(device):
     with pocket.load("fp16", device=device, draft_model=DRAFT) as llm:
-        assert min(llm._runtime.drafter.costs.row, llm._runtime.drafter.costs.draft_step) > 0
+        costs = llm._runtime.drafter.costs
+        assert 0 < costs.by_rows[1] <= costs.by_rows[32] and costs.draft_step > 0
     with pocket.load("fp16", device=device, speculation="off") as llm:
-        assert llm._runtime.drafter is None and not hasattr(llm._runtime._runner, "verify")
+        assert llm._runtime.drafter is None and llm._runtime.runner.verify is None
 
 
 def test_what_cannot_draft_is_refused_by_name(tmp_path):

@@ -19,7 +19,7 @@ from cogmill.kernels.backend import triton_backend
 from cogmill.kernels.comparison import Comparison
 from cogmill.kernels.triton.launch import compile_only
 from cogmill.model import graphs
-from cogmill.model.kernel_check import exercise
+from cogmill.model.checks.kernels import exercise
 from cogmill.model.loading import load_model
 from cogmill.options import LoadOptions
 from support.compile_kernels import CARDS, SHAPE, Driver, run_steps

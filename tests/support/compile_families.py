@@ -10,15 +10,19 @@ import triton
 from triton.runtime.jit import JITFunction
 
 from cogmill.kernels import card
+from cogmill.kernels.backend import triton_backend
 from cogmill.kernels.kv_cache import KVCache
 from cogmill.kernels.ops import Heads, Scoring, Span
-from cogmill.kernels.triton import activation, attention, flash, norm, rope
+from cogmill.kernels.triton import flash
+from cogmill.kernels.triton.launch import Launcher
+from cogmill.kernels.tuning import UNTUNED
 from support.compile_kernels import CARDS, Driver, describe
 
 CPU, ROWS = torch.device("cpu"), 16
 
 
 def launch_all():
+    kernels, launch = triton_backend(CPU, torch.half), Launcher(card.HOST, UNTUNED)
     integers, planes = torch.zeros(ROWS, 16, dtype=torch.int32), torch.zeros(2, ROWS, 8192)
     for heads, kv_heads, size, pairs, dtype, bits, scoring in [
         (16, 8, 256, 128, torch.bfloat16, 16, Scoring(256**-0.5, 4096, 50.0)),  # Gemma 2 9B
@@ -27,13 +31,13 @@ def launch_all():
     ]:
         cache = KVCache.allocate(1, kv_heads, size, dtype, CPU, bits)
         layout = Heads(heads, heads * size, (heads + kv_heads) * size, None, 1e-6, torch.zeros(kv_heads, size))
-        queries = rope.decode(planes, layout, torch.zeros(ROWS, 2, pairs), integers[0], cache)
-        attention.DecodeAttention(integers[0], integers)(queries, cache, scoring, None)
+        queries = kernels.decode.rotate(planes, layout, torch.zeros(ROWS, 2, pairs), integers[0], cache)
+        kernels.decode_attention(integers[0], integers)(queries, cache, scoring, None)
         if scoring.cap:
-            flash.PrefillAttention([Span(0, ROWS, [0])], CPU)(queries, cache, scoring, None)
+            flash.PrefillAttention(launch, [Span(0, ROWS, [0])], CPU)(queries, cache, scoring, None)
     weights = torch.zeros(2, 3584)
-    norm.decode(torch.zeros(ROWS, 3584), planes, weights, integers[0], 1e-6, None, torch.bfloat16, weights)
-    activation.decode(planes, 4096, torch.bfloat16, "gelu_pytorch_tanh")
+    kernels.decode.add_norm(torch.zeros(ROWS, 3584), planes, weights, integers[0], 1e-6, None, torch.bfloat16, weights)
+    kernels.decode.gate(planes, 4096, torch.bfloat16, "gelu_pytorch_tanh")
 
 
 def main(capabilities, scratch):

@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import get_args
 
 import numpy as np
 import torch
@@ -26,13 +27,16 @@ from cogmill.formats.tensors import Tensors
 from cogmill.kernels import card
 from cogmill.kernels.backend import triton_backend
 from cogmill.kernels.experts import Router, stack_experts
+from cogmill.kernels.kv_cache import KVCache
+from cogmill.kernels.ops import Scoring, SiteKind
+from cogmill.kernels.tuning import Tuning
 from cogmill.model.forward import Forward
 from cogmill.model.loading import load_model
 from cogmill.model.pool import HostCache, Lora, LoraPool
 from cogmill.model.rope import Rope
 from cogmill.model.runner import ModelRunner
 from cogmill.request import Params
-from cogmill.sampling import Sampling
+from cogmill.sampling import Sampler, Sampling
 from cogmill.sampling.sampler import MaskedRow
 from support.matrices import SYMMETRIC, quantized
 from support.pocket import edit_json, edit_tensors
@@ -62,11 +66,11 @@ def run_steps(folder, adapter, prompts, prompt_output=None):
     model = load_model(checkpoint, adapters, backend, lambda _: None)
     pool, lora = LoraPool(2**20, 256, HostCache(0), backend), None
     if adapters:
-        lora = Lora(size=1, digest=b"", packed=torch.zeros(64, dtype=torch.uint8), sites=range(model.sites))
+        lora = Lora(size=1, digest=b"", packed=torch.zeros(64, dtype=torch.uint8), kinds=frozenset(get_args(SiteKind)))
     forward = Forward(
         model, backend, Rope(config.rope, config.head_dim, 1024, None, None, cpu), capacity, 32, 0, pool=pool
     )
-    runner = ModelRunner(forward, 32, 32)
+    runner = ModelRunner(forward, Sampler(backend, 33, model.head.width), 32)
     for lengths in prompts:
         scheduler = Scheduler(capacity, lambda jobs, rows, full: [[5] * (job.length == 21) for job in jobs], pool)
         for length in lengths:
@@ -83,7 +87,7 @@ def run_steps(folder, adapter, prompts, prompt_output=None):
                 )
             )
         for _ in range(2):
-            runner.launch(scheduler.next())
+            runner.launch(scheduler.next(), lora and lora.kinds)
     return runner
 
 
@@ -103,6 +107,18 @@ def other_forms(scratch):
     logits, router = torch.zeros(1, 400, 256), Router(2, normalize=False, shared_column=128)
     backend.decode.mix(x[:64], logits[:, :64], router, experts((4, 128, True), SYMMETRIC), torch.zeros(2, 64, 512))
     backend.prefill.mix(x, logits, router, experts(128, None), None)
+
+
+def tuned_forms(capability):
+    """The forms that only the tuner's settings take, and the large tile of a long prompt."""
+    cpu, x, weight = torch.device("cpu"), torch.zeros(2048, 512).half(), torch.zeros(4096, 512).half()
+    for tuning in {False, capability >= 90}:
+        ops = triton_backend(cpu, torch.half, Tuning(tensor_memory_access=tuning)).prefill
+        ops.multiply(x, weight, None)
+        ops.multiply_and_gate(x, weight, torch.zeros(4096), 2000, "silu")
+    rows, cache = torch.zeros(16, 16, dtype=torch.int32), KVCache.allocate(1, 4, 128, torch.half, cpu)
+    attend = triton_backend(cpu, torch.half, Tuning(attention_stages=3)).decode_attention(rows[0], rows)
+    attend(x[:16].view(16, 4, 128), cache, Scoring(0.1), None)
 
 
 def rare_options(tensors):
@@ -170,6 +186,7 @@ def compile_all(capability, scratch):
     edit_json(scratch / "lora/adapter_config.json", use_dora=True)
     run_steps(gptq, scratch / "lora", [[64]])
     other_forms(scratch)
+    tuned_forms(capability)
     return list(kernels.values())
 
 

@@ -6,19 +6,9 @@ import peft
 import torch
 import transformers
 
+from bench.families import SMALL
 from support.pocket import POCKET
 
-SMALL = {
-    "vocab_size": 640,
-    "hidden_size": 96,
-    "intermediate_size": 200,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "max_position_embeddings": 256,
-    "bos_token_id": 1,
-    "eos_token_id": 2,
-}
 PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 
 

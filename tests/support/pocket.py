@@ -9,17 +9,18 @@ from pathlib import Path
 
 from safetensors.torch import load_file, save_file
 
+from bench.fixtures import ANSWERS as ANSWERS
+from bench.fixtures import POCKET, ROOT
+from bench.fixtures import error as error
+from bench.fixtures import expected as expected
 from cogmill import LLM
 from cogmill.formats.quantizers.settings import read_settings
 from cogmill.formats.tensors import Tensors
 
-ROOT = Path(__file__).parents[2]
 FIXTURES = ROOT / "tests/fixtures"
-POCKET = FIXTURES / "pocket"
 MODELS = ["fp16", "gptq-4bit", "exl2-2.8bpw", "exl2-6.5bpw"]
 MORE_FORMATS = ["awq-4bit", "ct-w4a16", "fp8-dynamic"]  # their expected logits cover 24 tokens, and lora-pirate alone
 LORAS = {name: POCKET / name for name in ("lora-pirate", "lora-robot")}
-ANSWERS = json.loads((POCKET / "answers.json").read_text())
 GREEDY = {"temperature": 0}
 
 
@@ -32,17 +33,6 @@ HELLO, STORY, LIST = ask("Hello, who are you?"), ask("Tell me a story."), ask("W
 
 def load(model, **options):
     return LLM(POCKET / model, **{"loras": LORAS, "device": "cpu", **options})
-
-
-def expected(model, lora=None):
-    """Token ids, and the logits that transformers and PEFT give for them."""
-    tensors = load_file(POCKET / "expected" / f"{model}.safetensors")
-    return tensors["input_ids"].flatten().tolist(), tensors[f"logits.{lora}" if lora else "logits"].view(-1, 640)
-
-
-def error(got, want):
-    """The relative norm of the difference. NaN compares false with any bound."""
-    return float((got.float().cpu() - want.float().cpu()).norm() / want.float().norm().cpu())
 
 
 def copy(name, folder):

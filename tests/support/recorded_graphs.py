@@ -4,22 +4,31 @@ So, as on a card, a value that the host computed stays as it was captured. Memor
 """
 
 import contextlib
+from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from triton.runtime.interpreter import InterpretedFunction
 
+from cogmill.kernels.backend import reference_backend
+from cogmill.kernels.variants import ATTENTION, operations_of, with_operations
+
 _READ_BY_HOST = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
 class Graph(TorchDispatchMode):
+    capturing = None
+
     def __init__(self):
         super().__init__()
-        self.work = []
+        self.work, self.opaque = [], False
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        if self.opaque:
+            return operation(*args, **(kwargs or {}))
         assert not _READ_BY_HOST & set(operation.tags), f"a graph cannot hold {operation}"
         call = partial(operation, *args, **(kwargs or {}))
         if operation._schema.is_mutable:
@@ -51,10 +60,39 @@ def install(monkeypatch):
 
         assert InterpretedFunction.run is launch, "captures cannot nest"
         with monkeypatch.context() as patch, graph:
+            patch.setattr(Graph, "capturing", graph)
             patch.setattr(InterpretedFunction, "run", note)
             yield
         assert graph.work, "an empty graph"
 
     stand_ins = {"CUDAGraph": Graph, "graph": capture, "Stream": object, "graph_pool_handle": object}
+    stand_ins |= {"current_stream": lambda: SimpleNamespace(device_index=0), "set_stream": lambda stream: None}
     for name, stand_in in stand_ins.items():
         monkeypatch.setattr(torch.cuda, name, stand_in)
+
+
+def _as_a_kernel(operation):
+    """A graph holds the whole call, so it may read tensors on the host as a kernel reads them on the card."""
+
+    def launch(*arguments):
+        if (graph := Graph.capturing) is None:
+            return operation(*arguments)
+        graph.opaque = True
+        result = operation(*arguments)
+        graph.opaque = False
+        call = partial(operation, *arguments)
+        graph.work.append(call if result is None else partial(_fill, result, call, blank=False))
+        return result
+
+    return launch
+
+
+def capturable_references(device, dtype):
+    """A backend that these graphs can record, and that is far quicker than Triton's interpreter."""
+    plain = reference_backend(device, dtype, "")
+    kernels = {name: _as_a_kernel(op) for name, op in operations_of(plain).items() if name not in ATTENTION}
+    attend = _as_a_kernel(lambda positions, table, *rest: plain.decode_attention(positions, table)(*rest))
+    update = _as_a_kernel(lambda planes, *rest: plain.decode.add_lora(planes.clone, *rest))
+    kernels["decode_attention"] = partial(partial, attend)
+    kernels |= {name: lambda product, *rest: update(product(), *rest) for name in kernels if "add_lora" in name}
+    return replace(with_operations(plain, kernels), capturable=True)

@@ -1,5 +1,7 @@
 """Adapters, chosen row by row."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -7,7 +9,8 @@ from cogmill.kernels.cpu import library
 from cogmill.kernels.ops import LoraRows, LoraSite
 
 
-def add_lora(planes: Tensor, x: Tensor, site: LoraSite, rows: LoraRows) -> None:
+def add_lora(product: Callable[[], Tensor], x: Tensor, site: LoraSite, rows: LoraRows) -> Tensor:
+    planes = product()
     count, columns = library.only_plane(planes)
     second, third = site.boundaries(columns)
     assert len(x) == count and x.dtype == torch.float32
@@ -17,3 +20,4 @@ def add_lora(planes: Tensor, x: Tensor, site: LoraSite, rows: LoraRows) -> None:
         rows=count, inputs=x.shape[1], columns=columns, parts=len(site.starts), stride=rows.rank, second=second,
         third=third,
     )  # fmt: skip
+    return planes

@@ -1,5 +1,6 @@
 """Adapters, chosen row by row and added to the base's product."""
 
+from collections.abc import Callable
 from itertools import pairwise
 
 import torch
@@ -10,7 +11,8 @@ from cogmill.kernels.ops import LoraRows, LoraSite
 from cogmill.kernels.reference.common import narrow, rowwise_product, total
 
 
-def add_lora(planes: Tensor, x: Tensor, site: LoraSite, rows: LoraRows) -> None:
+def add_lora(product: Callable[[], Tensor], x: Tensor, site: LoraSite, rows: LoraRows) -> Tensor:
+    planes = product()
     for place in set(rows.places.tolist()) - {0}:
         for part, (start, stop) in enumerate(pairwise((*site.starts, planes.shape[2]))):
             a, b, scale, extras = unpack(rows.pool, place, site.index, part, x.shape[1], stop - start)
@@ -19,3 +21,4 @@ def add_lora(planes: Tensor, x: Tensor, site: LoraSite, rows: LoraRows) -> None:
             if extras is not None:
                 update += extras[0] * (update + total(own)) + extras[1]
             own[0] += torch.where(rows.places[:, None] == place, update * rows.scales[:, None], 0)
+    return planes

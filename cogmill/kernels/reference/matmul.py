@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from cogmill.formats.architectures import Activation
+from cogmill.kernels.reference.activation import gate
 from cogmill.kernels.reference.common import rowwise_product
 from cogmill.kernels.reference.unpack import dequantize
 from cogmill.kernels.tiles import TILE, Tiles
@@ -15,3 +17,9 @@ def multiply(x: Tensor, weight: Tiles | Tensor, bias: Tensor | None) -> Tensor:
     parts = map(dequantize, weight.split(tiles)) if isinstance(weight, Tiles) else weight.split(tiles * TILE)
     y = torch.cat([rowwise_product(x, part) for part in parts], 1)
     return (y if bias is None else y + bias)[None]
+
+
+def multiply_and_gate(
+    x: Tensor, weight: Tiles | Tensor, bias: Tensor | None, width: int, activation: Activation
+) -> Tensor:
+    return gate(multiply(x, weight, bias), width, x.dtype, activation)

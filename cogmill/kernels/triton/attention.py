@@ -9,13 +9,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from cogmill.kernels.card import card_of
 from cogmill.kernels.kv_cache import PAGE, KVCache
 from cogmill.kernels.layout import Permutation
 from cogmill.kernels.ops import Scoring
 from cogmill.kernels.triton.common import dot, relay, rounded
 from cogmill.kernels.triton.kv_cache import LARGEST_CODE, head_start, key_scale, key_to_value, page_start
-from cogmill.kernels.triton.launch import launch
+from cogmill.kernels.triton.launch import Launcher
 
 _LOG2_E = tl.constexpr(1.4426950408889634)
 
@@ -54,6 +53,7 @@ def _attend(
     WINDOW: tl.constexpr,
     PAGE: tl.constexpr,
     PARTS: tl.constexpr,
+    STAGES: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """One program: one row, one KV head with its GROUP query heads, and some of the parts.
@@ -74,7 +74,7 @@ def _attend(
     for part in range(tl.program_id(1), tl.minimum(pages, PARTS), tl.num_programs(1)):
         top = tl.full((BQ,), float("-inf"), tl.float32)
         mass, acc = tl.zeros((BQ,), tl.float32), tl.zeros((BQ, BD), tl.float32)
-        for page in range(oldest // PAGE + part, position // PAGE + 1, PARTS):
+        for page in tl.range(oldest // PAGE + part, position // PAGE + 1, PARTS, num_stages=STAGES):
             held = tl.load(TABLE + row * table_width + page)
             at = CACHE + page_start(held, PAGE, KV_HEADS, HEAD_DIM)
             seen = (oldest <= page * PAGE + t) & (page * PAGE + t <= position)  # never empty
@@ -131,27 +131,28 @@ def _merge(
 
 
 class DecodeAttention:
-    def __init__(self, positions: Tensor, table: Tensor) -> None:
-        self._positions, self._table = positions, table
+    def __init__(self, launch: Launcher, positions: Tensor, table: Tensor) -> None:
+        self._launch, self._positions, self._table = launch, positions, table
 
     def __call__(self, queries: Tensor, cache: KVCache, scoring: Scoring, permutation: Permutation | None) -> Tensor:
-        (rows, heads, head_dim), kv_heads, card = queries.shape, cache.kv_heads, card_of(queries.device)
+        (rows, heads, head_dim), kv_heads = queries.shape, cache.kv_heads
+        card, tuning = self._launch.card, self._launch.tuning
         # Enough parts for one long row to fill the card, and enough programs for this batch to.
         parts = min(32, max(2, triton.next_power_of_2(triton.cdiv(2 * card.multiprocessors, kv_heads))))
-        programs = min(parts, triton.cdiv(8 * card.multiprocessors, rows * kv_heads))
+        programs = min(parts, triton.cdiv(tuning.attention_programs * card.multiprocessors, rows * kv_heads))
         scatter, width = (None, heads * head_dim) if permutation is None else (permutation.scatter, permutation.width)
         x = queries.new_empty(rows, width) if width == heads * head_dim else queries.new_zeros(rows, width)
         out = torch.empty(rows, heads, parts, head_dim, dtype=torch.float32, device=queries.device)
         lse = out.new_empty(rows, heads, parts)
-        launch(
-            _attend, card, (kv_heads, programs, rows),
+        self._launch(
+            _attend, (kv_heads, programs, rows),
             Q=queries, CACHE=cache.data, SCALES=cache.scales, POSITIONS=self._positions, TABLE=self._table, OUT=out,
             LSE=lse, table_width=self._table.stride(0), KV_HEADS=kv_heads, GROUP=heads // kv_heads, HEAD_DIM=head_dim,
             SCALE=scoring.scale, CAP=scoring.cap, WINDOW=scoring.window, PAGE=PAGE, PARTS=parts,
-            num_warps=4, num_stages=3 if head_dim <= 128 else 2,
+            STAGES=tuning.attention_stages, num_warps=4, num_stages=3 if head_dim <= 128 else 2,
         )  # fmt: skip
-        launch(
-            _merge, card, (heads, rows),
+        self._launch(
+            _merge, (heads, rows),
             OUT=out, LSE=lse, POSITIONS=self._positions, SCATTER=scatter, X=x,
             HEADS=heads, HEAD_DIM=head_dim, WIDTH=width, WINDOW=scoring.window, PAGE=PAGE, PARTS=parts,
         )  # fmt: skip

@@ -6,18 +6,18 @@ height. Each pair has a row of its own in the result, and a last kernel adds a r
 """
 
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from cogmill.kernels.card import card_of
 from cogmill.kernels.experts import Experts, Product, Router, Stack
 from cogmill.kernels.tiles import TILE, Tiles
 from cogmill.kernels.triton.common import narrow, relay, row_tile, total, wait
-from cogmill.kernels.triton.launch import launch
-from cogmill.kernels.triton.matmul import DENSE_ROWS, blocks_per_program, packed_arguments, packed_sums, plain_sums
+from cogmill.kernels.triton.launch import Launcher
+from cogmill.kernels.triton.matmul import blocks_per_program, packed_arguments, packed_sums, plain_sums
 from cogmill.kernels.triton.routing import Routes, route
 
 
@@ -165,20 +165,25 @@ def _combine(
 
 @dataclass(frozen=True)
 class Mix:
+    launch: Launcher
     decodes: bool  # and so splits its products' inputs, and scales sums, as `matmul.decode` does
     block: int  # what one program of the small kernels takes
     tallest: int  # pairs in a tile. Scaled sums take a second accumulator, which at 64 spills on cards before Hopper.
 
     def __call__(self, x: Tensor, logits: Tensor, router: Router, experts: Experts, shared: Tensor | None) -> Tensor:
-        card, rows, columns = card_of(x.device), len(x), experts.down.columns
+        card, rows, columns = self.launch.card, len(x), experts.down.columns
         # Room for twice an even share: a second tile would read and unpack its expert's weights again.
-        busy = rows if rows >= DENSE_ROWS else min(rows, triton.cdiv(2 * rows * router.top_k, experts.count))
-        routes = route(logits, router, experts.count, min(self.tallest, row_tile(card, busy)), self.block)
+        busy = (
+            rows
+            if rows >= self.launch.tuning.dense_rows
+            else min(rows, triton.cdiv(2 * rows * router.top_k, experts.count))
+        )
+        routes = route(self.launch, logits, router, experts.count, min(self.tallest, row_tile(card, busy)), self.block)
         both = self._product(x, experts.gate_up, routes, x.dtype)
         planes, y = self._product(both, experts.down, routes, x.dtype), logits.new_empty(1, rows, columns)
         shared = None if router.shared_column is None else shared
-        launch(
-            _combine, card, (rows, triton.cdiv(columns, self.block)),
+        self.launch(
+            _combine, (rows, triton.cdiv(columns, self.block)),
             PLANES=planes, WEIGHTS=routes.weights, SHARED=shared, LOGITS=logits, Y=y, COLUMNS=columns,
             TOP_K=router.top_k, SPLITS=len(planes), SHARED_SPLITS=0 if shared is None else len(shared),
             SHARED_COLUMN=router.shared_column, LOGIT_COLUMNS=logits.shape[2], LOGIT_SPLITS=len(logits),
@@ -188,7 +193,7 @@ class Mix:
 
     def _product(self, source: Tensor, product: Product, routes: Routes, dtype: torch.dtype) -> Tensor:
         """Planes [splits, pairs, columns]. `source` is the step's rows, or the planes of gate and up."""
-        card, top_k, (tiles, height) = card_of(source.device), routes.chosen.shape[1], routes.pairs.shape
+        card, top_k, (tiles, height) = self.launch.card, routes.chosen.shape[1], routes.pairs.shape
         blocks, splits = triton.cdiv(product.inputs, TILE), 1
         if self.decodes:  # as suits one row, whose experts together are one wide matrix
             splits = triton.cdiv(blocks, blocks_per_program(card, top_k * product.columns // TILE, blocks))
@@ -203,11 +208,11 @@ class Mix:
             }  # fmt: skip
             if isinstance(stack.weight, Tiles):
                 packed = packed_arguments(card, stack.weight, scale_sums=self.decodes)
-                launch(_packed_experts, card, (tiles, stack.columns // TILE, splits), share=share, **packed, **common)
+                self.launch(_packed_experts, (tiles, stack.columns // TILE, splits), share=share, **packed, **common)
             else:
                 width, depth = (64, 128) if self.decodes else (128, 64)
-                launch(
-                    _plain_experts, card, (tiles, stack.columns // width, splits),
+                self.launch(
+                    _plain_experts, (tiles, stack.columns // width, splits),
                     W=stack.weight, inputs=product.inputs, share=share * TILE, BN=width, BK=depth,
                     RAGGED=product.inputs % depth != 0, **common,
                 )  # fmt: skip
@@ -219,8 +224,8 @@ class Mix:
             return source
         width = inputs if stack.gather is None else stack.gather.shape[1]
         x = source.new_empty(routes.chosen.numel(), width, dtype=dtype)
-        launch(
-            _feed, card_of(x.device), (len(x), triton.cdiv(width, self.block)),
+        self.launch(
+            _feed, (len(x), triton.cdiv(width, self.block)),
             SOURCE=source, CHOSEN=routes.chosen, PLACES=stack.places, GATHER=stack.gather, X=x,
             plane=source.stride(0), COLUMNS=source.shape[-1], WIDTH=width, TOP_K=routes.chosen.shape[1],
             SPLITS=len(source) if gated else 0, BLOCK=self.block,
@@ -228,4 +233,5 @@ class Mix:
         return x
 
 
-prefill, decode = Mix(decodes=False, block=1024, tallest=64), Mix(decodes=True, block=128, tallest=32)
+prefill = partial(Mix, decodes=False, block=1024, tallest=64)
+decode = partial(Mix, decodes=True, block=128, tallest=32)

@@ -5,11 +5,10 @@ end of the keys, and never splits the keys among programs, so a row's sums do no
 PyTorch's has no soft cap, so a layer with one takes a kernel of our own, which works the same way.
 """
 
-import inspect
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from itertools import accumulate
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -17,19 +16,19 @@ import triton
 import triton.language as tl
 from torch import Tensor
 from torch.nn import functional
-from torch.nn.attention.varlen import varlen_attn
 
-from cogmill.kernels.card import card_of
 from cogmill.kernels.kv_cache import PAGE, KVCache
 from cogmill.kernels.layout import Permutation, permuted
 from cogmill.kernels.ops import Scoring, Span
 from cogmill.kernels.transfer import to_device
 from cogmill.kernels.triton.attention import scored
 from cogmill.kernels.triton.common import dot, rounded, wait
-from cogmill.kernels.triton.launch import launch
+from cogmill.kernels.triton.launch import Launcher
 
-# torch 2.11 takes grouped KV heads as they come, and later releases want to be told.
-_GROUPED_HEADS: dict[str, Any] = dict.fromkeys({"enable_gqa"} & inspect.signature(varlen_attn).parameters.keys(), True)
+# The public `varlen_attn` wraps this in a custom operator, whose first call imports torch._dynamo. That takes 1.5 s,
+# and fails for a user with no name. Releases after 2.11 keep a row's sums apart from the batch only with one split.
+_FORWARD = torch.ops.aten._flash_attention_forward.default
+_ONE_SPLIT = {argument.name: 1 for argument in _FORWARD._schema.arguments if argument.name == "num_splits"}
 
 
 class Packing(NamedTuple):
@@ -46,8 +45,10 @@ Flash: TypeAlias = Callable[[Tensor, Tensor, Tensor, Packing, float, int], Tenso
 
 
 def torch_flash(q: Tensor, k: Tensor, v: Tensor, packing: Packing, scale: float, back: int) -> Tensor:
-    out = varlen_attn(q, k, v, *packing, scale=scale, window_size=(back, 0), **_GROUPED_HEADS)
-    assert isinstance(out, Tensor)
+    out: Tensor = _FORWARD(
+        q, k, v, *packing, dropout_p=0.0, is_causal=True, return_debug_mask=False, scale=scale,
+        window_size_left=back, window_size_right=0, **_ONE_SPLIT,
+    )[0]  # fmt: skip
     return out
 
 
@@ -104,10 +105,12 @@ def _capped(
         tl.store(OUT + at, rounded(acc / tl.maximum(mass, 1.0)[:, None], q.dtype), mask=live)
 
 
-def capped_flash(q: Tensor, k: Tensor, v: Tensor, packing: Packing, scale: float, back: int, *, cap: float) -> Tensor:
+def capped_flash(
+    launch: Launcher, q: Tensor, k: Tensor, v: Tensor, packing: Packing, scale: float, back: int, *, cap: float
+) -> Tensor:
     (_, heads, size), out = q.shape, q.new_empty(q.shape)
     launch(
-        _capped, card_of(q.device), (triton.cdiv(packing.most_queries, PAGE), heads, len(packing.key_starts) - 1),
+        _capped, (triton.cdiv(packing.most_queries, PAGE), heads, len(packing.key_starts) - 1),
         Q=q, K=k, V=v, QUERY_STARTS=packing.query_starts, KEY_STARTS=packing.key_starts, OUT=out,
         HEADS=heads, GROUP=heads // k.shape[1], HEAD_DIM=size, KEY_STRIDE=k.stride(0), SCALE=scale, CAP=cap, BACK=back,
         BM=PAGE, BN=32, num_warps=4 if size <= 128 else 8, num_stages=2,
@@ -125,8 +128,10 @@ def best_flash() -> tuple[str, Flash]:
 
 
 class PrefillAttention:
-    def __init__(self, spans: Sequence[Span], device: torch.device, flash: Flash | None = None) -> None:
-        self._flash = flash or best_flash()[1]
+    def __init__(
+        self, launch: Launcher, spans: Sequence[Span], device: torch.device, flash: Flash | None = None
+    ) -> None:
+        self._launch, self._flash = launch, flash or best_flash()[1]
         queries, keys = [span.stop - span.start for span in spans], [span.stop for span in spans]
         starts = [to_device([0, *accumulate(counts)], torch.int32, device) for counts in (queries, keys)]
         # A longest query of 1 would select the decoding kernel, which does split the keys.
@@ -140,6 +145,6 @@ class PrefillAttention:
             queries, keys, values = (functional.pad(x, (0, -size % 8)) for x in (queries, keys, values))
         # A window that no prompt reaches would select the kernel without one, whose tiles differ on some cards.
         packing = self._packing._replace(most_keys=max(self._packing.most_keys, window or 0))
-        flash = self._flash if scoring.cap is None else partial(capped_flash, cap=scoring.cap)
+        flash = self._flash if scoring.cap is None else partial(capped_flash, self._launch, cap=scoring.cap)
         out = flash(queries, keys, values, packing, scoring.scale, -1 if window is None else window - 1)
         return permuted(out[..., :size].flatten(1), permutation)

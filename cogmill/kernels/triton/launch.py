@@ -4,22 +4,39 @@ import contextlib
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any
 
+import torch
 import triton
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from cogmill.kernels.card import Card
+from cogmill.kernels.tuning import Tuning
 
 _compiling: ContextVar[dict[tuple[object, ...], Any] | None] = ContextVar("compiling", default=None)
 
 
-def launch(kernel: Any, card: Card, grid: tuple[int, ...], /, **arguments: Any) -> None:
-    # From Hopper on, a kernel may start while the one before it is still running.
-    arguments |= {"PDL": True, "launch_pdl": True} if card.capability >= 90 else {"PDL": False}
-    if (compiling := _compiling.get()) is None:
-        kernel[grid](**arguments)
-    elif (key := (id(kernel), *(getattr(value, "dtype", value) for value in arguments.values()))) not in compiling:
-        compiling[key] = kernel.warmup(grid=grid, **arguments)
+@dataclass(frozen=True)
+class Launcher:
+    card: Card
+    tuning: Tuning
+
+    def __call__(self, kernel: Any, grid: tuple[int, ...], /, **arguments: Any) -> None:
+        dependent = self.tuning.dependent_launch and self.card.capability >= 90
+        arguments |= {"PDL": True, "launch_pdl": True} if dependent else {"PDL": False}
+        if (compiling := _compiling.get()) is None:
+            kernel[grid](**arguments)
+            if self.tuning.synchronous and self.card.ptx:
+                torch.cuda.current_stream().synchronize()
+        elif (key := (id(kernel), *map(_specialization, arguments.values()))) not in compiling:
+            compiling[key] = kernel.warmup(grid=grid, **arguments)
+
+
+def _specialization(argument: Any) -> object:
+    """The part of an argument that may call for a kernel of its own."""
+    tensor = argument.base if isinstance(argument, TensorDescriptor) else argument
+    return getattr(tensor, "dtype", argument)
 
 
 @contextlib.contextmanager

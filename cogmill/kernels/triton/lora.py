@@ -1,7 +1,11 @@
 """Adapters inside the CUDA graph. A program loops over those that its rows use, so the others cost nothing.
 
-Ranks and places are read from the pool as the kernel runs, so one graph serves every adapter.
+Ranks and places are read from the pool as the kernel runs, so one graph serves every adapter. They were written
+before the step began, so a kernel reads them before it waits for the one before it.
 """
+
+from collections.abc import Callable
+from functools import cache
 
 import torch
 import triton
@@ -9,10 +13,9 @@ import triton.language as tl
 from torch import Tensor
 
 from cogmill.kernels import lora_layout
-from cogmill.kernels.card import card_of
 from cogmill.kernels.ops import LoraRows, LoraSite
 from cogmill.kernels.triton.common import dot, narrow, relay, total
-from cogmill.kernels.triton.launch import launch
+from cogmill.kernels.triton.launch import Launcher
 
 _SPLITS = 8  # of the inputs in a decode step, where `a` is too short to fill the card by its rows alone
 _PROMPT_SPLITS = 16  # the same for every prompt, so that its length changes no sum
@@ -33,8 +36,10 @@ def _place_after(places: tl.tensor, place: tl.tensor, steps: tl.tensor) -> tl.te
 
 
 @triton.jit
-def _entry(POOL: tl.tensor, place: tl.tensor, site: tl.tensor, part: tl.tensor) -> tl.tensor:
-    return POOL + place.to(tl.int64) * (_UNIT // 4) + (site * _PARTS + part) * _FIELDS
+def _field(POOL: tl.tensor, place: tl.tensor, site: tl.tensor, part: tl.tensor, FIELD: tl.constexpr) -> tl.tensor:
+    """A number from the directory of the adapter at `place`, or 0 if there is none."""
+    entry = POOL + place.to(tl.int64) * (_UNIT // 4) + (site * _PARTS + part) * _FIELDS
+    return tl.load(entry + FIELD, mask=(place > 0) & (place != _END), other=0)
 
 
 @triton.jit
@@ -63,12 +68,12 @@ def _shrink(
     block, rest = tl.program_id(0) % (64 // BR), tl.program_id(0) // (64 // BR)
     part, split = rest % (width // stride), rest // (width // stride)
     m, k = tl.program_id(1) * BM + tl.arange(0, BM), tl.arange(0, 128)
-    relay(PDL)
     places = tl.load(PLACES + m, mask=m < rows, other=0)
     place = _place_after(places, tl.zeros((), tl.int32), tl.program_id(2) + 1)
+    rank, offset = _field(POOL, place, site, part, _RANK), _field(POOL, place, site, part, _A)
+    relay(PDL)
     while place != _END:
-        entry, mine = _entry(POOL, place, site, part), (places == place)[None, :]
-        rank, a = tl.load(entry + _RANK), HALVES + _halves(place, tl.load(entry + _A))
+        mine, a = (places == place)[None, :], HALVES + _halves(place, offset)
         for first in range(block * BR, rank, 64):
             r = (first + tl.arange(0, BR))[:, None]
             acc = tl.zeros((BR, BM), tl.float32)
@@ -79,6 +84,7 @@ def _shrink(
                 acc = dot(own, x, acc)
             tl.store(LOW + (split * rows + m[None, :]) * width + part * stride + r, acc, mask=mine & (r < rank))
         place = _place_after(places, place, tl.num_programs(2))
+        rank, offset = _field(POOL, place, site, part, _RANK), _field(POOL, place, site, part, _A)
 
 
 @triton.jit(do_not_specialize=["site", "splits"])
@@ -94,9 +100,8 @@ def _sum_planes(
 ) -> None:
     """Into the first plane. Without this, each of `_expand`'s many programs for a prompt would read them all."""
     row, part, plane = tl.program_id(0), tl.program_id(1), tl.num_programs(0) * tl.num_programs(1) * stride
+    rank = _field(POOL, tl.load(PLACES + row), site, part, _RANK)
     relay(PDL)
-    place = tl.load(PLACES + row)
-    rank = tl.load(_entry(POOL, place, site, part) + _RANK, mask=place > 0, other=0)
     for first in range(0, rank, 64):
         r = first + tl.arange(0, 64)
         low = LOW + (row * tl.num_programs(1) + part) * stride + r
@@ -104,6 +109,16 @@ def _sum_planes(
         for split in tl.static_range(1, MOST):
             value += tl.load(low + split * plane, mask=(r < rank) & (split < splits), other=0.0)
         tl.store(low, value, mask=r < rank)
+
+
+@triton.jit
+def _expansion(
+    POOL: tl.tensor, place: tl.tensor, site: tl.tensor, part: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """The rank, the offset of `b`, the scale, and the offset of the extras."""
+    rank, offset = _field(POOL, place, site, part, _RANK), _field(POOL, place, site, part, _B)
+    scale = _field(POOL, place, site, part, _SCALE).to(tl.float32, bitcast=True)
+    return rank, offset, scale, _field(POOL, place, site, part, _EXTRAS)
 
 
 @triton.jit(do_not_specialize=["site", "rows", "splits"])
@@ -133,20 +148,20 @@ def _expand(
     count = tl.where(part == 0, second, tl.where(part == 1, third, columns)) - start
     n = (first - start + tl.arange(0, 64))[:, None]
     y = PLANES + m[None, :] * columns + start + n
-    relay(PDL)
     places = tl.load(PLACES + m, mask=m < rows, other=0)
     place = _place_after(places, tl.zeros((), tl.int32), tl.program_id(2) + 1)
+    rank, offset, scale, extras = _expansion(POOL, place, site, part)
+    relay(PDL)
     while place != _END:
-        entry, mine = _entry(POOL, place, site, part), (places == place)[None, :]
-        rank, extras = tl.load(entry + _RANK), tl.load(entry + _EXTRAS)
-        b, scale = HALVES + _halves(place, tl.load(entry + _B)), tl.load(entry + _SCALE).to(tl.float32, bitcast=True)
+        mine, b = (places == place)[None, :], HALVES + _halves(place, offset)
         if (rank > 0) | (extras > 0):
             update = tl.zeros((64, BM), tl.float32)
             for at in range(0, rank, 64):
                 r = at + tl.arange(0, 64)
                 own = tl.load(b + r[None, :] * count + n, mask=(r < rank)[None, :], other=0.0)
                 lows = LOW + m[None, :] * width + part * stride + r[:, None]
-                low = total(lows, rows * width, mine & (r < rank)[:, None], LOW_SPLITS)
+                # Past the rank, LOW holds anything. Masking the loads there would keep them from being vectors.
+                low = tl.where((r < rank)[:, None], total(lows, rows * width, mine, LOW_SPLITS), 0.0)
                 update = dot(own, narrow(low, own.dtype), update)
             update *= scale
             if extras > 0:
@@ -160,45 +175,103 @@ def _expand(
             update *= tl.load(SCALES + m[None, :], mask=mine, other=0.0)
             tl.store(y, tl.load(y, mask=mine, other=0.0) + update, mask=mine)
         place = _place_after(places, place, tl.num_programs(2))
+        rank, offset, scale, extras = _expansion(POOL, place, site, part)
 
 
-def prefill(planes: Tensor, x: Tensor, site: LoraSite, rows: LoraRows) -> None:
-    height = 16 if len(x) <= 128 else 64
-    low = _low_rank(x, site, rows, _PROMPT_SPLITS, 64, height, 1)
+def prefill(launch: Launcher, product: Callable[[], Tensor], x: Tensor, site: LoraSite, rows: LoraRows) -> Tensor:
+    height, low = 16 if len(x) <= 128 else 64, _scratch(x, site, rows, _PROMPT_SPLITS)
+
+    def shrink() -> None:
+        _fill(launch, low, x, site, rows, _PROMPT_SPLITS, 64, height, 1)
+        launch(
+            _sum_planes, (len(x), len(site.starts)),
+            POOL=rows.pool.view(torch.int32), PLACES=rows.places, LOW=low, site=site.index, splits=len(low),
+            stride=rows.rank, MOST=_PROMPT_SPLITS, num_warps=1,
+        )  # fmt: skip
+
+    planes = _run_both(launch, product, shrink, x)
+    _add_update(launch, planes, low[:1], x.dtype, site, rows, min(height, 32), 1)
+    return planes
+
+
+def decode(launch: Launcher, product: Callable[[], Tensor], x: Tensor, site: LoraSite, rows: LoraRows) -> Tensor:
+    """Tiles have 16 rows, since a taller one has more adapters to take in turn, and `_expand` would spill."""
+    teams, low = min(len(x), _TEAMS), _scratch(x, site, rows, _SPLITS)
+    planes = _run_both(launch, product, lambda: _fill(launch, low, x, site, rows, _SPLITS, 16, 16, teams), x)
+    _add_update(launch, planes, low, x.dtype, site, rows, 16, teams)
+    return planes
+
+
+def _run_both(launch: Launcher, product: Callable[[], Tensor], shrink: Callable[[], None], x: Tensor) -> Tensor:
+    """Both read only `x`, so in a graph they are two branches. Outside one, the host's cost would outweigh the gain.
+
+    `shrink` must allocate nothing, or the allocator could hand its memory out again while the other stream uses it.
+    """
+    if not (launch.tuning.shrink_beside and x.is_cuda and torch.cuda.is_current_stream_capturing()):
+        planes = product()
+        shrink()
+        return planes
+    main, side = torch.cuda.current_stream(), _side_stream(x.device)
+    side.wait_stream(main)
+    try:
+        with torch.cuda.stream(side):
+            shrink()
+        return product()
+    finally:
+        main.wait_stream(side)
+
+
+@cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    """PyTorch deals out streams from a pool for each priority, so this is never the one that a graph is recorded on."""
+    return torch.cuda.Stream(device, priority=-1)
+
+
+def _share(inputs: int, splits: int) -> int:
+    return int(triton.cdiv(inputs, 128 * splits) * 128)
+
+
+def _scratch(x: Tensor, site: LoraSite, rows: LoraRows, splits: int) -> Tensor:
+    """Room for the planes of x @ a.T."""
+    count, inputs = x.shape
+    planes = triton.cdiv(inputs, _share(inputs, splits))
+    return torch.empty(planes, count, len(site.starts) * rows.rank, dtype=torch.float32, device=x.device)
+
+
+def _fill(
+    launch: Launcher,
+    low: Tensor,
+    x: Tensor,
+    site: LoraSite,
+    rows: LoraRows,
+    splits: int,
+    ranks: int,
+    height: int,
+    teams: int,
+) -> None:
+    count, inputs = x.shape
     launch(
-        _sum_planes, card_of(x.device), (len(x), len(site.starts)),
-        POOL=rows.pool.view(torch.int32), PLACES=rows.places, LOW=low, site=site.index, splits=len(low),
-        stride=rows.rank, MOST=_PROMPT_SPLITS, num_warps=1,
-    )  # fmt: skip
-    _add_update(planes, low[:1], x.dtype, site, rows, min(height, 32), 1)
-
-
-def decode(planes: Tensor, x: Tensor, site: LoraSite, rows: LoraRows) -> None:
-    """Tiles of 16 rows, since a taller one has more adapters to take in turn, and `_expand` would spill."""
-    teams = min(len(x), _TEAMS)
-    _add_update(planes, _low_rank(x, site, rows, _SPLITS, 16, 16, teams), x.dtype, site, rows, 16, teams)
-
-
-def _low_rank(x: Tensor, site: LoraSite, rows: LoraRows, splits: int, ranks: int, height: int, teams: int) -> Tensor:
-    (count, inputs), parts = x.shape, len(site.starts)
-    share = triton.cdiv(inputs, 128 * splits) * 128
-    low = torch.empty(triton.cdiv(inputs, share), count, parts * rows.rank, dtype=torch.float32, device=x.device)
-    launch(
-        _shrink, card_of(x.device), (64 // ranks * parts * len(low), triton.cdiv(count, height), teams),
+        _shrink, (64 // ranks * len(site.starts) * len(low), triton.cdiv(count, height), teams),
         X=x, POOL=rows.pool.view(torch.int32), HALVES=rows.pool.view(x.dtype), PLACES=rows.places, LOW=low,
-        site=site.index, rows=count, inputs=inputs, share=share, width=low.shape[2], stride=rows.rank, BR=ranks,
-        BM=height,
+        site=site.index, rows=count, inputs=inputs, share=_share(inputs, splits), width=low.shape[2],
+        stride=rows.rank, BR=ranks, BM=height,
     )  # fmt: skip
-    return low
 
 
 def _add_update(
-    planes: Tensor, low: Tensor, dtype: torch.dtype, site: LoraSite, rows: LoraRows, height: int, teams: int
+    launch: Launcher,
+    planes: Tensor,
+    low: Tensor,
+    dtype: torch.dtype,
+    site: LoraSite,
+    rows: LoraRows,
+    height: int,
+    teams: int,
 ) -> None:
     splits, count, columns = planes.shape
     second, third = site.boundaries(columns)
     launch(
-        _expand, card_of(low.device), (columns // 64, triton.cdiv(count, height), teams),
+        _expand, (columns // 64, triton.cdiv(count, height), teams),
         LOW=low, POOL=rows.pool.view(torch.int32), HALVES=rows.pool.view(dtype), PLACES=rows.places,
         SCALES=rows.scales, PLANES=planes, site=site.index, rows=count, columns=columns, second=second, third=third,
         width=low.shape[2], stride=rows.rank, splits=splits, LOW_SPLITS=len(low), BM=height, num_stages=1,

@@ -5,7 +5,6 @@ a batch of one wastes seven columns, not 63 rows. Both kernels walk the inputs i
 so for a prompt, dequantizing first gives the same sums as the packed kernel.
 """
 
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,10 +12,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from cogmill.kernels.card import Card, card_of
+from cogmill.formats.architectures import Activation
+from cogmill.kernels.card import Card
 from cogmill.kernels.tiles import TILE, Tiles
+from cogmill.kernels.triton import activation, dense
 from cogmill.kernels.triton.common import dot, rounded, row_tile, wait
-from cogmill.kernels.triton.launch import launch
+from cogmill.kernels.triton.launch import Launcher
 from cogmill.kernels.triton.unpack import (
     dequantize,
     form_of,
@@ -26,8 +27,7 @@ from cogmill.kernels.triton.unpack import (
     unscaled,
     width_of_run,
 )
-
-DENSE_ROWS = 384  # from here on, unpacking once costs less than unpacking again for every 64 rows
+from cogmill.kernels.tuning import Tile
 
 
 @triton.jit
@@ -216,8 +216,8 @@ def blocks_per_program(card: Card, tiles: int, blocks: int) -> int:
     return int(min(16, max(3, triton.cdiv(blocks, splits))))
 
 
-def prompt_tile(card: Card, rows: int, columns: int) -> tuple[int, int]:
-    """The rows and outputs of one program, for a short prompt.
+def prompt_tile(card: Card, rows: int, columns: int, *, packed: bool = True) -> Tile:
+    """The tile for a short prompt.
 
     Splitting the inputs would give it other sums than a long prompt gets, so the card is filled with smaller tiles.
     Fewer outputs cost nothing, and fewer rows mean unpacking each weight more often, so the outputs are halved first.
@@ -225,42 +225,42 @@ def prompt_tile(card: Card, rows: int, columns: int) -> tuple[int, int]:
     height = 32 if rows <= 128 else 64
     programs = triton.cdiv(rows, height) * columns // TILE
     if programs >= 2 * card.multiprocessors:
-        return height, TILE
-    return height if 2 * programs >= card.multiprocessors else height // 2, TILE // 2
+        return Tile(height, TILE if packed else TILE // 2)
+    return Tile(height if 2 * programs >= card.multiprocessors else height // 2, TILE // 2)
 
 
-def prefill(x: Tensor, weight: Tiles | Tensor, bias: Tensor | None) -> Tensor:
-    card, rows = card_of(x.device), len(x)
-    if rows >= DENSE_ROWS:
-        height, warps = (256, 8) if card.shared_memory >= 160 * 1024 else (128, 4)
-        dense = dequantize(weight, x.dtype) if isinstance(weight, Tiles) else weight
-        return _plain_product(x, dense, bias, _Tiling(height, 128, _blocks(x)), depth=64, warps=warps)
-    height, width = prompt_tile(card, rows, _columns(weight))
-    if isinstance(weight, Tiles):
-        return _packed_product(x, weight, bias, _Tiling(height, width, _blocks(x)), scale_sums=False)
-    return _plain_product(x, weight, bias, _Tiling(height, 64, _blocks(x)))
+def prefill(launch: Launcher, x: Tensor, weight: Tiles | Tensor, bias: Tensor | None) -> Tensor:
+    rows, tuning = len(x), launch.tuning
+    if rows >= tuning.dense_rows:
+        return dense.multiply(launch, x, _dequantized(launch, weight, x.dtype), bias)
+    if isinstance(weight, Tiles) and weight.dense is not None and rows >= tuning.kept_rows:
+        weight = weight.dense
+    packed = isinstance(weight, Tiles)
+    tile = tuning.prompt_tiles.get(rows) or prompt_tile(launch.card, rows, _columns(weight), packed=packed)
+    return _product(launch, x, weight, bias, tile, _blocks(x), scale_sums=False)
 
 
-def decode(x: Tensor, weight: Tiles | Tensor, bias: Tensor | None) -> Tensor:
-    return _few_rows(x, weight, bias, blocks_per_program(card_of(x.device), _columns(weight) // TILE, _blocks(x)))
+def prefill_and_gate(
+    launch: Launcher, x: Tensor, weight: Tiles | Tensor, bias: Tensor | None, width: int, function: Activation
+) -> Tensor:
+    if len(x) >= launch.tuning.dense_rows and launch.tuning.gate_in_product:
+        return dense.multiply_and_gate(launch, x, _dequantized(launch, weight, x.dtype), bias, width, function)
+    return activation.prefill(launch)(prefill(launch, x, weight, bias), width, x.dtype, function)
 
 
-def head(x: Tensor, weight: Tiles | Tensor, bias: Tensor | None) -> Tensor:
+def decode(launch: Launcher, x: Tensor, weight: Tiles | Tensor, bias: Tensor | None) -> Tensor:
+    return _few_rows(launch, x, weight, bias, blocks_per_program(launch.card, _columns(weight) // TILE, _blocks(x)))
+
+
+def head(launch: Launcher, x: Tensor, weight: Tiles | Tensor, bias: Tensor | None) -> Tensor:
     """One plane: a vocabulary has enough outputs to fill the card."""
-    return _few_rows(x, weight, bias, _blocks(x))
+    return _few_rows(launch, x, weight, bias, _blocks(x))
 
 
-@dataclass(frozen=True)
-class _Tiling:
-    """What one program takes."""
-
-    height: int  # rows
-    width: int  # outputs
-    share: int  # blocks of inputs
-
-    def planes_and_grid(self, x: Tensor, columns: int) -> tuple[Tensor, tuple[int, int, int]]:
-        planes = x.new_empty(triton.cdiv(_blocks(x), self.share), len(x), columns, dtype=torch.float32)
-        return planes, (triton.cdiv(len(x), self.height), columns // self.width, len(planes))
+def _dequantized(launch: Launcher, weight: Tiles | Tensor, dtype: torch.dtype) -> Tensor:
+    if not isinstance(weight, Tiles):
+        return weight
+    return dequantize(launch, weight, dtype) if weight.dense is None else weight.dense
 
 
 def _blocks(x: Tensor) -> int:
@@ -271,12 +271,14 @@ def _columns(weight: Tiles | Tensor) -> int:
     return weight.columns if isinstance(weight, Tiles) else len(weight)
 
 
-def _few_rows(x: Tensor, weight: Tiles | Tensor, bias: Tensor | None, share: int) -> Tensor:
-    height = row_tile(card_of(x.device), len(x))
+def _few_rows(launch: Launcher, x: Tensor, weight: Tiles | Tensor, bias: Tensor | None, share: int) -> Tensor:
+    height = row_tile(launch.card, len(x))
     if isinstance(weight, Tiles):
         width = TILE // 2 if height == 64 and x.dtype == torch.bfloat16 else TILE  # or registers would spill
-        return _packed_product(x, weight, bias, _Tiling(height, width, share), scale_sums=True)
-    return _plain_product(x, weight, bias, _Tiling(height, 64, share))
+        tile = launch.tuning.step_tiles.get(height) or Tile(height, width)
+    else:
+        tile = Tile(height, TILE // 2)
+    return _product(launch, x, weight, bias, tile, share, scale_sums=True)
 
 
 def packed_arguments(card: Card, weight: Tiles, *, scale_sums: bool) -> dict[str, Any]:
@@ -289,23 +291,26 @@ def packed_arguments(card: Card, weight: Tiles, *, scale_sums: bool) -> dict[str
     }  # fmt: skip
 
 
-def _packed_product(x: Tensor, weight: Tiles, bias: Tensor | None, tiling: _Tiling, *, scale_sums: bool) -> Tensor:
-    card, (y, grid) = card_of(x.device), tiling.planes_and_grid(x, weight.columns)
-    launch(
-        _packed, card, grid,
-        X=x, BIAS=bias, Y=y, rows=len(x), columns=weight.columns, share=tiling.share, BM=tiling.height,
-        BN=tiling.width, **packed_arguments(card, weight, scale_sums=scale_sums), num_warps=4, num_stages=3,
-    )  # fmt: skip
-    return y
-
-
-def _plain_product(
-    x: Tensor, weight: Tensor, bias: Tensor | None, tiling: _Tiling, *, depth: int = 128, warps: int = 4
+def _product(
+    launch: Launcher,
+    x: Tensor,
+    weight: Tiles | Tensor,
+    bias: Tensor | None,
+    tile: Tile,
+    share: int,
+    *,
+    scale_sums: bool,
 ) -> Tensor:
-    (rows, inputs), (y, grid) = x.shape, tiling.planes_and_grid(x, len(weight))
-    launch(
-        _plain, card_of(x.device), grid,
-        X=x, W=weight, BIAS=bias, Y=y, rows=rows, columns=len(weight), inputs=inputs, share=tiling.share * TILE,
-        BM=tiling.height, BN=tiling.width, BK=depth, RAGGED=inputs % depth != 0, num_warps=warps, num_stages=3,
-    )  # fmt: skip
-    return y
+    """Each plane has the sums of `share` blocks of inputs."""
+    (rows, inputs), columns = x.shape, _columns(weight)
+    planes = x.new_empty(triton.cdiv(_blocks(x), share), rows, columns, dtype=torch.float32)
+    grid = triton.cdiv(rows, tile.height), columns // tile.width, len(planes)
+    common = {
+        "X": x, "BIAS": bias, "Y": planes, "rows": rows, "columns": columns, "BM": tile.height, "BN": tile.width,
+        "num_warps": tile.warps, "num_stages": tile.stages,
+    }  # fmt: skip
+    if isinstance(weight, Tiles):
+        launch(_packed, grid, share=share, **packed_arguments(launch.card, weight, scale_sums=scale_sums), **common)
+    else:
+        launch(_plain, grid, W=weight, inputs=inputs, share=share * TILE, BK=TILE, RAGGED=inputs % TILE != 0, **common)
+    return planes

@@ -1,16 +1,16 @@
 """RMSNorm as two wide kernels. On an H100 they take 3 µs together, where one program for a whole row takes 6."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from cogmill.kernels.card import card_of
 from cogmill.kernels.layout import Permutation
 from cogmill.kernels.triton.common import narrow, relay, total
-from cogmill.kernels.triton.launch import launch
+from cogmill.kernels.triton.launch import Launcher
 
 
 @triton.jit
@@ -83,6 +83,7 @@ def _norm(
 
 @dataclass(frozen=True)
 class AddNorm:
+    launch: Launcher
     block: int
     warps: int
 
@@ -97,13 +98,13 @@ class AddNorm:
         dtype: torch.dtype,
         update_weight: Tensor | None = None,
     ) -> Tensor:
-        (rows, hidden), card = residual.shape, card_of(residual.device)
+        rows, hidden = residual.shape
         splits, _, columns = (0, 0, 0) if planes is None else planes.shape
 
         def add(to: Tensor | None, update_squares: Tensor | None = None, factors: Tensor | None = None) -> Tensor:
             squares = residual.new_empty(rows, triton.cdiv(hidden, self.block))
-            launch(
-                _add, card, (squares.shape[1], rows),
+            self.launch(
+                _add, (squares.shape[1], rows),
                 RESIDUAL=to, PLANES=planes, SQUARES=squares, UPDATE_SQUARES=update_squares, UPDATE_WEIGHT=factors,
                 ADAPTERS=adapters if factors is not None and len(factors) > 1 else None,
                 eps=None if factors is None else eps, plane=rows * columns, columns=columns,
@@ -114,12 +115,12 @@ class AddNorm:
         squares = add(residual) if update_weight is None else add(residual, add(None), update_weight)
         gather, width = (None, hidden) if permutation is None else (permutation.gather, permutation.width)
         x = residual.new_empty(rows, width, dtype=dtype)
-        launch(
-            _norm, card, (triton.cdiv(width, self.block), rows),
+        self.launch(
+            _norm, (triton.cdiv(width, self.block), rows),
             RESIDUAL=residual, SQUARES=squares, WEIGHT=weight, ADAPTERS=adapters if len(weight) > 1 else None,
             GATHER=gather, X=x, eps=eps, HIDDEN=hidden, WIDTH=width, BLOCK=self.block, num_warps=self.warps,
         )  # fmt: skip
         return x
 
 
-prefill, decode = AddNorm(block=2048, warps=8), AddNorm(block=128, warps=4)
+prefill, decode = partial(AddNorm, block=2048, warps=8), partial(AddNorm, block=128, warps=4)

@@ -1,17 +1,17 @@
 """RoPE and the cache write. It is apart from attention so that a step may hold several tokens of one sequence."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from cogmill.kernels.card import card_of
 from cogmill.kernels.kv_cache import KVCache
 from cogmill.kernels.ops import Heads
 from cogmill.kernels.triton.common import narrow, relay, total
 from cogmill.kernels.triton.kv_cache import LARGEST_CODE, encode, head_start
-from cogmill.kernels.triton.launch import launch
+from cogmill.kernels.triton.launch import Launcher
 
 
 @triton.jit
@@ -88,13 +88,14 @@ def _rotate(
 
 @dataclass(frozen=True)
 class Rotate:
+    launch: Launcher
     block: int  # heads in a program
 
     def __call__(self, planes: Tensor, heads: Heads, cos_sin: Tensor, slots: Tensor, cache: KVCache) -> Tensor:
         splits, rows, columns = planes.shape
         queries = planes.new_empty(rows, heads.queries, cache.head_dim, dtype=cache.dtype)
-        launch(
-            _rotate, card_of(planes.device), (triton.cdiv(heads.queries + 2 * cache.kv_heads, self.block), rows),
+        self.launch(
+            _rotate, (triton.cdiv(heads.queries + 2 * cache.kv_heads, self.block), rows),
             PLANES=planes, NORM_WEIGHT=heads.norm_weight, COS_SIN=cos_sin, SLOTS=slots, CACHE=cache.data,
             SCALES=cache.scales, Q=queries, plane=rows * columns, eps=heads.eps, COLUMNS=columns,
             KEY_COLUMN=heads.key_column, VALUE_COLUMN=heads.value_column, HEADS=heads.queries, KV_HEADS=cache.kv_heads,
@@ -104,4 +105,4 @@ class Rotate:
         return queries
 
 
-prefill, decode = Rotate(block=16), Rotate(block=2)
+prefill, decode = partial(Rotate, block=16), partial(Rotate, block=2)

@@ -7,10 +7,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from cogmill.kernels.card import card_of
 from cogmill.kernels.experts import Router
 from cogmill.kernels.triton.common import relay, total
-from cogmill.kernels.triton.launch import launch
+from cogmill.kernels.triton.launch import Launcher
 
 
 @triton.jit
@@ -88,9 +87,9 @@ class Routes:
     pairs: Tensor  # int32 [tiles, height]: those that chose a tile's owner, then -1
 
 
-def route(logits: Tensor, router: Router, count: int, height: int, block: int) -> Routes:
+def route(launch: Launcher, logits: Tensor, router: Router, count: int, height: int, block: int) -> Routes:
     """Among `count` experts, into tiles of up to 64 pairs. `block` is how many pairs are sorted at once."""
-    card, (splits, rows, columns) = card_of(logits.device), logits.shape
+    splits, rows, columns = logits.shape
     pairs, bins = rows * router.top_k, max(32, triton.next_power_of_2(count))
     tiles = (pairs + min(count, pairs) * (height - 1)) // height  # at worst, each expert's last tile has one pair
     routes = Routes(
@@ -100,12 +99,12 @@ def route(logits: Tensor, router: Router, count: int, height: int, block: int) -
         pairs=logits.new_empty(tiles, height, dtype=torch.int32),
     )
     launch(
-        _route, card, (rows,),
+        _route, (rows,),
         LOGITS=logits, CHOSEN=routes.chosen, WEIGHTS=routes.weights, plane=rows * columns, COLUMNS=columns,
         SPLITS=splits, COUNT=count, BINS=bins, TOP_K=router.top_k, NORMALIZE=router.normalize, num_warps=1,
     )  # fmt: skip
     launch(
-        _group, card, (count,),
+        _group, (count,),
         CHOSEN=routes.chosen, PAIRS=routes.pairs, OWNERS=routes.owners, pairs=pairs, tiles=tiles, height=height,
         BINS=bins, BLOCK=block, num_warps=1 if block <= 128 else 4,
     )  # fmt: skip

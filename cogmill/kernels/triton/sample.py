@@ -14,10 +14,9 @@ import triton.language as tl
 from torch import Tensor
 
 from cogmill.kernels import sampler_state as column
-from cogmill.kernels.card import card_of
 from cogmill.kernels.sampler_state import SamplerState
 from cogmill.kernels.triton.common import relay
-from cogmill.kernels.triton.launch import launch
+from cogmill.kernels.triton.launch import Launcher
 
 _BLOCK = 2048
 
@@ -299,21 +298,31 @@ def _commit(
 
 
 def draw(
-    logits: Tensor, state: SamplerState, seq_ids: Tensor, positions: Tensor, depths: Tensor, masks: Tensor | None = None
+    launch: Launcher,
+    logits: Tensor,
+    state: SamplerState,
+    seq_ids: Tensor,
+    positions: Tensor,
+    depths: Tensor,
+    masks: Tensor | None = None,
 ) -> Tensor:
-    return _sample(logits, state, seq_ids, positions, depths, masks)
+    return _sample(launch, logits, state, seq_ids, positions, depths, masks)
 
 
-def commit(tokens: Tensor, state: SamplerState, seq_ids: Tensor, positions: Tensor, depths: Tensor) -> None:
+def commit(
+    launch: Launcher, tokens: Tensor, state: SamplerState, seq_ids: Tensor, positions: Tensor, depths: Tensor
+) -> None:
     launch(
-        _commit, card_of(tokens.device), (len(tokens),),
+        _commit, (len(tokens),),
         TOKENS=tokens, **_history(state), DRAFTS=state.drafts, DEPTHS=depths, SEQ_IDS=seq_ids, POSITIONS=positions,
         rows=len(tokens), VOCABULARY=state.bias.shape[1], num_warps=1,
     )  # fmt: skip
 
 
-def draw_and_commit(logits: Tensor, state: SamplerState, seq_ids: Tensor, positions: Tensor) -> Tensor:
-    return _sample(logits, state, seq_ids, positions, None, None)
+def draw_and_commit(
+    launch: Launcher, logits: Tensor, state: SamplerState, seq_ids: Tensor, positions: Tensor
+) -> Tensor:
+    return _sample(launch, logits, state, seq_ids, positions, None, None)
 
 
 def _history(state: SamplerState) -> dict[str, Tensor | None]:
@@ -321,11 +330,17 @@ def _history(state: SamplerState) -> dict[str, Tensor | None]:
 
 
 def _sample(
-    logits: Tensor, state: SamplerState, seq_ids: Tensor, positions: Tensor, depths: Tensor | None, masks: Tensor | None
+    launch: Launcher,
+    logits: Tensor,
+    state: SamplerState,
+    seq_ids: Tensor,
+    positions: Tensor,
+    depths: Tensor | None,
+    masks: Tensor | None,
 ) -> Tensor:
     """Without `depths`, the last kernel commits too."""
     commit_to, drafts = (_history(state), None) if depths is None else (dict.fromkeys(_history(state)), state.drafts)
-    rows, vocabulary, card = len(logits), state.bias.shape[1], card_of(logits.device)
+    rows, vocabulary = len(logits), state.bias.shape[1]
     blocks = triton.cdiv(vocabulary, _BLOCK)
     groups = blocks * _BLOCK // 128
     scores, listed, peaks = (logits.new_empty(rows, width) for width in (vocabulary, vocabulary, groups))
@@ -340,13 +355,11 @@ def _sample(
         "VOCABULARY": vocabulary,
     }
     launch(
-        _score, card, (blocks, rows),
+        _score, (blocks, rows),
         **shared, LOGITS=logits, LAST_SEEN=state.last_seen, COUNTS=state.counts, BIAS=state.bias,
         MIN_POSITION=state.min_position, MASKS=masks, DRAFTS=drafts, DEPTHS=depths, SCORES=scores,
         stride=logits.stride(0), BLOCK=_BLOCK,
     )  # fmt: skip
-    launch(
-        _shortlist, card, (blocks, rows), **shared, SCORES=scores, LISTED=listed, IDS=ids, GROUPS=groups, BLOCK=_BLOCK
-    )
-    launch(_draw, card, (rows,), **shared, **commit_to, LISTED=listed, IDS=ids, TOKENS=tokens, GROUPS=groups)
+    launch(_shortlist, (blocks, rows), **shared, SCORES=scores, LISTED=listed, IDS=ids, GROUPS=groups, BLOCK=_BLOCK)
+    launch(_draw, (rows,), **shared, **commit_to, LISTED=listed, IDS=ids, TOKENS=tokens, GROUPS=groups)
     return tokens

@@ -16,10 +16,9 @@ import triton.language as tl
 from torch import Tensor
 
 from cogmill.formats.quantizers.exl2 import WIDTHS
-from cogmill.kernels.card import card_of
 from cogmill.kernels.tiles import PLANES, TILE, Tiles
 from cogmill.kernels.triton.common import rounded, subtract, wait
-from cogmill.kernels.triton.launch import launch
+from cogmill.kernels.triton.launch import Launcher
 
 
 @triton.constexpr_function
@@ -249,12 +248,12 @@ def form_of(tiles: Tiles) -> str:
     return "fp8" if tiles.fp8 else "paired" if tiles.paired else "integer"
 
 
-def dequantize(tiles: Tiles, dtype: torch.dtype = torch.float16) -> Tensor:
-    card = card_of(tiles.words.device)
+def dequantize(launch: Launcher, tiles: Tiles, dtype: torch.dtype = torch.float16) -> Tensor:
     out = torch.empty(tiles.columns, tiles.blocks * TILE, dtype=dtype, device=tiles.words.device)
     launch(
-        _dequantize, card, (tiles.blocks, tiles.columns // TILE),
+        _dequantize, (tiles.blocks, tiles.columns // TILE),
         WORDS=tiles.words, LANES=lane_masks(out.device), SCALES=tiles.scales, STEPS=tiles.steps, RUNS=tiles.runs,
-        OUT=out, blocks=tiles.blocks, BITS=tiles.bits, UNITS=tiles.units, FORM=form_of(tiles), PTX=card.ptx,
+        OUT=out, blocks=tiles.blocks, BITS=tiles.bits, UNITS=tiles.units, FORM=form_of(tiles),
+        PTX=launch.card.ptx,
     )  # fmt: skip
     return out

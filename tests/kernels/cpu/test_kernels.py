@@ -122,8 +122,7 @@ def test_add_lora(kernels, case):
 
     def add(module, n=None):
         own = slice(None) if n is None else slice(n, n + 1)
-        module.add_lora(planes := base[:, own].clone(), x[own], site, rows if n is None else adapters.one_row(rows, n))
-        return planes
+        return module.add_lora(base[:, own].clone, x[own], site, rows if n is None else adapters.one_row(rows, n))
 
     for module in (lora, lora_cpu):
         assert pocket.error((add(module) - base)[0], formula(x, base[0])) < 1e-5

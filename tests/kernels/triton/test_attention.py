@@ -12,7 +12,6 @@ from cogmill.kernels.kv_cache import PAGE, KVCache
 from cogmill.kernels.layout import Permutation
 from cogmill.kernels.ops import Scoring, Span
 from cogmill.kernels.reference import attention
-from cogmill.kernels.triton import attention as attention_triton
 from cogmill.kernels.triton import flash as attention_flash
 
 SHAPES = pytest.mark.parametrize(("heads", "kv_heads", "size"), [(2, 2, 64), (7, 1, 128), (4, 2, 100)])
@@ -42,7 +41,7 @@ def by_definition(queries, content, window, scale=None, cap=None):
 
 @SHAPES
 @WINDOWS
-def test_step_attention(gpu, heads, kv_heads, size, window):
+def test_step_attention(gpu, kernels, heads, kv_heads, size, window):
     lengths = [1, 64, 65, 100, 390]
     cache, table, contents = paged(lengths, kv_heads, size, gpu)
     queries = torch.randn(len(lengths), heads, size, device=gpu).half()
@@ -52,22 +51,20 @@ def test_step_attention(gpu, heads, kv_heads, size, window):
     gather = torch.zeros(heads * size + 8, dtype=torch.int32, device=gpu)
     gather[scatter] = torch.arange(heads * size, device=gpu).int()
     want = torch.cat([by_definition(q[None], content, window) for q, content in zip(queries, contents, strict=True)])
-    for module in (attention, attention_triton):
-        attend = module.DecodeAttention(positions, table)
+    for make in (attention.DecodeAttention, kernels.decode_attention):
+        attend = make(positions, table)
         assert error(attend(queries, cache, Scoring(size**-0.5, window), None), want.flatten(1)) < 1e-3
         placed = attend(queries, cache, Scoring(size**-0.5, window), Permutation(gather, scatter))
         assert error(placed[:, scatter], want.flatten(1)) < 1e-3
         assert placed.isfinite().all()
 
 
-def test_a_row_has_the_same_bits_however_many_programs_share_its_parts(gpu):
+def test_a_row_has_the_same_bits_however_many_programs_share_its_parts(gpu, kernels):
     cache, table, _ = paged([300] + [3] * (7 if gpu.type == "cpu" else 255), 2, 64, gpu)
     positions = torch.tensor([299] + [2] * (len(table) - 1), device=gpu).int()
     queries = torch.randn(len(table), 4, 64, device=gpu).half()
-    alone = attention_triton.DecodeAttention(positions[:1], table[:1])(queries[:1], cache, Scoring(0.125), None)
-    assert torch.equal(
-        attention_triton.DecodeAttention(positions, table)(queries, cache, Scoring(0.125), None)[:1], alone
-    )
+    alone = kernels.decode_attention(positions[:1], table[:1])(queries[:1], cache, Scoring(0.125), None)
+    assert torch.equal(kernels.decode_attention(positions, table)(queries, cache, Scoring(0.125), None)[:1], alone)
 
 
 def flash_by_its_manual(q, k, v, packing, scale, back):
@@ -80,7 +77,7 @@ def flash_by_its_manual(q, k, v, packing, scale, back):
 
 @SHAPES
 @WINDOWS
-def test_prompt_attention(gpu, heads, kv_heads, size, window):
+def test_prompt_attention(gpu, launch, heads, kv_heads, size, window):
     ranges = [(0, 5), (128, 200), (64, 65)]
     cache, table, contents = paged([stop for _, stop in ranges], kv_heads, size, gpu)
     spans = [Span(start, stop, pages.tolist()) for (start, stop), pages in zip(ranges, table, strict=True)]
@@ -91,7 +88,7 @@ def test_prompt_attention(gpu, heads, kv_heads, size, window):
     )
     for attend in (
         attention.PrefillAttention(spans, gpu),
-        *(attention_flash.PrefillAttention(spans, gpu, f) for f in flashes),
+        *(attention_flash.PrefillAttention(launch, spans, gpu, f) for f in flashes),
     ):
         assert error(attend(torch.cat(queries), cache, Scoring(size**-0.5, window), None), want.flatten(1)) < 1e-3
 
@@ -131,21 +128,21 @@ ROUNDING = {torch.float16: 1e-3, torch.bfloat16: 8e-3}
 
 
 @OTHER_KINDS
-def test_step_attention_with_a_cap_or_an_8_bit_cache(gpu, size, dtype, bits, scoring):
+def test_step_attention_with_a_cap_or_an_8_bit_cache(gpu, kernels, size, dtype, bits, scoring):
     lengths = [1, 65, 200]
     cache, table, contents = paged(lengths, 2, size, gpu)
     contents[1][:, 1] *= 1e-3  # values whose scales are below float16's normal range
     cache, contents = in_type(cache, table, contents, dtype, bits)
     queries, positions = torch.randn(3, 6, size, device=gpu).to(dtype), torch.tensor(lengths, device=gpu).int() - 1
-    for module in (attention, attention_triton):
-        got = module.DecodeAttention(positions, table)(queries, cache, scoring, None)
+    for make in (attention.DecodeAttention, kernels.decode_attention):
+        got = make(positions, table)(queries, cache, scoring, None)
         for row, q, content in zip(got, queries, contents, strict=True):
             want = by_definition(q[None], content, scoring.window, scoring.scale, scoring.cap)
             assert error(row, want.flatten()) < ROUNDING[dtype]
 
 
 @OTHER_KINDS
-def test_prompt_attention_with_a_cap_or_an_8_bit_cache(gpu, size, dtype, bits, scoring):
+def test_prompt_attention_with_a_cap_or_an_8_bit_cache(gpu, launch, size, dtype, bits, scoring):
     ranges = [(0, 5), (64, 200)]
     cache, table, contents = paged([stop for _, stop in ranges], 1, size, gpu)
     cache, contents = in_type(cache, table, contents, dtype, bits)
@@ -153,7 +150,7 @@ def test_prompt_attention_with_a_cap_or_an_8_bit_cache(gpu, size, dtype, bits, s
     queries = [torch.randn(stop - start, 2, size, device=gpu).to(dtype) for start, stop in ranges]
     pairs = zip(queries, contents, strict=True)
     want = torch.cat([by_definition(q, content, scoring.window, scoring.scale, scoring.cap) for q, content in pairs])
-    flash = partial(attention_flash.PrefillAttention, flash=flash_by_its_manual if gpu.type == "cpu" else None)
+    flash = partial(attention_flash.PrefillAttention, launch, flash=flash_by_its_manual if gpu.type == "cpu" else None)
     for make in (attention.PrefillAttention, flash):
         got = make(spans, gpu)(torch.cat(queries), cache, scoring, None)
         assert error(got, want.flatten(1)) < ROUNDING[dtype]
@@ -163,11 +160,11 @@ def test_prompt_attention_with_a_cap_or_an_8_bit_cache(gpu, size, dtype, bits, s
 
 
 @pytest.mark.parametrize("dtype", ROUNDING)
-def test_the_check_at_start_accepts_an_8_bit_cache_with_scores_as_large_as_qwens(gpu, dtype):
+def test_the_check_at_start_accepts_an_8_bit_cache_with_scores_as_large_as_qwens(gpu, launch, dtype):
     torch.manual_seed(0)
     cache, table, (content,) = paged([300], 1, 64, gpu)
     cache, _ = in_type(cache, table, [30 * content], dtype, 8)
-    flash = partial(attention_flash.PrefillAttention, flash=flash_by_its_manual if gpu.type == "cpu" else None)
+    flash = partial(attention_flash.PrefillAttention, launch, flash=flash_by_its_manual if gpu.type == "cpu" else None)
     check = Comparison(replace(reference_backend(gpu, dtype, ""), prefill_attention=flash), compare=True)
     attend = check.backend.prefill_attention([Span(0, 300, table[0].tolist())], gpu)
     attend(30 * torch.randn(300, 2, 64, device=gpu).to(dtype), cache, Scoring(0.125), None)

@@ -12,9 +12,9 @@ from support.pocket import ROOT
 LAUNCHED = {
     name
     for path in (ROOT / "cogmill/kernels/triton").glob("*.py")
-    for name in re.findall(r"\blaunch\(\s*(_\w+),", path.read_text())
+    for name in re.findall(r"launch\(\s*(_\w+),", path.read_text())
 } - {"_capped"}  # compiled with the other architectures' kernels
-PRODUCTS = ("_packed", "_plain", "_packed_experts", "_plain_experts")
+PRODUCTS = ("_packed", "_plain", "_dense", "_packed_experts", "_plain_experts")
 CAPABILITIES = [80, 86, 89, 90, 100]
 
 

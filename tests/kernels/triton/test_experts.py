@@ -6,10 +6,10 @@ from support import recorded_graphs
 from support.mixtures import COUNT, KINDS, mixture, step
 from support.pocket import error
 
+from cogmill.kernels.backend import triton_backend
 from cogmill.kernels.experts import Router, stack_experts
 from cogmill.kernels.reference import experts as reference
 from cogmill.kernels.tiles import TiledLayout
-from cogmill.kernels.triton import experts as kernels
 from cogmill.kernels.triton.routing import route
 
 WITH_SHARED = Router(2, normalize=False, shared_column=64)
@@ -30,9 +30,9 @@ def _spoilt_buffers(monkeypatch):
     ("rows", "count", "top_k", "height", "normalize"),
     [(1, 128, 8, 8, True), (25, 12, 6, 8, False), (70, 2, 2, 64, True)],
 )
-def test_every_choice_is_in_one_tile_of_its_expert(gpu, rows, count, top_k, height, normalize):
+def test_every_choice_is_in_one_tile_of_its_expert(gpu, launch, rows, count, top_k, height, normalize):
     logits, router = torch.randn(2, rows, 256, device=gpu).round(decimals=1), Router(top_k, normalize)  # with ties
-    routes = route(logits, router, count, height, block=128)
+    routes = route(launch, logits, router, count, height, block=128)
     chosen, weights = reference.route(logits.sum(0)[:, :count], router)
     assert torch.equal(routes.chosen.long(), chosen) and error(routes.weights, weights) < 1e-6
     tiles = zip(routes.owners.tolist(), routes.pairs.tolist(), strict=True)
@@ -42,57 +42,58 @@ def test_every_choice_is_in_one_tile_of_its_expert(gpu, rows, count, top_k, heig
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-def test_logits_that_are_not_finite_still_choose_real_experts(gpu):
+def test_logits_that_are_not_finite_still_choose_real_experts(gpu, launch):
     logits = torch.tensor([torch.nan, torch.inf, -torch.inf], device=gpu)[None, :, None].repeat(1, 1, 128)
-    assert route(logits, Router(3, normalize=True), 5, 8, block=128).chosen.tolist() == [[0, 1, 2]] * 3
+    assert route(launch, logits, Router(3, normalize=True), 5, 8, block=128).chosen.tolist() == [[0, 1, 2]] * 3
 
 
 @pytest.mark.parametrize(
     ("name", "rows", "kind"), [*(("decode", 1, kind) for kind in KINDS), ("prefill", COUNT, "every expert different")]
 )
-def test_a_mixture_matches_its_reference(tmp_path, gpu, name, rows, kind):
+def test_a_mixture_matches_its_reference(tmp_path, gpu, kernels, name, rows, kind):
     experts = stack_experts(TiledLayout(torch.half), mixture(tmp_path, gpu, kind))
     x, logits, shared = step(rows + 1, experts, torch.half)
     logits[0, 1:, :COUNT] += 9 * torch.eye(COUNT, device=gpu)[-rows:]  # a prompt takes every expert
     arguments = x[1:], logits[:, 1:].contiguous(), WITH_SHARED, experts, shared[:, 1:].contiguous()
-    assert error(getattr(kernels, name)(*arguments), reference.mix(*arguments)) < 1e-3
+    assert error(getattr(kernels, name).mix(*arguments), reference.mix(*arguments)) < 1e-3
 
 
 @pytest.mark.parametrize("kind", ["plain", "4-bit"])
-def test_an_expert_with_more_rows_than_a_tile_holds(tmp_path, gpu, kind):
+def test_an_expert_with_more_rows_than_a_tile_holds(tmp_path, gpu, kernels, kind):
     experts = stack_experts(TiledLayout(torch.bfloat16), mixture(tmp_path, gpu, kind))
     x, logits, _ = step(11, experts, torch.bfloat16)
     logits[:, :, 3] = 9
     arguments = x, logits, Router(1, normalize=True), experts, None
-    assert error(kernels.decode(*arguments), reference.mix(*arguments)) < 5e-3
+    assert error(kernels.decode.mix(*arguments), reference.mix(*arguments)) < 5e-3
 
 
-def test_a_step_uses_nothing_of_the_other_experts(tmp_path, gpu):
+def test_a_step_uses_nothing_of_the_other_experts(tmp_path, gpu, kernels):
     matrices = mixture(tmp_path, gpu, "fp8")
     spoilt = [[replace(matrix, scales=matrix.scales * torch.nan) for matrix in expert] for expert in matrices]
     whole, part = (stack_experts(TiledLayout(torch.half), each) for each in (matrices, [*matrices[:2], *spoilt[2:]]))
     x, logits, _ = step(1, whole, torch.half)  # which takes the first two
-    want, got = (kernels.decode(x, logits, Router(2, normalize=True), experts, None) for experts in (whole, part))
+    want, got = (kernels.decode.mix(x, logits, Router(2, normalize=True), experts, None) for experts in (whole, part))
     assert torch.equal(got, want) and whole.count == COUNT
 
 
-def test_a_graph_routes_anew_at_each_replay(tmp_path, gpu, monkeypatch):
+def test_a_graph_routes_anew_at_each_replay(tmp_path, gpu, kernels, monkeypatch):
     if gpu.type == "cpu":
         recorded_graphs.install(monkeypatch)
     experts = stack_experts(TiledLayout(torch.half), mixture(tmp_path, gpu, "plain"))
     (x, logits, _), router = step(1, experts, torch.half), Router(1, normalize=True)
-    first, graph = kernels.decode(x, logits, router, experts, None), torch.cuda.CUDAGraph()
+    first, graph = kernels.decode.mix(x, logits, router, experts, None), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        y = kernels.decode(x, logits, router, experts, None)
+        y = kernels.decode.mix(x, logits, router, experts, None)
     logits[:, :, COUNT - 1] = 9
     graph.replay()
-    assert torch.equal(y, kernels.decode(x, logits, router, experts, None)) and error(y, first) > 0.5
+    assert torch.equal(y, kernels.decode.mix(x, logits, router, experts, None)) and error(y, first) > 0.5
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("mix", [kernels.decode, kernels.prefill], ids=["decode", "prefill"])
-def test_a_row_has_the_same_bits_in_any_batch(tmp_path, kind, mix):
+@pytest.mark.parametrize("name", ["decode", "prefill"])
+def test_a_row_has_the_same_bits_in_any_batch(tmp_path, kind, name):
+    mix = getattr(triton_backend(torch.device("cuda", 0), torch.half), name).mix
     experts = stack_experts(TiledLayout(torch.half), mixture(tmp_path, torch.device("cuda"), kind))
     x, logits, shared = step(500, experts, torch.half)
     want = mix(x, logits, WITH_SHARED, experts, shared)

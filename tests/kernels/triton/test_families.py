@@ -6,16 +6,20 @@ import os
 import subprocess
 import sys
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
-from support import families, oracle, pocket, recorded_graphs, second_device
+from support import checks, families, oracle, pocket, recorded_graphs, second_device
 from support.compile_kernels import CARDS
 
 from cogmill import LLM
 from cogmill.kernels import backend
+from cogmill.kernels.card import card_of
 from cogmill.kernels.triton import flash
-from cogmill.model import graphs, kernel_check
+from cogmill.kernels.triton.launch import Launcher
+from cogmill.kernels.tuning import UNTUNED
+from cogmill.model.checks import kernels as kernel_check
 from cogmill.runtimes import native
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning")
@@ -25,7 +29,8 @@ INTERPRETED = ("gemma2", "gemma3", "phi4-mini", "qwen2moe")  # between them, the
 
 def use_kernels(monkeypatch, case, **changes):
     """A prompt with a soft cap needs no library, so the interpreter can run its kernel too."""
-    capped = {"prefill_attention": flash.PrefillAttention} if case == "gemma2" else {}
+    launch = Launcher(card_of(torch.device("cuda" if torch.cuda.is_available() else "cpu")), UNTUNED)
+    capped = {"prefill_attention": partial(flash.PrefillAttention, launch)} if case == "gemma2" else {}
     monkeypatch.setattr(native, "backend_for", lambda *of: replace(backend.triton_backend(*of), **capped, **changes))
 
 
@@ -37,7 +42,7 @@ def test_prompts_and_steps_match_transformers_and_peft(gpu, monkeypatch, tmp_pat
     base, ids = families.write(tmp_path / "base", case), oracle.random_ids(5)
     adapted = families.adapted(tmp_path / "base", tmp_path / "lora")
     with LLM(tmp_path / "base", loras={"it": tmp_path / "lora"}, device=gpu.type, **SMALL) as llm:
-        assert (llm._runtime._runner.forward.backend.dtype == torch.bfloat16) == case.startswith("gemma")
+        assert (llm._runtime.runner.forward.backend.dtype == torch.bfloat16) == case.startswith("gemma")
         errors = families.errors(llm, base, ids, steps=1) + families.errors(llm, adapted, ids, "it", steps=1)
     assert max(errors) < 0.01 and not llm.kernel_faults
 
@@ -56,8 +61,7 @@ def test_graphs_change_no_bit(gpu, monkeypatch, tmp_path, case, changes):
     families.write(tmp_path, case, **changes)
     if gpu.type == "cpu":
         recorded_graphs.install(monkeypatch)
-        monkeypatch.setattr(graphs, "PROMPT_SIZES", (3,))
-        monkeypatch.setattr("cogmill.model.forward._LONG_PROMPT", 4)
+        checks.shorten(monkeypatch, (3,))
     replays, replay = [], torch.cuda.CUDAGraph.replay
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(graph) or replay(graph))
 
@@ -75,15 +79,13 @@ def test_the_check_at_start_passes_the_kernels_and_finds_a_wrong_mixture(
 ):
     """In the interpreter it runs on a pretend card, which also finds tensors on the wrong device."""
     families.write(tmp_path, case, **changes)
-    monkeypatch.setattr(kernel_check, "cache_home", lambda: tmp_path / "cache")
-    right = backend.triton_backend(torch.device("cpu"), torch.half).prefill
+    checks.forget_verdicts(monkeypatch, tmp_path)
+    right = backend.triton_backend(gpu, torch.half).prefill
     wrong = replace(right, mix=lambda x, logits, *rest: right.mix(x, -logits, *rest))
-    use_kernels(monkeypatch, case, capturable=False, prefill=wrong)
+    use_kernels(monkeypatch, case, capturable=False, prefill=wrong, rebuild=None)
     if gpu.type == "cpu":
-        monkeypatch.setattr(graphs, "PROMPT_SIZES", (2,))
-        monkeypatch.setattr(kernel_check, "_CONTEXT", 100)
+        checks.shorten(monkeypatch, (2,))
         monkeypatch.setattr(kernel_check, "_exercise_sampler", lambda *_, drafts: None)
-        monkeypatch.setattr(kernel_check, "_LONG_PROMPTS", (2,))
         monkeypatch.setattr(torch.backends.cuda, "is_flash_attention_available", lambda: False)
     with (
         second_device.installed(monkeypatch) if gpu.type == "cpu" else contextlib.nullcontext(),

@@ -13,7 +13,6 @@ from cogmill.kernels import backend
 from cogmill.kernels.kv_cache import PAGE, KVCache
 from cogmill.kernels.ops import Scoring, Span
 from cogmill.kernels.reference import attention
-from cogmill.kernels.triton import activation
 from cogmill.runtimes import native
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="there is a real card")
@@ -32,7 +31,7 @@ def test_the_pretend_card_refuses_what_a_real_one_would():
         lambda: there * 2 + here,
         there.numpy,
         lambda: here[there.long() - 1],
-        lambda: activation.decode(here, 1, torch.half),
+        lambda: backend.triton_backend(CARD, torch.half).decode.gate(here, 1, torch.half),
     ):
         with pytest.raises(WrongDeviceError):
             mistake()

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from support import pocket, recorded_graphs
+from support import checks, pocket, recorded_graphs
 from support.pocket import ANSWERS, GREEDY, HELLO
 
 from bench.synthetic import Shape, write_adapter, write_model
@@ -65,8 +65,7 @@ def graphed(gpu, monkeypatch):
     replays = []
     if gpu.type == "cpu":
         recorded_graphs.install(monkeypatch)
-        monkeypatch.setattr(graphs, "PROMPT_SIZES", (4, 16))  # the interpreter is slow
-        monkeypatch.setattr("cogmill.model.forward._LONG_PROMPT", 17)
+        checks.shorten(monkeypatch, (4, 16))
     replay = torch.cuda.CUDAGraph.replay
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(graph) or replay(graph))
     return replays
@@ -92,8 +91,12 @@ def test_graphs_change_no_bit(gpu, graphed, monkeypatch, tmp_path):
     want = answers(False)
     assert graphed == []
     replay, sizes = graphs.DecodeGraphs.__call__, []
-    monkeypatch.setattr(graphs.DecodeGraphs, "__call__", lambda own, *case: sizes.append(case) or replay(own, *case))
+    monkeypatch.setattr(
+        graphs.DecodeGraphs,
+        "__call__",
+        lambda own, rows, kinds: sizes.append((len(rows), bool(kinds))) or replay(own, rows, kinds),
+    )
     assert answers(True) == want
     assert 0 < len(sizes) < len(graphed), "both decode steps and prompts should be replayed"
     if gpu.type == "cpu":  # a card may finish one request before the next arrives
-        assert (4, True) in sizes, "no padded batch was replayed"
+        assert {(2, True), (3, True)} & set(sizes), "no padded batch was replayed"

@@ -5,32 +5,29 @@ from dataclasses import replace
 
 import pytest
 import torch
-from support import pocket, second_device
+from support import checks, pocket, second_device
 
 from bench.synthetic import Shape, write_adapter, write_model
 from cogmill import LLM
-from cogmill.kernels import backend, comparison
-from cogmill.model import graphs, kernel_check
+from cogmill.kernels import backend, card, variants
 from cogmill.runtimes import native
 
 REFERENCE = backend.reference_backend(torch.device("cpu"), torch.half, "")
-OPERATIONS = comparison._operations(REFERENCE)
+OPERATIONS = variants.operations_of(REFERENCE)
 
 
 @pytest.fixture(autouse=True)
 def _own_cache(monkeypatch, tmp_path):
-    monkeypatch.setattr(kernel_check, "cache_home", lambda: tmp_path / "cache")
+    checks.forget_verdicts(monkeypatch, tmp_path)
 
 
 @pytest.fixture
 def few_rows(monkeypatch):
-    monkeypatch.setattr(graphs, "PROMPT_SIZES", (4,))
-    monkeypatch.setattr(kernel_check, "_LONG_PROMPTS", (4,))
-    monkeypatch.setattr(kernel_check, "_CONTEXT", 100)
+    checks.shorten(monkeypatch)
 
 
 def load_with(monkeypatch, **operations):
-    subject = replace(comparison._with_operations(REFERENCE, operations), needs_check=True)
+    subject = replace(variants.with_operations(REFERENCE, operations), needs_check=True)
     monkeypatch.setattr(native, "backend_for", lambda *_: subject)
     return pocket.load("fp16", max_batch=2, speculation=1)
 
@@ -41,8 +38,7 @@ def spoilt(name):
 
     def spoil(call, *arguments):
         result = call(*arguments)
-        changed = arguments[0] if result is None else result
-        rows = changed[0] if name.endswith(("multiply", "add_lora")) else changed
+        rows = result[0] if name.endswith(("multiply", "add_lora")) else result
         if len(rows) > 1:
             rows[-1] += 1 if name.startswith("sampler") else 0.05 * rows[-1].roll(1)
         return result
@@ -60,7 +56,7 @@ def test_a_wrong_operation_is_found_and_replaced(monkeypatch, caplog, few_rows, 
     ids, want = pocket.expected("fp16", "lora-pirate")
     with load_with(monkeypatch, **{name: spoilt(name)}) as llm:
         assert list(llm.kernel_faults) == [name] and f"kernel for {name} fails" in caplog.text
-        assert comparison._operations(llm._runtime._runner.forward.backend) == OPERATIONS
+        assert variants.operations_of(llm._runtime.runner.forward.backend) == OPERATIONS
         assert pocket.error(llm.logits(ids, "lora-pirate"), want) < 0.01
 
 
@@ -70,7 +66,7 @@ def test_a_verdict_is_remembered_for_its_card_and_kernels(monkeypatch, few_rows)
             return list(llm.kernel_faults)
 
     assert faults(**{"decode.gate": spoilt("decode.gate")}) == faults() == ["decode.gate"]
-    monkeypatch.setattr(kernel_check.triton, "__version__", "99")
+    monkeypatch.setattr(card, "HOST", replace(card.HOST, driver=99))
     assert faults() == []
 
 
@@ -90,23 +86,24 @@ def test_a_product_that_rounds_by_the_batch_is_kept_with_a_warning(monkeypatch, 
         return OPERATIONS["decode.multiply"](x, *rest) * (1 + 1e-6 * len(x))
 
     with load_with(monkeypatch, **{"decode.multiply": unsteady}) as llm:
-        assert not llm.kernel_faults and "a seed may not replay" in caplog.text
+        assert "decode.multiply is not steady" in caplog.text
+        assert list(llm.kernel_faults) == ["drafts"]  # which would change tokens
 
 
-def test_only_a_prompts_attention_can_be_replaced_inside_graphs():
-    graphed = replace(REFERENCE, capturable=True)
-    assert comparison.with_references(graphed, ["prefill_attention"]).capturable
-    assert not comparison.with_references(graphed, ["prefill_attention", "decode.multiply"]).capturable
+def test_kernels_that_are_right_alone_and_wrong_together_give_way(monkeypatch, caplog, few_rows):
+    """This one is right when a call of its kind is first compared, and wrong in the second layer."""
+    weights = []
 
+    def forgetful(x, weight, bias):
+        if not any(weight is other for other in weights):
+            weights.append(weight)
+        return OPERATIONS["decode.multiply"](x, weight, bias) * (1 if any(weight is w for w in weights[:4]) else 1.2)
 
-def test_a_draft_model_records_no_graph_of_a_sampler_that_was_replaced(monkeypatch, few_rows):
-    right = replace(REFERENCE, capturable=True)
-    wrong = comparison._with_operations(replace(right, needs_check=True), {"sampler.draw": spoilt("sampler.draw")})
-    backends = iter([wrong, right])
-    monkeypatch.setattr(native, "backend_for", lambda *_: next(backends))
-    with pocket.load("fp16", max_batch=2, speculation=1, draft_model=pocket.POCKET / "fp16") as llm:
-        assert list(llm.kernel_faults) == ["sampler.draw"]
-        assert llm.generate(pocket.HELLO, **pocket.GREEDY, max_new_tokens=3).text == " I am a"
+    ids, want = pocket.expected("fp16")
+    with load_with(monkeypatch, **{"decode.multiply": forgetful}) as llm:
+        assert list(llm.kernel_faults) == ["layers"] and "fail together" in caplog.text
+        assert variants.operations_of(llm._runtime.runner.forward.backend) == OPERATIONS
+        assert pocket.error(llm.logits(ids), want) < 0.01
 
 
 @pytest.mark.parametrize("layout", ["gptq", "exl2"])
@@ -133,4 +130,4 @@ def test_the_real_kernels_pass(device, monkeypatch, request, tmp_path, caplog, l
         ) as llm,
     ):
         assert not llm.kernel_faults and "replay" not in caplog.text
-    assert len(list(tmp_path.glob("cache/checks/*.json"))) == 1
+    assert len(list(tmp_path.glob("cache/checks/*.json"))) == 2

@@ -1,36 +1,30 @@
-"""At load, compile a model's kernels and compare each with its reference. A wrong answer is worse than a slow one."""
+"""Compiling a model's kernels, and comparing them with their references: one by one, and then a few layers together."""
 
-import contextlib
-import hashlib
-import logging
-from pathlib import Path
+from dataclasses import replace
 
 import torch
-import triton
-from pydantic import TypeAdapter
+from torch import Tensor
 
-from cogmill import kernels
 from cogmill.engine.pages import pages_for
 from cogmill.kernels.backend import Backend
-from cogmill.kernels.comparison import Comparison, Verdict, with_references
+from cogmill.kernels.comparison import TOLERANCE, Comparison, Verdict, row_distances
 from cogmill.kernels.kv_cache import PAGE, KVCache
 from cogmill.kernels.ops import Attention, LoraRows, Ops, Span
 from cogmill.kernels.triton.launch import compile_only
-from cogmill.kernels.triton.matmul import DENSE_ROWS
-from cogmill.model import adapters, graphs
+from cogmill.kernels.tuning import Tuning
+from cogmill.kernels.variants import operations_of, retuned, with_references
+from cogmill.model import adapters, graphs, memory
+from cogmill.model.checks import verdicts
 from cogmill.model.layers import Batch
 from cogmill.model.model import Model
 from cogmill.model.runner import SCORED_ROWS
-from cogmill.options import LoadOptions, cache_home
+from cogmill.options import LoadOptions
 from cogmill.request import Params
 from cogmill.sampling import Sampler, Sampling
 from cogmill.sampling.sampler import MaskedRow
-from cogmill.version import __version__
 
-log = logging.getLogger(__name__)
-
-_LONG_PROMPTS = (DENSE_ROWS - 1, DENSE_ROWS)  # past the graphs, on each side of the change to the dense product
-_CONTEXT = 2200  # long enough for each part of decode attention to have a second page
+LAYERS, LAYER_ROWS = 2, 8  # of the check of whole layers
+CONTEXT = 2200  # long enough for each part of decode attention to have a second page
 _RANKS = (72, 8, 5, 16, 3)  # more adapters than a launch has programs for them
 _SETTINGS = (  # one for each path through the sampler
     Params(),
@@ -39,27 +33,68 @@ _SETTINGS = (  # one for each path through the sampler
     Params(temperature=1, top_k=0, top_p=0.9, logit_bias={1: 3}),
     Params(temperature=2, top_k=50, top_p=0.8, min_p=0.05, repetition_penalty=1.15, min_new_tokens=2),
 )
-_VERDICT = TypeAdapter(Verdict)
 
 
 def checked(model: Model, backend: Backend, options: LoadOptions, threads: int) -> tuple[Backend, Verdict]:
     """The backend, with the reference in place of each operation that fails."""
-    with compile_only(threads):
-        exercise(model, (survey := Comparison(backend, compare=False)).backend, options)
-    path = cache_home() / "checks" / f"{_identity(backend, survey.calls)}.json"
-    try:
-        verdict = _VERDICT.validate_json(path.read_bytes())
-    except (OSError, ValueError):
-        exercise(model, (comparison := Comparison(backend, compare=True)).backend, options)
-        if not (verdict := comparison.verdict).broken:  # a full disk or a missing compiler may be mended
-            with contextlib.suppress(OSError):
-                path.parent.mkdir(parents=True, exist_ok=True)
-                path.write_bytes(_VERDICT.dump_json(verdict))
-    for name, fault in verdict.faults.items():
-        log.warning("The kernel for %s fails on this card (%s). Plain PyTorch takes its place, slowly", name, fault)
-    for name in verdict.unsteady:
-        log.warning("On this card, %s rounds a row by the size of its batch, so a seed may not replay", name)
-    return with_references(backend, list(verdict.faults)), verdict
+
+    def compiled(tuning: Tuning) -> set[str]:
+        with compile_only(threads):
+            exercise(model, (survey := Comparison(retuned(backend, tuning), compare=False)).backend, options)
+        return survey.calls
+
+    def attempt(tuning: Tuning) -> tuple[None, Verdict]:
+        if tuning != backend.tuning:
+            compiled(tuning)
+        subject = retuned(backend, tuning)
+        exercise(model, (comparison := Comparison(subject, compare=True)).backend, options)
+        mended = with_references(subject, comparison.verdict.faults)
+        return None, comparison.verdict | _compare_layers(model, mended, options.cache_bits)
+
+    remembered = verdicts.Remembered(backend, sorted(compiled(backend.tuning)))
+    if (verdict := remembered.read()) is None:
+        _, verdict = verdicts.with_fallbacks(attempt, backend.tuning)
+        remembered.write(verdict)
+    operations = operations_of(backend)
+    failed = list(operations) if "layers" in verdict.faults else [name for name in verdict.faults if name in operations]
+    return with_references(retuned(backend, verdicts.weakened(backend.tuning, verdict.faults)), failed), verdict
+
+
+def _compare_layers(model: Model, backend: Backend, cache_bits: int) -> Verdict:
+    """Kernels that are right one by one may still misread each other's results.
+
+    That spoils most rows, so the median row counts. A single one may differ by chance, where rounding tips a router or
+    a large score.
+    """
+    config, device = model.config, backend.device
+    few, random = replace(model, layers=model.layers[:LAYERS]), torch.Generator().manual_seed(0)
+    tokens = torch.randint(config.vocabulary, (2, LAYER_ROWS), generator=random, dtype=torch.int32).to(device)
+    positions = torch.arange(2 * LAYER_ROWS, dtype=torch.int32, device=device).view(2, -1)
+    angles = positions[..., None] * torch.rand(config.rotary_dim // 2, generator=random).to(device)
+    cos_sin = torch.stack([angles.cos(), angles.sin()], 2)
+
+    def prompt_and_step(own: Backend) -> list[Tensor]:
+        shape = 1, config.kv_heads, config.head_dim, own.dtype, device, cache_bits
+        caches = [KVCache.allocate(*shape).blank() for _ in few.layers]
+        prompt = own.prefill_attention([Span(0, LAYER_ROWS, [0])], device)
+        step = own.decode_attention(positions[1], positions.new_zeros(LAYER_ROWS, 1))
+        return [
+            few.forward(Batch(ops, attention, tokens[n], cos_sin[n], positions[n], None), caches)
+            for n, (ops, attention) in enumerate([(own.prefill, prompt), (own.decode, step)])
+        ]
+
+    pairs = zip(
+        prompt_and_step(backend), prompt_and_step(with_references(backend, operations_of(backend))), strict=True
+    )
+    distance = max(float(row_distances(got, want).median()) for got, want in pairs)
+    if distance > TOLERANCE[backend.dtype]:
+        return Verdict(wrong={"layers": f"the output of the first {len(few.layers)} is off by {distance:.1%}"})
+    return Verdict()
+
+
+def prompt_sizes(tuning: Tuning) -> list[int]:
+    """Those of the graphs, one on each side of the change to the dense product, and the longest."""
+    return [*graphs.PROMPT_SIZES, tuning.dense_rows - 1, tuning.dense_rows, memory.CHUNKS["cuda"][0]]
 
 
 def exercise(model: Model, backend: Backend, options: LoadOptions) -> None:
@@ -81,16 +116,16 @@ def exercise(model: Model, backend: Backend, options: LoadOptions) -> None:
         return model.forward(batch, [cache] * config.layers), lora
 
     sizes = {size for most in (options.max_batch, options.verified_rows) if most for size in graphs.batch_sizes(most)}
-    pages = pages_for(max(*_LONG_PROMPTS, *sizes))
+    pages = pages_for(max(*prompt_sizes(backend.tuning), *sizes))
     cache = KVCache.allocate(pages, config.kv_heads, config.head_dim, backend.dtype, device, options.cache_bits)
     cache.write(torch.arange(pages * PAGE, device=device), *normal(2, pages * PAGE, config.kv_heads, config.head_dim))
     widest = max(max(target.shape) for target in model.targets.values())
     pool, every_place = (each.to(device) for each in adapters.sample(model.sites, widest, backend.dtype, _RANKS))
     for adapted in sorted({False, options.lora_memory != 0}):  # adapters may come later
         for rows in sorted(sizes):
-            attention = backend.decode_attention(integers(_CONTEXT, rows), integers(pages, rows, pages_for(_CONTEXT)))
+            attention = backend.decode_attention(integers(CONTEXT, rows), integers(pages, rows, pages_for(CONTEXT)))
             logits = model.head(backend.head, *forward(backend.decode, attention, rows, adapted))
-        for rows in (*graphs.PROMPT_SIZES, *_LONG_PROMPTS):
+        for rows in prompt_sizes(backend.tuning):
             # A new prompt, and the rest of one whose first page is cached.
             own = [page % pages for page in range(pages + 1)]
             spans = [Span(0, rows // 2, own), Span(PAGE, PAGE + rows - rows // 2, own)]
@@ -118,11 +153,3 @@ def _exercise_sampler(backend: Backend, logits: torch.Tensor, model: Model, *, d
     random = torch.Generator().manual_seed(0)
     mask = torch.randint(-(2**31), 2**31, (vocabulary // 32,), generator=random, dtype=torch.int32).numpy()
     sampler.draw_masked(logits, [MaskedRow(n, n, 9, 0, mask) for n in range(count)])
-
-
-def _identity(backend: Backend, calls: set[str]) -> str:
-    """Of everything that a verdict depends on."""
-    card = torch.cuda.get_device_name(backend.device) if backend.device.type == "cuda" else "interpreter"
-    facts = [card, backend.description, __version__, torch.__version__, triton.__version__, *sorted(calls)]
-    sources = [path.read_text() for path in sorted(Path(kernels.__file__).parent.rglob("*.py"))]
-    return hashlib.sha256(repr([facts, sources]).encode()).hexdigest()[:32]
