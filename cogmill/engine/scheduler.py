@@ -23,6 +23,8 @@ class Capacity:
     pages: int  # at least one context's worth, so the oldest sequence can always finish
     chunk: int  # prompt tokens in a step; a multiple of PAGE
     busy_chunk: int  # the same, while other sequences are waiting for their next token
+    # Past this length every position is rotated in another way, as under longrope, so a sequence's cache is stale.
+    short_context: int | None = None
 
 
 @dataclass(eq=False, kw_only=True)
@@ -33,6 +35,9 @@ class Sequence:
     salt: bytes | None = b""  # what decides its cache besides the tokens; None to share nothing
     lora: Tenant | None = None  # which must be in the pool while it runs
     prompt_length: int = field(init=False)
+    prefill_length: int = field(
+        init=False
+    )  # the tokens that take prompt steps: more, once it has left the short context
     in_flight: int = 0  # tokens drawn on the device that the host has not seen yet
     computed: int = 0  # positions that are in the cache, or will be when the scheduled steps have run
     seq_id: int = -1  # its row in the sampler's state, while it runs
@@ -44,7 +49,7 @@ class Sequence:
     ended: bool = False
 
     def __post_init__(self) -> None:
-        self.prompt_length = len(self.tokens)
+        self.prompt_length = self.prefill_length = len(self.tokens)
         self.keys = [] if self.salt is None else prefix_keys(self.tokens, self.salt)
 
     @property
@@ -115,7 +120,9 @@ class Scheduler(Generic[S]):
         return finish
 
     def next(self) -> Step[S] | None:
-        decoding = [s for s in self.running if s.computed >= s.prompt_length and s.length < s.limit]
+        for sequence in [s for s in reversed(self.running) if self._left_short_context(s)]:
+            self._requeue(sequence)
+        decoding = [s for s in self.running if s.computed >= s.prefill_length and s.length < s.limit]
         step = None
         if not (decoding and self._prompts_went_last):
             step = self._prompt_step(self.capacity.busy_chunk if decoding else self.capacity.chunk)
@@ -124,11 +131,13 @@ class Scheduler(Generic[S]):
 
     def _prompt_step(self, budget: int) -> Step[S] | None:
         step: Step[S] = Step(True, [], [])
-        unfinished = [s for s in reversed(self.running) if s.computed < s.prompt_length]
+        unfinished = [s for s in reversed(self.running) if s.computed < s.prefill_length]
         visible = max(self.capacity.context, self.capacity.chunk)  # bounds the keys that attention gathers
         while budget >= PAGE and (sequence := unfinished.pop() if unfinished else self._admit(step)):
             start = sequence.computed
-            stop = sequence.prompt_length if sequence.prompt_length - start <= budget else start + budget // PAGE * PAGE
+            stop = (
+                sequence.prefill_length if sequence.prefill_length - start <= budget else start + budget // PAGE * PAGE
+            )
             if (visible := visible - stop) < 0:
                 break
             budget -= stop - start
@@ -144,7 +153,9 @@ class Scheduler(Generic[S]):
             sequence = next((other for other in self.waiting if other.lora is None), None)
         if sequence is None or not self._seq_ids or sequence.in_flight:
             return None
-        reusable = sequence.keys[: (sequence.prompt_length - 1) // PAGE]  # the last token must run, for its logits
+        if self._left_short_context(sequence):  # it goes on as if its tokens so far had come as a prompt
+            sequence.prefill_length, sequence.keys = sequence.length, []
+        reusable = sequence.keys[: (sequence.prefill_length - 1) // PAGE]  # the last token must run, for its logits
         # A page stays free for each running sequence, or the newcomer would soon be set aside again.
         claim = self.pool.claim(reusable, pages_for(sequence.length), spare=len(self.running))
         if claim is None:
@@ -187,7 +198,10 @@ class Scheduler(Generic[S]):
         for sequence, tokens in zip(drawing, guesses, strict=True):
             if len(sequence.pages) < pages_for(sequence.length + len(tokens)) and self.pool.free >= len(self.running):
                 sequence.pages.append(self.pool.take())
-            if tokens := tokens[: len(sequence.pages) * PAGE - sequence.length]:
+            end, short = len(sequence.pages) * PAGE, self.capacity.short_context
+            if short is not None and sequence.prefill_length <= short:
+                end = min(end, short)
+            if tokens := tokens[: end - sequence.length]:
                 drafts[sequence] = tokens
                 sequence.drafted += len(tokens)
                 self.drafted_tokens += len(tokens)
@@ -201,6 +215,13 @@ class Scheduler(Generic[S]):
 
     def _set_aside(self, sequence: S) -> None:
         self.preemptions += 1
+        self._requeue(sequence)
+
+    def _left_short_context(self, sequence: S) -> bool:
+        short = self.capacity.short_context
+        return short is not None and sequence.prefill_length <= short < sequence.length < sequence.limit
+
+    def _requeue(self, sequence: S) -> None:
         self._evict(sequence)
         self.waiting[sequence] = None
         self.waiting.move_to_end(sequence, last=False)

@@ -28,7 +28,7 @@ class DraftModel:
 
     def launch(self, step: Step[Job]) -> None:
         """Read the step's prompts, or leave its drafts in the sampler's state. The host waits for neither."""
-        self._computed |= {job.seq_id: job.prompt_length for job in step.admitted}
+        self._computed |= {job.seq_id: job.prefill_length for job in step.admitted}
         if step.prefill:
             spans = [Span(piece.start, piece.stop, piece.sequence.pages) for piece in step.pieces]
             self.prefill([row for piece in step.pieces for row in rows_of(piece, self.forward.rope)], spans, None)

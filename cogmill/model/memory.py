@@ -11,6 +11,7 @@ from cogmill.errors import InputError, ModelError
 from cogmill.formats.config import ModelConfig
 from cogmill.kernels.kv_cache import PAGE, KVCache
 from cogmill.model.graphs import ADAPTER_SETS, PROMPT_SIZES, batch_sizes
+from cogmill.model.rope import short_context
 from cogmill.options import LoadOptions
 
 log = logging.getLogger(__name__)
@@ -74,7 +75,7 @@ def plan_capacity(
         room = min(room, max(options.max_batch, 2) * pages_for(context))
         if device.type == "cpu":
             room = max(pages_for(context), min(room, fit // 2, _CPU_CACHE_BYTES // page_bytes))
-    return Capacity(context, options.max_batch, room, *CHUNKS[device.type])
+    return Capacity(context, options.max_batch, room, *CHUNKS[device.type], short_context(models[0][0].rope))
 
 
 def spare_bytes(

@@ -23,6 +23,11 @@ def natural_length(config: RopeConfig, scale: float | None) -> int:
     return max(2, min(length, 2**24))
 
 
+def short_context(config: RopeConfig) -> int | None:
+    """The length past which all positions take other frequencies, if there is one."""
+    return config.original_length if config.kind == "longrope" else None
+
+
 def warn_if_unscaled(context: int, natural: int, *, scaled: bool) -> None:
     if context > natural and not scaled:
         log.warning(
@@ -45,7 +50,8 @@ def steady_channels(config: RopeConfig, size: int, head_dim: int) -> Tensor:
 class Rope:
     """Dynamic RoPE and longrope change with the length of the sequence, so there are several sets of frequencies.
 
-    A prompt is rotated for its whole length and a drawn token for the length so far. Cached keys keep their rotation.
+    A prompt is rotated for its whole length and a drawn token for the length so far. Under dynamic RoPE, cached keys keep
+    their rotation. Under longrope the two sets are far apart, so the scheduler computes the cache again.
     """
 
     def __init__(

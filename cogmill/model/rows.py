@@ -44,7 +44,7 @@ def rows_of(piece: Piece[Job], rope: Rope, drafts: Sequence[int] = ()) -> list[R
                 seq_id,
                 seq_id if draws and at >= stop - 1 else -1,
                 pages[at // PAGE] * PAGE + at % PAGE,
-                rope.frequency_set(max(at + 1, job.prompt_length)),
+                rope.frequency_set(max(at + 1, job.prefill_length)),
                 adapter,
                 place,
                 scale,

@@ -82,7 +82,8 @@ class ModelRunner:
         spans = [Span(piece.start, piece.stop, piece.sequence.pages) for piece in step.pieces]
         hidden = self.prefill(rows, spans, kinds)
         for job, start, stop, _ in step.pieces:
-            for first in range(start, stop, SCORED_ROWS) if job.prompt_output else ():
+            scored = job.prompt_output is not None and job.prefill_length == job.prompt_length
+            for first in range(start, stop, SCORED_ROWS) if scored else ():
                 own = slice(row + first - start, row + min(stop, first + SCORED_ROWS) - start)
                 readout.add_prompt(job, first, forward.logits(hidden[own], fields_on(device, rows[own]), kinds))
             row += stop - start

@@ -3,7 +3,6 @@
 import contextlib
 import time
 from collections.abc import Callable, Iterator, Mapping
-from itertools import zip_longest
 from pathlib import Path
 
 import torch
@@ -185,7 +184,8 @@ def _draft_checkpoint(options: LoadOptions, tokenizer: Tokenizer) -> Checkpoint 
     files = locate_model(options.draft_model, options.model_copy(update={"revision": None, "model_file": None}))
     if files.kind not in ("safetensors", "pickle"):
         raise ModelError(f"draft_model={files.name!r} is a {files.kind} file, which the native runtime cannot read")
-    pairs = zip_longest(tokenizer.pieces, load_tokenizer(files.folder).pieces, fillvalue=b"")
+    # Either may have added tokens at the end. The draft model never proposes one that it or the model lacks.
+    pairs = zip(tokenizer.pieces, load_tokenizer(files.folder).pieces, strict=False)
     if unlike := next(((n, ours, theirs) for n, (ours, theirs) in enumerate(pairs) if ours != theirs), None):
         token, ours, theirs = unlike
         raise ModelError(

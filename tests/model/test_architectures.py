@@ -57,10 +57,6 @@ CASES = {
         },
     ),
     "longrope": ("Llama", {"rope_parameters": {"rope_type": "longrope", **STRETCH, **ORIGINAL}}),
-    "longrope, crossed while decoding": (
-        "Llama",
-        {"rope_parameters": {"rope_type": "longrope", **STRETCH, "original_max_position_embeddings": 140}},
-    ),
 }
 
 
@@ -84,6 +80,27 @@ def test_prompt_and_steps_match_transformers(tmp_path, device, case):
                 device, settings.get("dtype")
             )
             out = model(torch.tensor([[token.id]]), past_key_values=out.past_key_values, use_cache=True)
+
+
+@pytest.mark.parametrize("options", [{"speculation": "off"}, {"speculation": 5, "cache_tokens": 320}], ids=str)
+def test_an_answer_that_leaves_longropes_short_context_goes_on_as_if_sent_back(tmp_path, device, options):
+    rope = {"rope_type": "longrope", **STRETCH, "original_max_position_embeddings": 140}
+    model, ids = oracle.random_model(tmp_path, rope_parameters=rope), oracle.random_ids(130)
+    settings = {**pocket.GREEDY, "ignore_eos": True, "logprobs": 20, "logit_bias": {7: 6, 8: 6}}
+    with LLM(tmp_path, device=device, **options) as llm:
+        llm._runtime.runs_ahead = True
+        done, *others = llm.batch([ids, ids[:-1], ids, ids[:-9]], max_new_tokens=20, echo=True, **settings)
+        drawn = done.logprobs[130:]
+        sent_back = llm.generate(ids + [token.id for token in drawn[:11]], max_new_tokens=9, **settings)
+        prompt_alone = llm.generate(ids, max_new_tokens=1, echo=True, **settings)
+        assert options["speculation"] == "off" or llm.stats.accepted_tokens > 0
+        pocket.assert_idle(llm)
+    assert done == others[1] and done.logprobs[:130] == prompt_alone.logprobs[:130]
+    assert [(one.id, one.logprob) for one in drawn[11:]] == [(one.id, one.logprob) for one in sent_back.logprobs]
+    for n, token in enumerate(drawn):
+        want = oracle.logits(model, ids + [before.id for before in drawn[:n]])[-1].log_softmax(0)
+        got = torch.tensor([other.logprob for other in token.top])
+        assert pocket.error(got, want[[other.id for other in token.top]]) < bound(device)
 
 
 def test_rope_options_stretch_positions_and_base(tmp_path, device):

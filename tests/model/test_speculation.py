@@ -7,6 +7,7 @@ import pytest
 import torch
 from support import checks, pocket, recorded_graphs
 from support.pocket import GREEDY, POCKET, STORY
+from tokenizers import Tokenizer
 from torch.nn import functional
 
 from bench.synthetic import Shape, write_model
@@ -127,6 +128,27 @@ def test_the_vocabularies_may_be_padded_differently(device, tmp_path, padded):
         assert done.text == pocket.ANSWERS[pocket.HELLO]["base"] and done.steps < done.completion_tokens / 3
         if padded == "model":
             assert llm.generate([1, 831], min_new_tokens=4, max_new_tokens=4).completion_tokens == 4
+
+
+@pytest.mark.parametrize("longer", ["model", "draft_model"])
+def test_either_tokenizer_may_have_more_tokens_at_its_end(device, tmp_path, longer):
+    """Qwen3's has four more than Qwen2.5's."""
+
+    def pad(tensors):
+        for name in ("model.embed_tokens.weight", "lm_head.weight"):
+            tensors[name] = functional.pad(tensors[name], (0, 0, 0, 64))
+
+    pocket.edit_tensors(folder := pocket.copy("fp16", tmp_path), pad)
+    pocket.edit_json(folder / "config.json", vocab_size=704)
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.add_tokens([f"<added {n}>" for n in range(644 - tokenizer.get_vocab_size())])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    models = {"model": POCKET / "fp16", "draft_model": POCKET / "fp16", longer: folder}
+    with LLM(**models, device=device, speculation=4) as llm:
+        done = llm.generate(pocket.HELLO, **GREEDY)
+        assert done.text == pocket.ANSWERS[pocket.HELLO]["base"] and done.steps < done.completion_tokens / 3
+        if longer == "model":
+            assert llm.generate([1], max_new_tokens=6, logit_bias={643: 100}).token_ids == [643] * 6
 
 
 @pytest.mark.slow
