@@ -12,8 +12,8 @@ import torch
 from bench import adapters, cases, constraints, report, speculation, synthetic
 from bench.engines import PEERS, Subject, peers_for
 from bench.turns import apart, describe, in_turns, random_subject
-from cogmill.formats.sources.locate import locate_model
 from cogmill.options import LoadOptions, cache_home
+from cogmill.sources.locate import locate_model
 
 _LAYOUTS = ("gptq", "exl2", "awq", "fp8")
 

@@ -4,7 +4,7 @@ from statistics import median
 
 from bench.cases import Figures
 from cogmill import LLM
-from cogmill.request import ParamsKeywords
+from cogmill.params import ParamsKeywords
 from cogmill.stream import Stream
 
 MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"

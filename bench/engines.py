@@ -19,9 +19,9 @@ from torch import Tensor
 from cogmill import LLM, Params, hardware
 from cogmill.formats.checkpoint import Checkpoint
 from cogmill.formats.quantized import dense
-from cogmill.formats.sources.locate import ModelFiles
-from cogmill.request import ParamsKeywords
-from cogmill.runtimes import exllama
+from cogmill.params import ParamsKeywords
+from cogmill.runtimes.outside import exllama
+from cogmill.sources.locate import ModelFiles
 
 CONTEXT = 4096
 

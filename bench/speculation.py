@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from bench.cases import Figures
 from bench.prompts import PROMPTS
 from cogmill import LLM, Completion
-from cogmill.request import ParamsKeywords
+from cogmill.params import ParamsKeywords
 
 MODEL, DRAFT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
 _SETTINGS = ParamsKeywords(max_new_tokens=96, seed=0)

@@ -16,8 +16,8 @@ import torch
 from bench import cases, synthetic
 from bench.engines import PEERS, Subject
 from cogmill import ModelError, hardware
-from cogmill.formats.sources.locate import locate_model
 from cogmill.options import LoadOptions
+from cogmill.sources.locate import locate_model
 
 T = TypeVar("T")
 

@@ -11,7 +11,7 @@ from cogmill.errors import (
     InputError,
     ModelError,
 )
-from cogmill.request import Params
+from cogmill.params import Params
 from cogmill.result import Chunk, Completion, TokenLogprob, ToolCall, ToolCallDelta
 from cogmill.version import __version__
 

@@ -1,3 +1,3 @@
-from cogmill.cli import main
+from cogmill.cli.main import main
 
 main()

@@ -15,12 +15,12 @@ from cogmill import limits
 from cogmill.batch.keys import adapter_files
 from cogmill.engine.residency import Tenant
 from cogmill.errors import InputError, ModelError, brief, printable
+from cogmill.grammar.constraints import Compiler, Trials
 from cogmill.prepare import Preparer
 from cogmill.runtimes.base import Runtime, ServedModel
 from cogmill.runtimes.loras import Loras
-from cogmill.sampling.constraints import Compiler, Trials
-from cogmill.text.sandbox import Sandbox
-from cogmill.text.tokenizer import Tokenizer
+from cogmill.text.chat.sandbox import Sandbox
+from cogmill.text.tokenizers.base import Tokenizer
 
 _LISTED = 20  # names in an error
 _REMEMBERED = 256  # borrowed adapters whose files need not be read again while they stay as they are

@@ -23,16 +23,16 @@ from cogmill.catalog import Catalog, check_name
 from cogmill.engine.job import Drawn, Job, PromptLogits
 from cogmill.engine.loop import Engine, Stats
 from cogmill.errors import CogmillError, EngineError, InputError, brief
-from cogmill.formats.sources.locate import locate_adapter, locate_model
 from cogmill.options import LoadKeywords, LoadOptions, default_model
-from cogmill.request import BatchKeywords, Params, ParamsKeywords, Prompt
+from cogmill.params import BatchKeywords, Params, ParamsKeywords, Prompt
 from cogmill.result import Completion
 from cogmill.runtimes import choose
 from cogmill.runtimes.base import ServedModel
 from cogmill.runtimes.loras import Loras
+from cogmill.sources.locate import locate_adapter, locate_model
 from cogmill.stream import Source, Stream
-from cogmill.text.process import LineWorkers
-from cogmill.text.prompts import checked_ids
+from cogmill.text.chat.prompts import checked_ids
+from cogmill.workers import LineWorkers
 
 log = logging.getLogger(__name__)
 

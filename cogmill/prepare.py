@@ -5,21 +5,22 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from cogmill.engine.job import Job
+from cogmill.engine.sampling import Sampling
 from cogmill.errors import InputError
-from cogmill.request import Params, Prompt
+from cogmill.grammar import calls, grammars
+from cogmill.grammar.constraints import Compiler, Constraint
+from cogmill.grammar.markers import Thoughts, Trigger
+from cogmill.params import Params, Prompt
 from cogmill.result import Completion
 from cogmill.runtimes.base import Runtime, ServedModel
-from cogmill.sampling import Sampling, calls, grammars
-from cogmill.sampling.constraints import Compiler, Constraint
-from cogmill.sampling.markers import Thoughts, Trigger
 from cogmill.stream import Source
-from cogmill.text.decoder import Decoder
-from cogmill.text.layout import Layout
-from cogmill.text.length import too_long
-from cogmill.text.parser import split_thoughts
-from cogmill.text.prompts import PromptEncoder, checked_ids, is_chat
-from cogmill.text.sandbox import Sandbox
-from cogmill.text.tokenizer import Tokenizer
+from cogmill.text.answer.layout import Layout
+from cogmill.text.answer.parser import split_thoughts
+from cogmill.text.chat.prompts import PromptEncoder, checked_ids, is_chat
+from cogmill.text.chat.sandbox import Sandbox
+from cogmill.text.tokenizers.base import Tokenizer
+from cogmill.text.tokenizers.decoder import Decoder
+from cogmill.text.tokenizers.length import too_long
 
 
 class _Plan(NamedTuple):

@@ -12,11 +12,11 @@ from cogmill.engine.job import Drawn, Event, Job, PromptScores, Score
 from cogmill.engine.loop import Engine
 from cogmill.errors import EngineError
 from cogmill.result import Chunk, Completion, FinishReason, TokenLogprob
-from cogmill.text.decoder import Decoder
-from cogmill.text.layout import Layout
-from cogmill.text.parser import Parser
-from cogmill.text.stops import Stops
-from cogmill.text.tokenizer import Tokenizer
+from cogmill.text.answer.layout import Layout
+from cogmill.text.answer.parser import Parser
+from cogmill.text.answer.stops import Stops
+from cogmill.text.tokenizers.base import Tokenizer
+from cogmill.text.tokenizers.decoder import Decoder
 
 _PATIENCE = 5.0  # seconds between a waiting reader's looks at the engine's health
 _GATHER = 0.1  # seconds for which tokens pile up, for a reader that wants only the whole answer

@@ -20,8 +20,8 @@ if worker := os.environ.get("PYTEST_XDIST_WORKER"):
     os.sched_setaffinity(0, cores[int(worker[2:]) :: int(os.environ["PYTEST_XDIST_WORKER_COUNT"])] or cores)
     torch.set_num_threads(len(os.sched_getaffinity(0)))
 
-QUICK = tuple(f"tests/{name}" for name in ("batch", "engine", "formats", "model", "sampling", "text", "test_released"))
-SLOW = ("tests/formats/sources", "tests/formats/test_mutations", "tests/model/checks")
+QUICK = tuple(f"tests/{name}" for name in ("batch", "engine", "formats", "model", "grammar", "text", "test_released"))
+SLOW = ("tests/formats/test_mutations", "tests/model/checks")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")

@@ -54,7 +54,7 @@ STAND_INS = {
     "wheel": {},
 }
 USE_EXLLAMAV2 = """
-from cogmill.runtimes import extensions
+from cogmill.runtimes.outside import extensions
 extensions.provide("exllamav2")
 import exllamav2.ext
 print(exllamav2.ext.ext_c.__file__)

@@ -18,16 +18,17 @@ from support.pocket import ROOT
 
 from cogmill import Params, limits
 from cogmill.options import LoadKeywords, LoadOptions
-from cogmill.request import ParamsKeywords
+from cogmill.params import ParamsKeywords
 from cogmill.serving.cog.schema import input_properties
 from cogmill.serving.predict import Predictor
 
 # A module imports only from its own line and those above it. docs/architecture.md draws the same list.
 LAYERS = [
-    "version errors limits settings request result options progress hardware",
+    "version errors limits settings params result options progress hardware workers",
     "formats",
+    "sources",
     "text kernels",
-    "sampling",
+    "grammar",
     "engine",
     "model",
     "runtimes stream",
@@ -35,7 +36,6 @@ LAYERS = [
     "catalog",
     "llm __init__",
     "serving",
-    "commands",
     "cli __main__",
 ]
 

@@ -8,7 +8,7 @@ from itertools import islice
 
 from cogmill import limits
 from cogmill.errors import InputError, brief
-from cogmill.request import Params
+from cogmill.params import Params
 
 # The parameters that a column may name by itself. No name may join them: users' files have columns of every name.
 BARE = (

@@ -12,9 +12,9 @@ from cogmill.errors import ModelError
 from cogmill.formats.architectures import ALWAYS_NATIVE, architecture_of
 from cogmill.formats.config import language_model, read_config
 from cogmill.formats.files import read_json
-from cogmill.formats.sources.locate import ModelFiles
 from cogmill.model.rope import natural_length
 from cogmill.options import LoadOptions
+from cogmill.sources.locate import ModelFiles
 
 _EXLLAMAV2_LENGTHS = ("max_sequence_length", "model_max_length", "max_position_embeddings", "max_seq_len")
 

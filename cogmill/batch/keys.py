@@ -16,11 +16,11 @@ import torch
 from cogmill.batch.cache import AnswerCache
 from cogmill.batch.earlier import Choices, with_earlier
 from cogmill.formats.peft import WEIGHT_FILES
-from cogmill.formats.sources.locate import ModelFiles
 from cogmill.options import LoadOptions
-from cogmill.request import Params, Prompt
-from cogmill.text.filled import Filled
-from cogmill.text.messages import checked_messages
+from cogmill.params import Params, Prompt
+from cogmill.sources.locate import ModelFiles
+from cogmill.text.chat.filled import Filled
+from cogmill.text.chat.messages import checked_messages
 
 _SIDE_FILES = (
     "adapter_config.json",

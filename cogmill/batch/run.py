@@ -13,8 +13,8 @@ from cogmill import limits
 from cogmill.batch.cache import AnswerCache
 from cogmill.batch.keys import Keys, Loaded
 from cogmill.errors import BusyError, CacheMissError, CogmillError, EngineError, InputError, brief
+from cogmill.params import Params, Prompt
 from cogmill.progress import progress as progress_bar
-from cogmill.request import Params, Prompt
 from cogmill.result import Completion
 from cogmill.stream import Stream
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from cogmill.batch.columns import listed, plain
 from cogmill.errors import InputError, brief
-from cogmill.text.filled import Filled, filling, joined
+from cogmill.text.chat.filled import Filled, filling, joined
 
 _BRACES = re.compile(r"\{\{|\}\}|\{(?P<column>[^{}]+)\}|[{}]")
 _ESCAPES = "write {{ and }} for braces that are text"

@@ -13,10 +13,9 @@ from torch import Tensor
 from cogmill.engine.drafts import ON_DEVICE
 from cogmill.engine.job import Job
 from cogmill.engine.readout import Readout
+from cogmill.engine.sampler import MaskedRow, Sampler
 from cogmill.engine.scheduler import Step
 from cogmill.kernels.transfer import to_host
-from cogmill.sampling import Sampler
-from cogmill.sampling.sampler import MaskedRow
 
 
 class GuidedDraws:

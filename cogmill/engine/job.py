@@ -9,11 +9,11 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from torch import Tensor
 
+from cogmill.engine.guide import Guide
+from cogmill.engine.sampling import Sampling
 from cogmill.engine.scheduler import Sequence
 from cogmill.errors import EngineError
 from cogmill.result import FinishReason
-from cogmill.sampling import Sampling
-from cogmill.sampling.guide import Guide
 
 
 class Score(NamedTuple):

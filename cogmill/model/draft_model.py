@@ -12,11 +12,11 @@ from torch.nn import functional
 
 from cogmill.engine.drafts import ON_DEVICE
 from cogmill.engine.job import Job
+from cogmill.engine.sampler import Sampler
 from cogmill.engine.scheduler import Piece, Step
 from cogmill.kernels.ops import SiteKinds, Span
 from cogmill.model.forward import Forward
 from cogmill.model.rows import DEPTH, DRAW_SEQ_ID, NEXT_POSITION, SEQ_ID, TOKEN, Row, rows_of
-from cogmill.sampling import Sampler
 
 
 class DraftModel:

@@ -50,8 +50,8 @@ def steady_channels(config: RopeConfig, size: int, head_dim: int) -> Tensor:
 class Rope:
     """Dynamic RoPE and longrope change with the length of the sequence, so there are several sets of frequencies.
 
-    A prompt is rotated for its whole length and a drawn token for the length so far. Under dynamic RoPE, cached keys keep
-    their rotation. Under longrope the two sets are far apart, so the scheduler computes the cache again.
+    A prompt is rotated for its whole length and a drawn token for the length so far. Under dynamic RoPE, cached keys
+    keep their rotation. Under longrope the two sets are far apart, so the scheduler computes the cache again.
     """
 
     def __init__(

@@ -9,6 +9,7 @@ from torch import Tensor
 from cogmill.engine.guided import GuidedDraws
 from cogmill.engine.job import Job
 from cogmill.engine.readout import Readout
+from cogmill.engine.sampler import Sampler
 from cogmill.engine.scheduler import Step
 from cogmill.kernels.ops import SiteKinds, Span
 from cogmill.kernels.transfer import to_device
@@ -17,7 +18,6 @@ from cogmill.model.draft_model import DraftModel
 from cogmill.model.forward import Forward
 from cogmill.model.graphs import DecodeGraphs, PromptGraphs
 from cogmill.model.rows import DEPTH, DRAW_SEQ_ID, NEXT_POSITION, SEQ_ID, TOKEN, Row, fields_on, rows_of
-from cogmill.sampling import Sampler
 
 SCORED_ROWS = 64  # prompt rows whose logits are held at once
 

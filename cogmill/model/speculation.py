@@ -3,12 +3,12 @@
 import time
 
 from cogmill.engine.drafts import Drafter, OwnText, SmallerModel, StepCosts
+from cogmill.engine.sampling import Sampling
 from cogmill.model.graphs import DecodeGraphs, padded_size
 from cogmill.model.rows import padding
 from cogmill.model.runner import ModelRunner
 from cogmill.options import MAX_DRAFTS, LoadOptions
-from cogmill.request import Params
-from cogmill.sampling import Sampling
+from cogmill.params import Params
 
 _TIMED_ROWS = 8  # where steps are not padded, and their cost grows in a line
 _HOST_SECONDS = 0.0003  # until the engine has measured it: from one step's result to the next one's launch

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from cogmill.engine.job import Job
 from cogmill.engine.pages import pages_for
+from cogmill.engine.sampling import Sampling
 from cogmill.engine.scheduler import Piece
 from cogmill.kernels.card import card_of
 from cogmill.kernels.ops import Span
@@ -19,8 +20,7 @@ from cogmill.model.pool import Lora
 from cogmill.model.rows import Row, rows_of
 from cogmill.model.runner import ModelRunner
 from cogmill.model.tuner import Trial, Workload
-from cogmill.request import Params
-from cogmill.sampling import Sampling
+from cogmill.params import Params
 
 _FAR = 3800  # the longest context that is timed
 _TIMED_SECONDS = 0.03  # for each of a timing's three runs

@@ -7,7 +7,7 @@ from typing import Protocol
 
 from cogmill.engine.loop import Runner
 from cogmill.engine.residency import Tenant
-from cogmill.text.tokenizer import Tokenizer
+from cogmill.text.tokenizers.base import Tokenizer
 
 
 @dataclass(frozen=True)

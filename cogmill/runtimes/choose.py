@@ -13,12 +13,12 @@ from cogmill.formats.checkpoint import Checkpoint
 from cogmill.formats.files import read_json
 from cogmill.formats.quantizers import layout_of
 from cogmill.formats.quantizers.settings import read_settings
-from cogmill.formats.sources.locate import ModelFiles
 from cogmill.formats.tensors import Tensors
 from cogmill.options import LoadOptions
-from cogmill.runtimes import exllamav2_config
 from cogmill.runtimes.base import Runtime
 from cogmill.runtimes.loras import Loras
+from cogmill.runtimes.outside import exllamav2_config
+from cogmill.sources.locate import ModelFiles
 
 log = logging.getLogger(__name__)
 
@@ -92,7 +92,9 @@ def missing_library(name: str) -> str | None:
 def load(name: str, files: ModelFiles, loras: Loras, options: LoadOptions, device: torch.device) -> Runtime:
     if message := missing_library(name):
         raise ModelError(message)
-    module = importlib.import_module(f"cogmill.runtimes.{name}")
+    module = importlib.import_module(
+        "cogmill.runtimes.native" if name == "native" else f"cogmill.runtimes.outside.{name}"
+    )
     runtime: Runtime = getattr(module, RUNTIMES[name].class_name)(files, loras, options, device)
     return runtime
 

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import TypeVar
 
 from cogmill.errors import ModelError
-from cogmill.formats.sources.locate import locate_adapter
 from cogmill.options import LoadOptions
+from cogmill.sources.locate import locate_adapter
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")

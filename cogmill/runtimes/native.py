@@ -11,11 +11,11 @@ from cogmill import hardware
 from cogmill.engine.job import Job
 from cogmill.engine.readout import Readout
 from cogmill.engine.residency import Residency
+from cogmill.engine.sampler import Sampler
 from cogmill.engine.scheduler import Drafter, Step
 from cogmill.errors import InputError, ModelError, brief
 from cogmill.formats.checkpoint import Checkpoint
 from cogmill.formats.peft import Adapter
-from cogmill.formats.sources.locate import ModelFiles, locate_model
 from cogmill.kernels.backend import Backend, backend_for
 from cogmill.kernels.comparison import Verdict
 from cogmill.kernels.tuning import UNTUNED
@@ -34,9 +34,9 @@ from cogmill.progress import progress
 from cogmill.runtimes.base import ServedModel
 from cogmill.runtimes.loras import Loras
 from cogmill.runtimes.native_loras import NativeLoras, read_adapter
-from cogmill.sampling import Sampler
-from cogmill.text.folder import load_tokenizer
-from cogmill.text.tokenizer import Tokenizer
+from cogmill.sources.locate import ModelFiles, locate_model
+from cogmill.text.tokenizers.base import Tokenizer
+from cogmill.text.tokenizers.folder import load_tokenizer
 
 
 class NativeRuntime:

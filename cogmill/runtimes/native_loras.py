@@ -22,8 +22,8 @@ from cogmill.model.pool import HostCache, Lora, LoraPool
 from cogmill.model.vocabulary import changes_ends, check_new_tokens
 from cogmill.options import LoadOptions
 from cogmill.runtimes.base import ServedModel
-from cogmill.text.folder import for_adapter, has_tokenizer, load_tokenizer
-from cogmill.text.tokenizer import Tokenizer
+from cogmill.text.tokenizers.base import Tokenizer
+from cogmill.text.tokenizers.folder import for_adapter, has_tokenizer, load_tokenizer
 
 _HOST_SHARE = 4  # adapters may take one part in this many of the memory that is free at start
 

@@ -22,12 +22,12 @@ from ray.serve.exceptions import RayServeException
 
 from cogmill.batch.keys import adapter_files
 from cogmill.errors import CogmillError, InputError
-from cogmill.formats.sources.locate import locate_adapter
 from cogmill.llm import LLM
 from cogmill.serving import ray_ledger
 from cogmill.serving.openai.failures import UnavailableError
 from cogmill.serving.openai.fleet import Fleet
 from cogmill.serving.openai.metrics import Values
+from cogmill.sources.locate import locate_adapter
 
 log = logging.getLogger(__name__)
 

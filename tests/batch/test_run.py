@@ -13,7 +13,7 @@ from support.pocket import FIXTURES, GREEDY, HELLO, POCKET, STORY, ask
 from cogmill import LLM, CacheMissError, Completion, EngineError, InputError, Params
 from cogmill.batch.run import Row, run_batch
 from cogmill.errors import ContextLengthError
-from cogmill.text.sandbox import Sandbox
+from cogmill.text.chat.sandbox import Sandbox
 
 PROMPTS = [STORY, ask("Count to ten."), [{"role": "user", "content": "Count to two."}], [1, 300, 301]]
 PARAMS = {"seed": 5, "temperature": 1.0, "max_new_tokens": 30}

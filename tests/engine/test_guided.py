@@ -13,12 +13,12 @@ from support.pocket import POCKET, STORY
 from bench.synthetic import Shape, write_model
 from cogmill import LLM, EngineError
 from cogmill.engine.drafts import StepCosts
+from cogmill.engine.sampler import Sampler
+from cogmill.grammar.markers import Thoughts, Trigger
 from cogmill.kernels import backend
 from cogmill.model import speculation
 from cogmill.runtimes import native
-from cogmill.sampling import Sampler
-from cogmill.sampling.markers import Thoughts, Trigger
-from cogmill.text.folder import load_tokenizer
+from cogmill.text.tokenizers.folder import load_tokenizer
 
 PIECES = load_tokenizer(POCKET / "fp16").pieces
 THE, COMMA = PIECES.index(b" the"), len(PIECES) - 1 - PIECES[::-1].index(b",")

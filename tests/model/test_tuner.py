@@ -12,7 +12,7 @@ from support.matrices import quantized
 
 from bench.synthetic import Shape, write_adapter, write_model
 from cogmill import LLM
-from cogmill.commands import tune
+from cogmill.cli import tune
 from cogmill.kernels import backend, card, variants
 from cogmill.kernels.tuning import UNTUNED, Tile, Tuning
 from cogmill.model import memory, tuner

@@ -9,9 +9,9 @@ from support import families, pocket
 from cogmill import InputError, Params
 from cogmill.batch.cache import AnswerCache
 from cogmill.batch.keys import Keys
-from cogmill.formats.sources.locate import locate_model
 from cogmill.options import LoadOptions
 from cogmill.runtimes import choose
+from cogmill.sources.locate import locate_model
 
 CUDA = torch.device("cuda", 0)
 

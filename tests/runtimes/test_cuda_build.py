@@ -10,8 +10,8 @@ from support.pocket import POCKET
 
 from cogmill import ModelError
 from cogmill.options import LoadOptions
-from cogmill.runtimes import cuda_build, extensions
-from cogmill.runtimes.exllama_common import has_flash_attn
+from cogmill.runtimes.outside import cuda_build, extensions
+from cogmill.runtimes.outside.exllama_common import has_flash_attn
 
 CARD = torch.device("cuda", 0)
 
@@ -55,7 +55,7 @@ def test_a_t4_is_told_by_name(library, monkeypatch, tmp_path):
         extensions.provide("exllamav2", [CARD])
 
     pytest.importorskip("llama_cpp")
-    from cogmill.runtimes import llamacpp
+    from cogmill.runtimes.outside import llamacpp
 
     shutil.copy(library, tmp_path / "libggml-cuda.so")
     monkeypatch.setattr(llamacpp.lib.llama_cpp, "_base_path", tmp_path)

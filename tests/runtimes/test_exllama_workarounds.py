@@ -16,9 +16,10 @@ from cogmill.formats.checkpoint import Checkpoint
 from cogmill.formats.config import read_rope
 from cogmill.formats.peft import Adapter
 from cogmill.formats.quantizers.settings import QuantizationConfig
-from cogmill.formats.sources.locate import locate_model
 from cogmill.options import LoadOptions
-from cogmill.runtimes import choose, exllama, exllama_common, exllamav2_config
+from cogmill.runtimes import choose
+from cogmill.runtimes.outside import exllama, exllama_common, exllamav2_config
+from cogmill.sources.locate import locate_model
 
 
 def checkpoint(folder):

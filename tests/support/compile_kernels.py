@@ -20,6 +20,8 @@ from triton.runtime.jit import JITFunction
 
 from bench.synthetic import Shape, gptq_matrix, write_adapter, write_model
 from cogmill.engine.job import Job
+from cogmill.engine.sampler import MaskedRow, Sampler
+from cogmill.engine.sampling import Sampling
 from cogmill.engine.scheduler import Capacity, Scheduler
 from cogmill.formats.checkpoint import Checkpoint
 from cogmill.formats.peft import Adapter
@@ -35,9 +37,7 @@ from cogmill.model.loading import load_model
 from cogmill.model.pool import HostCache, Lora, LoraPool
 from cogmill.model.rope import Rope
 from cogmill.model.runner import ModelRunner
-from cogmill.request import Params
-from cogmill.sampling import Sampler, Sampling
-from cogmill.sampling.sampler import MaskedRow
+from cogmill.params import Params
 from support.matrices import SYMMETRIC, quantized
 from support.pocket import edit_json, edit_tensors
 

@@ -8,8 +8,8 @@ from functools import cache, partial
 import jsonschema
 
 from cogmill import Params
-from cogmill.sampling import grammars
-from cogmill.sampling.constraints import Compiler, Trials
+from cogmill.grammar import grammars
+from cogmill.grammar.constraints import Compiler, Trials
 from cogmill.stream import Stream
 
 

@@ -6,7 +6,7 @@ import sentencepiece
 import torch
 from safetensors.torch import load_file
 
-from cogmill.text.tokenizer import sentencepiece_bytes
+from cogmill.text.tokenizers.base import sentencepiece_bytes
 from support.pocket import POCKET
 
 _LAYER = {

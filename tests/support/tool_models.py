@@ -4,8 +4,8 @@ from contextlib import contextmanager
 from unittest.mock import patch
 
 from cogmill import Params
-from cogmill.sampling import grammars
-from cogmill.text.tokenizer import any_of, split
+from cogmill.grammar import grammars
+from cogmill.text.tokenizers.base import any_of, split
 from support import respelt
 
 _TURNS = (

@@ -12,8 +12,8 @@ from support import pocket, respelt
 from support.pocket import GREEDY, HELLO, LIST, POCKET
 
 from cogmill import LLM
-from cogmill.text.filled import filling, joined
-from cogmill.text.folder import load_tokenizer
+from cogmill.text.chat.filled import filling, joined
+from cogmill.text.tokenizers.folder import load_tokenizer
 
 USER, ASSISTANT, THOUGHT, INDENT = "<｜User｜>", "<｜Assistant｜>", "</think>", "▁▁▁▁"  # noqa: RUF001 - DeepSeek's
 TEMPLATE = (

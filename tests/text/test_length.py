@@ -12,9 +12,9 @@ from support import pocket
 from support.pocket import POCKET
 
 from cogmill.errors import ContextLengthError
-from cogmill.text.folder import load_tokenizer
-from cogmill.text.prompts import PromptEncoder
-from cogmill.text.sandbox import Sandbox
+from cogmill.text.chat.prompts import PromptEncoder
+from cogmill.text.chat.sandbox import Sandbox
+from cogmill.text.tokenizers.folder import load_tokenizer
 
 LONG = f"<{'x' * 300}>"
 RUNS = st.tuples(

@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cogmill.text.families import FAMILIES, PLAIN
-from cogmill.text.layout import Calls, Layout
-from cogmill.text.parser import Parser
-from cogmill.text.tokenizer import any_of, split
+from cogmill.text.answer.families import FAMILIES, PLAIN
+from cogmill.text.answer.layout import Calls, Layout
+from cogmill.text.answer.parser import Parser
+from cogmill.text.tokenizers.base import any_of, split
 
 HERMES, CODER, LLAMA, NEMO, SMALL, MINISTRAL = FAMILIES
 THINK = ("<think>", "</think>")

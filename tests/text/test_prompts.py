@@ -10,8 +10,8 @@ from support import pocket
 from support.pocket import ANSWERS, GREEDY, HELLO, POCKET
 
 from cogmill import LLM, EngineError, InputError
-from cogmill.text.folder import for_adapter, load_tokenizer
-from cogmill.text.sandbox import Sandbox
+from cogmill.text.chat.sandbox import Sandbox
+from cogmill.text.tokenizers.folder import for_adapter, load_tokenizer
 
 CHAT = [
     {"role": "system", "content": "Be brief."},

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from support import pocket
 from support.pocket import POCKET
 
-from cogmill.text.decoder import Decoder
-from cogmill.text.folder import load_tokenizer
-from cogmill.text.stops import StopMatcher, Stops
+from cogmill.text.answer.stops import StopMatcher, Stops
+from cogmill.text.tokenizers.decoder import Decoder
+from cogmill.text.tokenizers.folder import load_tokenizer
 
 FRAGMENTS = ["a", " the", "USER:", " ", "  ", "\n", "\0", "🦙", "世界", "é", "\ufffd", "<s>", "</s>", "<", "12"]
 TEXTS = st.lists(st.sampled_from(FRAGMENTS), max_size=8).map("".join)

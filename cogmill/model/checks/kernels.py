@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 from cogmill.engine.pages import pages_for
+from cogmill.engine.sampler import MaskedRow, Sampler
+from cogmill.engine.sampling import Sampling
 from cogmill.kernels.backend import Backend
 from cogmill.kernels.comparison import TOLERANCE, Comparison, Verdict, row_distances
 from cogmill.kernels.kv_cache import PAGE, KVCache
@@ -19,9 +21,7 @@ from cogmill.model.layers import Batch
 from cogmill.model.model import Model
 from cogmill.model.runner import SCORED_ROWS
 from cogmill.options import LoadOptions
-from cogmill.request import Params
-from cogmill.sampling import Sampler, Sampling
-from cogmill.sampling.sampler import MaskedRow
+from cogmill.params import Params
 
 LAYERS, LAYER_ROWS = 2, 8  # of the check of whole layers
 CONTEXT = 2200  # long enough for each part of decode attention to have a second page

@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 
 from cogmill.engine.job import Job
+from cogmill.engine.sampling import Sampling
 from cogmill.engine.scheduler import Piece
 from cogmill.kernels.ops import SiteKinds, Span
 from cogmill.model import graphs
 from cogmill.model.pool import Lora
 from cogmill.model.rows import Row, made_up_prompt, padding, rows_of
 from cogmill.model.runner import ModelRunner
-from cogmill.request import Params
-from cogmill.sampling import Sampling
+from cogmill.params import Params
 
 Results: TypeAlias = Sequence[Tensor]  # on the host
 

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 from cogmill import limits
 from cogmill.errors import InputError, brief, kind_of
-from cogmill.request import Params, Prompt
-from cogmill.text.cues import ends_in_cue
-from cogmill.text.filled import filling, joined, outline
+from cogmill.params import Params, Prompt
+from cogmill.text.chat.cues import ends_in_cue
+from cogmill.text.chat.filled import filling, joined, outline
 
 if TYPE_CHECKING:
     from cogmill.llm import LLM

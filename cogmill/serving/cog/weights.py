@@ -9,11 +9,11 @@ from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
 from cogmill.errors import InputError
-from cogmill.formats.sources.locate import is_adapter, on_hub
-from cogmill.formats.sources.untrusted.downloads import Downloads
-from cogmill.formats.sources.untrusted.sources import Archive, HubId, parse_source
 from cogmill.options import LoadOptions, options_from_environment, variable
 from cogmill.serving.cog.inputs import DEFAULT_ADAPTER
+from cogmill.sources.callers.downloads import Downloads
+from cogmill.sources.callers.sources import Archive, HubId, parse_source
+from cogmill.sources.locate import is_adapter, on_hub
 
 if TYPE_CHECKING:
     from cogmill.llm import LLM

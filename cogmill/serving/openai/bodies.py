@@ -18,12 +18,12 @@ from typing import Any, TypeVar
 
 from cogmill import limits
 from cogmill.errors import EngineError, InputError, brief
-from cogmill.request import Prompt
+from cogmill.params import Prompt
 from cogmill.serving.openai import translate
 from cogmill.serving.openai.requests import CompletionRequest
 from cogmill.serving.openai.tokens import TokenRequest
-from cogmill.text.messages import checked_messages
-from cogmill.text.prompts import is_chat
+from cogmill.text.chat.messages import checked_messages
+from cogmill.text.chat.prompts import is_chat
 
 T = TypeVar("T")
 

@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeAlias
 
 from cogmill import limits
 from cogmill.errors import InputError, brief
-from cogmill.request import SEEDS, Params, Prompt
+from cogmill.params import SEEDS, Params, Prompt
 from cogmill.serving.openai.fields import Fields, flag, lora_of
 
 Api: TypeAlias = Literal["completions", "chat", "responses"]

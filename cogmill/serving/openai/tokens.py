@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from cogmill.errors import InputError, brief
-from cogmill.request import Params, Prompt
+from cogmill.params import Params, Prompt
 from cogmill.result import TokenLogprob
 from cogmill.serving.openai.fields import Fields, flag, lora_of
 from cogmill.serving.openai.requests import check_generation_prompt, messages_of

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 import torch
 
+from cogmill.engine.sampler import MaskedRow, Sampler
+from cogmill.engine.sampling import Sampling
 from cogmill.kernels.backend import reference_backend, triton_backend
 from cogmill.kernels.sampler_state import FAILED
-from cogmill.request import Params
-from cogmill.sampling import Sampler, Sampling
-from cogmill.sampling.sampler import MaskedRow
+from cogmill.params import Params
 
 
 def samplers(gpu, seq_ids, vocabulary):

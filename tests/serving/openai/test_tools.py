@@ -12,7 +12,7 @@ from support import tool_models
 from support.openai_server import post, serving
 
 from cogmill import LLM
-from cogmill.sampling.constraints import Compiler
+from cogmill.grammar.constraints import Compiler
 
 ASK = [{"role": "user", "content": "Is it warm in Oslo or in Lima?"}]
 REQUEST = {"model": "mill", "seed": 1}

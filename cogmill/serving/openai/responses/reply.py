@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from cogmill.request import TOOL_MODES
+from cogmill.params import TOOL_MODES
 from cogmill.result import Chunk, Completion, ToolCallDelta
 from cogmill.serving.openai import wire
 from cogmill.serving.openai.json_text import json_pieces

@@ -1,0 +1,164 @@
+"""From a batch file's rows and `-i` to prompts and `Params`."""
+
+import json
+import logging
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from cogmill.batch.columns import BARE, PARAMETERS, PROMPTS
+from cogmill.batch.keys import digest_of
+from cogmill.batch.rows import FileRow
+from cogmill.batch.run import Row
+from cogmill.errors import CogmillError, InputError, ModelError, brief, kind_of
+from cogmill.llm import LLM
+from cogmill.params import Params, Prompt
+from cogmill.serving.cog.files import from_file, named_file
+from cogmill.serving.cog.inputs import ALIASES, Translation, params_of, translate
+from cogmill.settings import assignments
+
+log = logging.getLogger(__name__)
+
+_FLAG = TypeAdapter(bool)
+_TEXTS = ("prompt", "system_prompt", "prompt_template", "lora", "replicate_weights")
+_WORDS = ("lora", "replicate_weights", "tool_choice", "reasoning_effort")  # a space around one means nothing
+_AS_WRITTEN = ("regex", "grammar", "json_schema", "choices", "tools", "chat_template_kwargs", "stop_token_ids")
+_LIKE_A_LIST = re.compile(r"""\[\s*['"]""")  # as pandas saves one
+_NO_LIST = 'A stop string looks like a list, but is taken as text. Write a list as ["a", "b"].'
+
+
+class Seeds:
+    """A seed for each row that has none, from its prompt, so that a resumed or reordered file gets the same answers."""
+
+    def __init__(self) -> None:
+        self._repeats: Counter[tuple[bytes, str | None]] = Counter()
+
+    def given(self, prompt: Prompt, params: Params, source: str | None = None) -> Params:
+        """Repeats are counted for each adapter's `source`, so one that fails to load moves no other row's seed."""
+        if params.seed is not None:
+            return params
+        key = digest_of(prompt)
+        self._repeats[key, source] += 1
+        seed = int.from_bytes(digest_of([key.hex(), self._repeats[key, source]])[:4])
+        return params.model_copy(update={"seed": seed})
+
+
+class Translator:
+    def __init__(self, llm: LLM, defaults: Mapping[str, Any]) -> None:
+        self._llm, self._defaults = llm, defaults
+        self._seeds, self._notes = Seeds(), set[str]()
+        self._failed: dict[str, CogmillError] = {}  # by adapter, so that a dead link is tried once
+
+    @contextmanager
+    def row(self, file_row: FileRow) -> Iterator[Row]:
+        """Submit the row inside the block: an adapter that it names in `replicate_weights` is borrowed for so long.
+
+        Raises `BusyError` if other rows' adapters leave no memory for that one.
+        """
+        place = f"line {file_row.line}"
+        with ExitStack() as borrowed:
+            try:
+                inputs = inputs_of(file_row, self._defaults)
+                if source := inputs.get("replicate_weights") or None:
+                    params_of(inputs, [])  # a mistake should not wait for a download
+                    inputs["lora"] = self._borrow(inputs.pop("replicate_weights"), borrowed)
+                request = self._translated(inputs)
+            except (InputError, ModelError) as error:
+                row = Row(place, "", error)
+            else:
+                self._once(logging.INFO, place, request.note)
+                if any(map(_LIKE_A_LIST.match, request.params.stop)):
+                    self._once(logging.WARNING, place, _NO_LIST)
+                row = Row(place, request.prompt, self._seeds.given(request.prompt, request.params, source))
+            yield row
+
+    def _once(self, level: int, place: str, note: str) -> None:
+        if note and note not in self._notes:
+            self._notes.add(note)
+            log.log(level, "From %s: %s", place, note)
+
+    def _borrow(self, source: str, borrowed: ExitStack) -> str:
+        if source not in self._failed:
+            try:
+                return borrowed.enter_context(self._llm.borrow_lora(source))
+            except (InputError, ModelError) as error:
+                self._failed[source] = error.with_traceback(None)
+        raise InputError(f"replicate_weights could not be loaded: {self._failed[source]}", "replicate_weights")
+
+    def _translated(self, inputs: dict[str, Any]) -> Translation:
+        if isinstance(inputs.get("prompt"), list):
+            if inputs.keys() & {"messages", "system_prompt", "prompt_template"}:
+                raise InputError("a prompt that is a list cannot have messages, a system_prompt or a prompt_template")
+            return replace(translate(self._llm, inputs | {"prompt": ""}), prompt=inputs["prompt"], note="")
+        return translate(self._llm, inputs)
+
+
+def defaults_of(pairs: Sequence[str]) -> dict[str, Any]:
+    texts = assignments(pairs, (*PROMPTS, *PARAMETERS))
+    for name in PROMPTS:
+        if name in texts:
+            raise InputError(f"-i {name} cannot be given to a batch: each row of the file brings its own", name)
+    return {name: _typed(name, _default_text(name, text)) for name, text in texts.items()}
+
+
+def _default_text(name: str, text: str) -> str:
+    """The `BARE` names took `@file` as text in the first release, and users' stored answers are keyed by that."""
+    if name not in BARE:
+        return from_file(name, text)
+    if named_file(text):
+        log.warning(
+            '-i %s takes %s as text. For the file\'s content, write -i %s="$(cat FILE)".', name, brief(text), name
+        )
+    return text
+
+
+def inputs_of(row: FileRow, defaults: Mapping[str, Any]) -> dict[str, Any]:
+    """The row's own values, over the defaults."""
+    if row.error:
+        raise InputError(row.error)
+    fields = {name: _typed(name, value) for name, value in row.fields.items()}
+    _check_kinds(fields)
+    overridden = {ALIASES.get(name, name) for name in fields}
+    return {name: value for name, value in defaults.items() if ALIASES.get(name, name) not in overridden} | fields
+
+
+def _typed(name: str, value: Any) -> Any:
+    """A cell's text as the value it stands for. `Params` reads plain numbers itself."""
+    if name in ("use_lora", "enable_thinking"):
+        try:
+            return _FLAG.validate_python(value.strip() if isinstance(value, str) else value)
+        except ValueError:
+            raise InputError(f"{name}={brief(value)}: should be true or false") from None
+    if not isinstance(value, str):
+        return value
+    if name in (*_TEXTS, *_WORDS, *_AS_WRITTEN):
+        return value.strip() if name in _WORDS else value
+    if name in ("messages", "logit_bias") or (name in ("stop", "stop_sequences") and value.startswith('["')):
+        try:
+            return json.loads(value)
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"{name} should be JSON ({error})") from None
+    if name in ("stop", "stop_sequences"):
+        return value
+    text = value.strip().replace("\N{MINUS SIGN}", "-")
+    if Params.model_fields[ALIASES.get(name, name)].annotation is float:
+        return text.replace(",", ".")  # none of these reaches a thousand, so a comma is a decimal one
+    if re.fullmatch(r"[1-9]\d{0,2}[.,]\d{3}", text):
+        raise InputError(f"{name}={brief(value)} could have a decimal mark or a thousands mark; write digits alone")
+    return int(text) if re.fullmatch(r"-?\d{1,20}", text) else text
+
+
+def _check_kinds(fields: Mapping[str, Any]) -> None:
+    """Cog's inputs take any empty value for one that is not set, which would let 0, false and [] pass."""
+    for name in _TEXTS:
+        value = fields.get(name, "")
+        if not isinstance(value, str) and not (name == "prompt" and isinstance(value, list) and value):
+            raise InputError(f"{name} should be text, not {kind_of(value)}", name)
+    messages = fields.get("messages", [])
+    if not isinstance(messages, list) or not (messages or "prompt" in fields):
+        raise InputError(f"messages should be a list of one or more objects, not {kind_of(messages)}", "messages")

@@ -1,0 +1,96 @@
+"""The end of each command's help: the names that `-i` takes, and examples."""
+
+import json
+from collections.abc import Iterable
+from typing import Any, TypeAlias
+
+from typer.core import TyperCommand
+
+from cogmill.batch.columns import BARE, PARAMETERS
+from cogmill.cli.flags import shown
+from cogmill.params import Params
+
+EXAMPLES = {
+    "predict": ["-i prompt='Name a colour.' -i temperature=0", "-i prompt=@question.txt --model owner/name"],
+    "serve": ["--api openai --port 8000"],
+    "batch": [
+        "prompts.csv -o answers.jsonl -i max_tokens=200",
+        "texts.csv -o out.csv --template 'Translate {text} into {language}'",
+    ],
+    "inspect": ["owner/name --max-seq-len 8192"],
+    "warm": ["--model owner/name"],
+    "download": ["owner/name@main", "owner/adapter --lora"],
+}
+
+# The inputs that Cog lacks, or takes in a narrower form.
+_BATCH_INPUTS = {
+    "seed": "By default each row gets one from its prompt.",
+    "replicate_weights": "An adapter's folder, archive, URL or Hub id.",
+    "stop": "A string that ends the text, or a JSON list of them.",
+    "stop_token_ids": "A JSON list of tokens that end the text.",
+    "ignore_eos": "The model's own end tokens do not end the text.",
+    "skip_special_tokens": "Leave special tokens out of the text.",
+    "repetition_range": "The latest tokens that repetition_penalty looks at.",
+    "logit_bias": "A JSON object of token ids and what to add to their logits.",
+    "logprobs": "Give each token's log-probability, and so many alternatives.",
+    "echo": "Begin the text with the prompt.",
+    "token_healing": "Draw the prompt's last token again, so that a word may go on.",
+    "choices": "A JSON list of the answers that are allowed.",
+    "grammar": "A Lark grammar that the answer follows.",
+    "tools": "A JSON list of functions, as OpenAI defines them.",
+    "tool_choice": "auto, none, required or a tool's name.",
+    "parallel_tool_calls": "Allow several calls in one answer.",
+    "chat_template_kwargs": "A JSON object of variables for the chat template.",
+    "continue_final_message": "Go on with the last message, which is the assistant's.",
+    "reasoning_effort": "For the chat template. none turns thinking off.",
+    "cache_salt": "Rows share cached prefixes only with those of the same salt.",
+}
+
+
+Listing: TypeAlias = dict[str, tuple[str, Any]]  # by input, its meaning and its default
+
+_AS_TEXT, _AS_FILE = "Inputs, as -i NAME=VALUE", "Inputs, as -i NAME=VALUE or -i NAME=@FILE"
+
+
+def _cog_inputs() -> Listing:
+    from cogmill.serving.cog.schema import input_properties
+    from cogmill.serving.predict import Predictor
+
+    return {name: (one["description"], one["default"]) for name, one in input_properties(Predictor.predict).items()}
+
+
+def _batch_inputs(names: Iterable[str]) -> Listing:
+    cog, fields = _cog_inputs(), Params.model_fields
+    return {
+        name: (_BATCH_INPUTS.get(name) or cog[name][0], fields[name].default if name in fields else cog[name][1])
+        for name in names
+    }
+
+
+def _listings(command: str) -> dict[str, Listing]:
+    if command == "batch":
+        return {
+            _AS_TEXT: _batch_inputs(name for name in PARAMETERS if name in BARE),
+            _AS_FILE: _batch_inputs(name for name in PARAMETERS if name not in BARE),
+        }
+    return {_AS_FILE: _cog_inputs()} if command == "predict" else {}
+
+
+class Command(TyperCommand):
+    """Looks the inputs up only when help is asked for."""
+
+    def format_epilog(self, ctx: Any, formatter: Any) -> None:
+        command = str(self.name)
+        for heading, listing in _listings(command).items():
+            with formatter.section(heading):
+                inputs = listing.items()
+                formatter.write_dl([(name, f"{text} [default: {_typed(value)}]") for name, (text, value) in inputs])
+        with formatter.section("Examples"):
+            for example in EXAMPLES[command]:
+                formatter.write(f"  cogmill {command} {example}\n")  # unwrapped, so that it can be copied
+
+
+def _typed(value: object) -> str:
+    if value is None:
+        return "unset"  # since `none` is a value of some
+    return json.dumps(value) if isinstance(value, str) and "\n" in value else shown(value)

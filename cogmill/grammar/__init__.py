@@ -1,0 +1,1 @@
+"""Schemas, patterns and tool calls, as masks over the tokens that may come next."""

@@ -1,0 +1,225 @@
+"""Compiling a grammar for one tokenizer. It happens on the caller's thread, and llguidance frees the GIL for it."""
+
+import json
+import re
+import signal
+import threading
+from collections.abc import Collection, Sequence
+from functools import lru_cache, partial
+
+from llguidance import LLMatcher, LLParserLimits
+
+from cogmill import limits
+from cogmill.errors import EngineError, InputError
+from cogmill.grammar import grammars, trial_worker
+from cogmill.grammar.grammars import Grammar, refusal
+from cogmill.grammar.lexicon import Lexicon, Mask
+from cogmill.grammar.markers import Markers, Place, Thoughts, Trigger
+from cogmill.params import Params
+from cogmill.text.tokenizers.base import Tokenizer
+from cogmill.workers import LineWorkers
+
+_KEPT = 64  # compiled grammars, for each tokenizer
+# Work is counted, and not timed, so that the load on a machine cannot decide which grammars it takes.
+# The engine waits for each mask. The default fuel let one take 33 ms; formats and bounded strings need under 20,000.
+_LIMITS = LLParserLimits(step_lexer_fuel=50_000, max_lexer_states=100_000, verbose_errors=False)
+_NO_FORCING = '%llguidance {"no_forcing": true}\n'
+_TOKEN_ID = re.compile(r"<\[(\d{1,9})")
+NOTHING_MATCHES = "no text that this model can write matches it"
+_QUOTED_LINE = re.compile(r"^ *(\d+ \|.*|\^+)$", re.MULTILINE)
+_REWORDINGS = (
+    (r"(?s)regex parse error:.*?\nerror: ", "a pattern is not valid: "),
+    (r"failed to compile JSON schema: |<non-verbose/>|\. Enable 'coerce_one_of'.*|invalid regex .* \(in regex\): ", ""),
+    (r"Unimplemented keys", "these keywords are not supported"),
+    (r"oneOf constraints are not supported", "the branches of a oneOf may overlap; use anyOf"),
+    (r"Resource '(?:json-schema:///)?(.*)' is not present.*", r"$ref or $schema points to '\1', outside the schema"),
+    (r"Pointer ('.*') does not exist", r"a $ref points to \1, which does not exist"),
+    (r"rollback not supported with (.*) lexemes", r"a rule cannot have \1"),
+    (r"lexer error: .*|lexer precomputation failed.*|fuel exhausted.*", "its patterns are too complex"),
+    (r"NoExtensionBias", NOTHING_MATCHES),
+)
+
+
+class Constraint:
+    """A compiled grammar, and where it applies. Each `Guide` works on copies of its matchers.
+
+    The copies share a lexer, which grows as they go and makes their masks quicker. Once it passes a limit, all fail.
+    """
+
+    def __init__(
+        self,
+        lexicon: Lexicon,
+        grammar: Grammar,
+        thoughts: Thoughts | None,
+        triggers: Sequence[Trigger],
+        drops_space: bool,
+    ) -> None:
+        self.lexicon, self.markers, self.param = lexicon, Markers(thoughts, triggers), grammar.param
+        self._grammar = grammar
+        # llguidance fails on a token that it forces by its id if another has its bytes, as `<0x62>` has `b`'s.
+        named = map(int, _TOKEN_ID.findall(grammar.lark)) if grammar.param == "grammar" else ()
+        self._options = "" if lexicon.spelling.reserved.issuperset(named) else _NO_FORCING
+        self.first: LLMatcher | None = None  # for an answer that is held from its first token
+        self.later: LLMatcher | None = None  # for the text that a marker wakes it at
+        self.spoiled = False  # one of the copies has failed
+        bare, self._first_rule, self._later_rule = self._checked("@answer"), "@answer", "@answer"
+        if triggers:
+            self.later = bare
+        elif thoughts is not None:
+            self._later_rule = self._lead(bare, "\n", 2) + " @answer"
+            self.later = self._checked(self._later_rule)
+        if not triggers and not (thoughts and thoughts.opened):
+            ways = [self._lead(bare, " ", 1) + " @answer" if drops_space else "@answer"]
+            if thoughts is not None:  # the last token of a text may run past it
+                rest = " /(?s:.*)/" * isinstance(thoughts.opening, str)
+                ways.append('" "? ' * drops_space + grammars.marker(thoughts.opening) + rest)
+            self._first_rule = " | ".join(ways)
+            self.first = bare if ways == ["@answer"] else self._checked(self._first_rule)
+        self._strays = {marker: self._strays_of(marker) for marker in self.markers.waking_texts()}
+        self._bans: dict[Place, Mask | None] = {}
+
+    def unshared(self, *, woken: bool) -> LLMatcher:
+        """`later` or `first`, compiled anew."""
+        return self._matcher(self._later_rule if woken else self._first_rule)
+
+    def renew(self) -> None:
+        self.spoiled = False
+        self.first, self.later = self.first and self.unshared(woken=False), self.later and self.unshared(woken=True)
+
+    def ban(self, place: Place) -> Mask | None:
+        """While it is dormant, the tokens that would wake it and break it at once. Mostly there are none."""
+        if place not in self._bans:
+            tokens = [n for marker, count in self.markers.progress(place) for n in self._strays[marker][count]]
+            self._bans[place] = self.lexicon.mask_of(tokens) if tokens else None
+        return self._bans[place]
+
+    def _strays_of(self, marker: bytes) -> list[list[int]]:
+        assert self.later is not None
+        trial, spell = self.later.deep_copy(), self.lexicon.spelling.greedily
+        trial.consume_tokens([] if self.markers.binds else spell(marker))
+
+        def fits(rest: bytes) -> bool:
+            return trial.validate_tokens(ids := spell(rest)) == len(ids)
+
+        return [[n for n, rest in tokens.items() if not fits(rest)] for tokens in self.lexicon.overruns(marker)]
+
+    def _lead(self, bare: LLMatcher, character: str, most: int) -> str:
+        """What may stand before the answer, since the reader drops up to `most` of that character there.
+
+        If the answer can begin with it too, they must all be there, or the reader would take off the answer's own.
+        """
+        ambiguous = bare.validate_tokens(self.lexicon.spelling.greedily(character.encode()))
+        return f"{grammars.marker(character)}{{{most if ambiguous else 0},{most}}}"
+
+    def _matcher(self, start: str) -> LLMatcher:
+        outer = f"{self._options}start: {start}"
+        parts = [{"lark_grammar": outer}, {"name": "answer", "lark_grammar": self._grammar.lark}]
+        return LLMatcher(self.lexicon.library, json.dumps({"grammars": parts}), log_level=0, limits=_LIMITS)
+
+    def _checked(self, start: str) -> LLMatcher:
+        """llguidance raises nothing. It keeps its errors, and finds some only at a mask or a rollback."""
+        matcher = self._matcher(start)
+        allowed = int.from_bytes(matcher.compute_bitmask(), "little") & ~(1 << self.lexicon.spelling.eos_token_id)
+        trial = matcher.deep_copy()
+        if allowed and not trial.is_error():  # this finds stop= and max_tokens=, with which text could be taken back
+            trial.consume_token(allowed.bit_length() - 1)
+            trial.rollback(1)
+        if fault := trial.get_error() or "".join(matcher.get_grammar_warnings()[:1]):
+            raise refusal(self.param, reworded(fault, self.param))
+        return matcher
+
+
+class Trials(LineWorkers):
+    """Where a new grammar is compiled first."""
+
+    def __init__(self) -> None:
+        super().__init__(trial_worker.__file__, most=8)
+
+    def check(self, grammar: Grammar) -> None:
+        seconds, mebibytes = limits.GRAMMAR_SECONDS, trial_worker.MEMORY_BYTES // 2**20
+        status = self.ask(json.dumps([LLMatcher.grammar_from_lark(grammar.lark), seconds]).encode())
+        if status == -signal.SIGPROF:
+            raise refusal(grammar.param, f"compiling it takes more than {seconds} seconds, which is the limit")
+        if status in (-signal.SIGSEGV, -signal.SIGBUS):
+            raise refusal(grammar.param, "its rules or $refs lead through too many others")
+        if status == -signal.SIGABRT:
+            raise refusal(grammar.param, f"compiling it takes more than {mebibytes:,} MiB")
+        if isinstance(status, int):
+            raise EngineError(
+                f"the process that tries grammars ended with status {status}; the next request starts another"
+            )
+
+
+class Compiler:
+    """It costs nothing until its first use. Any thread may call it."""
+
+    def __init__(self, tokenizer: Tokenizer, trials: Trials) -> None:
+        self._tokenizer, self._lock = tokenizer, threading.Lock()
+        self._lexicon: Lexicon | None = None
+        self._compiled = lru_cache(_KEPT)(partial(_compile, trials))
+
+    def compile(
+        self,
+        grammar: Grammar,
+        params: Params,
+        end_ids: Collection[int],
+        thoughts: Thoughts | None = None,
+        triggers: Sequence[Trigger] = (),
+        drops_space: bool = False,
+    ) -> Constraint:
+        """With `triggers`, the grammar is dormant until one is drawn. Otherwise all that follows the thoughts matches.
+
+        `drops_space` says that the reader takes a space off the start of the text.
+        """
+        _check_company(grammar.param, params, binds=not triggers)
+        if not end_ids:
+            raise InputError(
+                f"{grammar.param} needs an end token, and the model has none; give stop_token_ids", grammar.param
+            )
+        with self._lock:
+            lexicon = self._lexicon = self._lexicon or Lexicon(self._tokenizer)
+        if texts := [n for n in params.stop_token_ids if lexicon.printed(n) and n not in lexicon.spelling.reserved]:
+            message = (
+                f"stop_token_ids has {texts[0]}, which is text, and could end an answer that {grammar.param} holds"
+            )
+            raise InputError(f"{message}; only special tokens can be given", "stop_token_ids")
+        constraint = self._compiled(lexicon, grammar, thoughts, tuple(triggers), drops_space)
+        if constraint.spoiled:
+            constraint.renew()
+        return constraint
+
+
+def _compile(
+    trials: Trials,
+    lexicon: Lexicon,
+    grammar: Grammar,
+    thoughts: Thoughts | None,
+    triggers: Sequence[Trigger],
+    drops_space: bool,
+) -> Constraint:
+    trials.check(grammar)
+    return Constraint(lexicon, grammar, thoughts, triggers, drops_space)
+
+
+def reworded(fault: str, param: str) -> str:
+    """llguidance's message on one short line. A position is of use only to the caller who wrote the Lark."""
+    fault = _QUOTED_LINE.sub("", fault)
+    for pattern, replacement in (
+        *_REWORDINGS,
+        (r"^(at )?(\d+)\((\d+)\): ", r"line \2, column \3: " * (param == "grammar")),
+    ):
+        fault = re.sub(pattern, replacement, fault)
+    fault = " ".join(fault.split())
+    return fault if len(fault) <= 400 else f"{fault[:200]} ... {fault[-200:]}"
+
+
+def _check_company(param: str, params: Params, *, binds: bool) -> None:
+    clashes = {
+        "min_new_tokens": (params.min_new_tokens, "a match may be shorter"),
+        "ignore_eos": (params.ignore_eos, "nothing could follow a match"),
+        "token_healing": (params.token_healing, "the first token would begin in the prompt"),
+        "stop": (params.stop and binds, "it could end an answer before it matches"),
+    }
+    for name, (given, reason) in clashes.items():
+        if given:
+            raise InputError(f"{name} cannot be given with {param}, since {reason}", name)

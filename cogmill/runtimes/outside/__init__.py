@@ -1,0 +1,1 @@
+"""Runtimes that take their logits from another project's library."""

@@ -1,0 +1,114 @@
+"""The engine's steps on a library that holds one sequence at a time and only supplies logits."""
+
+import ctypes
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cogmill.engine.guided import GuidedDraws
+from cogmill.engine.job import Job
+from cogmill.engine.pages import pages_for
+from cogmill.engine.readout import Readout
+from cogmill.engine.residency import Residency
+from cogmill.engine.sampler import Sampler
+from cogmill.engine.scheduler import Capacity, Drafter, Step
+from cogmill.errors import InputError
+from cogmill.kernels.backend import cpu_backend
+from cogmill.runtimes.base import ServedModel
+from cogmill.text.tokenizers.base import Tokenizer
+
+
+class SerialRuntime(ABC):
+    """Requests queue and run in turn. A prompt reuses what it shares with the one before.
+
+    A library's rounding depends on how a prompt is cut. So it is always cut at multiples of `chunk`, and only whole
+    chunks are reused: a warm start then gives the same bits as a cold one.
+    """
+
+    runs_ahead = False
+    drafter: Drafter | None = None
+    pool: Residency | None = None
+    description: str
+    served: Mapping[str | None, ServedModel]
+    kernel_faults: Mapping[str, str] = {}
+
+    def __init__(
+        self, tokenizer: Tokenizer, vocabulary: int, context: int, chunk: int, adapters: Mapping[str, Tokenizer]
+    ) -> None:
+        """`adapters` gives each one's tokenizer, which may have a chat template of its own."""
+        self.capacity = Capacity(context, 1, pages_for(context), chunk, chunk)
+        self.served = {
+            name: ServedModel(n, own, vocabulary)
+            for n, (name, own) in enumerate([(None, tokenizer), *adapters.items()])
+        }
+        self._sampler = Sampler(cpu_backend(), 1, vocabulary)
+        self._seq_ids, self._position = torch.zeros(2, 1, dtype=torch.int32)
+        self._adapter = (0, 1.0)
+        self._held: list[int] = []  # the whole chunks of prompt that the library's cache begins with
+
+    @abstractmethod
+    def evaluate(self, tokens: list[int], start: int, *, every_row: bool) -> Tensor:
+        """Append `tokens` at position `start`. Returns float32 logits on the CPU, valid until the next call."""
+
+    @abstractmethod
+    def select_adapter(self, index: int, scale: float) -> None: ...
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def rewind(self, length: int) -> int:
+        """Forget the positions from `length` on, or more. Returns how many are kept."""
+        return length
+
+    def read_lora(self, path: Path) -> ServedModel:
+        raise InputError("this runtime has no pool, so it takes adapters only at start", "lora")
+
+    def forget_lora(self, served: ServedModel) -> None:  # noqa: B027 - the library keeps it until the model closes
+        pass
+
+    def prefix_kind(self, prompt_length: int) -> int | None:
+        return None
+
+    def bind_thread(self) -> None:  # noqa: B027 - most libraries keep nothing by thread
+        pass
+
+    def launch(self, step: Step[Job]) -> Readout:
+        ((job, start, stop, draws),), readout = step.pieces, Readout()
+        if step.admitted:
+            self._begin(job)
+        if stop <= len(self._held):
+            return readout
+        every_row = step.prefill and job.prompt_output is not None
+        logits = self.evaluate(job.tokens[start:stop], start, every_row=every_row)
+        if step.prefill and stop - start == self.capacity.chunk:
+            self._held += job.tokens[start:stop]
+        if every_row:
+            readout.add_prompt(job, start, logits)
+        if draws:
+            last, guided = logits[-1:] if every_row else logits, GuidedDraws(self._sampler, step)
+            seq_ids = self._seq_ids.fill_(-1 if guided.held else 0)
+            tokens = self._sampler.draw_and_commit(last, seq_ids, self._position.fill_(stop))
+            guided.add_draws(readout, [(0, job)], last, tokens)
+        return readout
+
+    def _begin(self, job: Job) -> None:
+        self._sampler.assign(0, job.sampling, job.tokens, job.prompt_length)
+        adapter, chunk, shared = (job.adapter, job.sampling.params.lora_scale), self.capacity.chunk, 0
+        if adapter != self._adapter:
+            self.select_adapter(*adapter)
+            self._adapter = adapter
+        elif job.prompt_output is None:
+            while (end := shared + chunk) < job.prompt_length and self._held[shared:end] == job.tokens[shared:end]:
+                shared = end
+        del self._held[self.rewind(shared) :]
+
+
+def borrowed_logits(pointer: Any, rows: int, vocabulary: int) -> Tensor:
+    """A view of a C library's floats."""
+    floats = (ctypes.c_float * (rows * vocabulary)).from_address(ctypes.addressof(pointer.contents))
+    return torch.from_numpy(np.frombuffer(memoryview(floats), np.float32).reshape(rows, vocabulary))

@@ -1,0 +1,1 @@
+"""Reading an answer as it arrives: stop strings, thoughts and tool calls."""

@@ -1,0 +1,223 @@
+"""A model's chat template: from messages to text, in which only the template's own markers count as tokens."""
+
+import contextlib
+import json
+import re
+import secrets
+from collections.abc import Callable
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+from cogmill.errors import InputError
+from cogmill.params import Params
+from cogmill.text.answer import families
+from cogmill.text.chat.filled import Filled
+from cogmill.text.chat.messages import (
+    for_template,
+    uses_tools,
+    with_calls_as_text,
+    with_results_as_text,
+    with_tools_as_text,
+)
+from cogmill.text.chat.sandbox import OUTPUT_LIMIT, Sandbox
+from cogmill.text.chat.variables import variables, wants_thoughts
+from cogmill.text.chat.veil import ESCAPED_VEIL, VEIL, Veil
+from cogmill.text.tokenizers.base import NO_MARKERS, Tokenizer, any_of, split
+
+_PROBE_LENGTH = 2**16  # characters that a template may write for a few short messages, besides its own text
+_OTHER_SURROGATES = re.compile("[\ud800-\udc7f\udc81-\udfff]")
+
+
+class ToolSupport(NamedTuple):
+    """What a template writes, when it is given tools and a conversation that uses them."""
+
+    family: families.Family | None
+    tools: bool
+    calls: bool
+    results: bool
+
+
+class Chat:
+    """A marker is an added token that the template writes but that is not special, like DeepSeek's for the user."""
+
+    def __init__(self, tokenizer: Tokenizer, sandbox: Sandbox, template: str | None) -> None:
+        self._tokenizer, self._sandbox, self._template = tokenizer, sandbox, template
+        self._tool_support: ToolSupport | None = None
+        answer, question, source = secrets.token_hex(8), secrets.token_hex(8), template or ""
+        turns = [_turn("user", "a"), _turn("assistant", answer), _turn("user", question)]
+        ongoing, ended = self._probe(turns), self._probe(turns[:2], add_generation_prompt=False)
+
+        # Many configs forget to list the token that closes an answer as an end. Harmony has another for past answers.
+        past, last = self._closer(ongoing, answer), self._closer(ended, answer)
+        self.end_ids = (tokenizer.end_ids - (past & tokenizer.guessed_end_ids)) | (last or past)
+        self.thoughts = next((pair for pair in families.THOUGHTS if any(mark in source for mark in pair)), None)
+
+        instructed = self._probe([_turn("system", "c"), *turns]) if tokenizer.added else ""
+        written = "\n".join([ongoing, ended, instructed, *(self.thoughts or ())])
+        written = written.replace(answer, "").replace(question, "")
+        self._markers = _markers(tokenizer, source, written)
+        self.ids = tokenizer.special | {marker: tokenizer.added[marker] for marker in self._markers}
+        self._any_token = any_of(self.ids)
+        # A template must see the `</think>` in a past answer, to drop the thoughts before it.
+        read = {marker for marker in (*self._markers, *(self.thoughts or ())) if _reads(source, marker)}
+        self._veil, self._answer_veil = Veil(self.ids.keys()), Veil(self.ids.keys() - read)
+        # The answer that is to be continued may be in the middle of its thoughts.
+        self._open_answer_veil = Veil(self.ids.keys() - read - set(self.thoughts or ()))
+
+        of_turns = set(self._any_token.findall(written)) - set(self.thoughts or ())
+        bos = {spelling for spelling, token in tokenizer.special.items() if token == tokenizer.bos_id}
+        self._openers = tuple(bos | {marker for marker in of_turns if self.ids[marker] not in self.end_ids})
+        self._any_of_turns = any_of(of_turns)
+        self._cue = _cue(ongoing.partition(question)[2], self._any_of_turns)
+
+    def is_formatted(self, text: str) -> bool:
+        """Whether a text is laid out in this template's tokens already, and does not merely mention one.
+
+        Such a text begins with a token that opens a turn, or has one of the template's tokens and then its cue.
+        """
+        if text.lstrip().startswith(self._openers):
+            return True
+        first = self._any_of_turns.search(text)
+        return first is not None and self._cue != "" and self._cue in text[first.end() :]
+
+    @property
+    def tool_support(self) -> ToolSupport:
+        if self._tool_support is None:  # Python 3.11's `cached_property` would hold one lock for all templates
+            self._tool_support = self._probed_tool_support()
+        return self._tool_support
+
+    def _probed_tool_support(self) -> ToolSupport:
+        name, key, told, value, result = (f"x{secrets.token_hex(4)}" for _ in range(5))  # as long as Mistral's ids
+        parameters = {"type": "object", "properties": {key: {"type": "string", "description": "d"}}, "required": [key]}
+        tools = [{"type": "function", "function": {"name": name, "description": told, "parameters": parameters}}]
+        call = {"id": "a" * 9, "type": "function", "function": {"name": name, "arguments": {key: value}}}
+        turns = [_turn("user", "a"), _turn("assistant", "", tool_calls=[call])]
+        turns.append(_turn("tool", result, name=name, tool_call_id=call["id"]))
+        text = self._probe(turns, tools=tools) or self._probe(turns[:1], tools=tools)
+        family = families.recognise(text, name, key) if told in text else None
+        # A template that knows nothing of tools may still print a result, as the words of the assistant.
+        return ToolSupport(family, told in text, value in text, value in text and result in text)
+
+    def render(self, messages: list[dict[str, Any]], params: Params) -> tuple[str, Callable[[str], list[int]]]:
+        """The conversation as text, and the function that encodes that text or a slice of it."""
+        if params.continue_final_message and (messages[-1]["role"] != "assistant" or "tool_calls" in messages[-1]):
+            message = "continue_final_message needs a last message that is the assistant's, and has no tool_calls"
+            raise InputError(message, "continue_final_message")
+        given = variables(params, self._source(), thinks=self.thoughts is not None)
+        given = {name: self._veil.value(value, "chat_template_kwargs") for name, value in given.items()}
+        tools = self._veil.value(self._tools(params), "tools")
+        if tools or uses_tools(messages):
+            support, family = self.tool_support, self.tool_support.family
+            messages = self._veiled(for_template(messages, family), params)
+            if params.tool_choice == "none" and family and not family.bare and family.triggers[0] not in self.ids:
+                support = ToolSupport(None, False, False, False)  # it would copy a marker that has no token to ban
+            if not support.calls:
+                messages = with_calls_as_text(messages)
+            if not support.results:
+                messages = with_results_as_text(messages)
+            if tools and not support.tools:
+                messages, tools = with_tools_as_text(messages, tools), None
+        else:
+            messages = self._veiled(messages, params)
+        if tools:
+            given["tools"] = tools
+
+        text = self._continued(messages, given) if params.continue_final_message else self._run(messages, **given)
+        if self.thoughts and text.rstrip().endswith(self.thoughts[0]) and wants_thoughts(params) is False:
+            text += f"\n{self.thoughts[1]}\n\n"  # the template has no switch, and opens the thoughts regardless
+        return text, self._encoder(text)
+
+    def protect(self, prompt: Filled) -> tuple[str, Callable[[str], list[int]]]:
+        """As `render`, for a prompt that has its format already. Its fillings are text, as a message's content is."""
+        text = self._veil.spans(prompt, prompt.spans)
+        return text, self._encoder(text)
+
+    def _encoder(self, whole: str) -> Callable[[str], list[int]]:
+        forged = VEIL in whole
+
+        def encode(text: str) -> list[int]:
+            # Otherwise the template's markers are left to the library, which has rules of its own for matching them.
+            parts = split(text, self._any_token, self.ids) if forged else self._tokenizer.split(text)
+            parts = [part.replace(VEIL, "") if isinstance(part, str) else part for part in parts]
+            return self._tokenizer.encode_parts(parts, self._markers if forged else NO_MARKERS)
+
+        return encode
+
+    def _tools(self, params: Params) -> list[dict[str, Any]]:
+        """A model that is shown tools will try to call them, so under `none` it is shown none."""
+        tools: list[dict[str, Any]] = [] if params.tool_choice == "none" else json.loads(params.tools or "[]")
+        for key, empty in {"description": "", "parameters": {"type": "object", "properties": {}}}.items():
+            for tool in tools if f".{key}" in self._source() else ():  # Hermes' template fails without them
+                tool["function"].setdefault(key, empty)
+        return tools
+
+    def _veiled(self, messages: list[dict[str, Any]], params: Params) -> list[dict[str, Any]]:
+        veiled = []
+        for n, message in enumerate(messages, 1):
+            continued = params.continue_final_message and n == len(messages)
+            in_answer = self._open_answer_veil if continued else self._answer_veil
+            content = (in_answer if message["role"] == "assistant" else self._veil).text(message["content"])
+            others = {key: self._veil.value(message[key], "messages") for key in message.keys() - {"role", "content"}}
+            veiled.append(message | others | {"content": content})
+        return veiled
+
+    def _continued(self, messages: list[dict[str, Any]], given: dict[str, Any]) -> str:
+        """The text up to the end of the last message's content."""
+        end, last = secrets.token_hex(8), messages[-1]
+        text = self._run(
+            [*messages[:-1], last | {"content": last["content"] + end}], add_generation_prompt=False, **given
+        )
+        if end not in text:
+            message = "continue_final_message cannot apply: this model's chat template leaves the last message out"
+            raise InputError(message, "continue_final_message")
+        return text.partition(end)[0]
+
+    def _source(self) -> str:
+        if self._template is None:
+            raise InputError("this model has no chat template: give the prompt as a string in its format", "messages")
+        return self._template
+
+    def _run(self, messages: list[dict[str, Any]], limit: int = OUTPUT_LIMIT, /, **given: Any) -> str:
+        no_tools: list[Any] | None = [] if self._template == self._tokenizer.tool_template else None
+        usual = {"messages": messages, "add_generation_prompt": True, "tools": no_tools}
+        text = self._sandbox.render(self._source(), self._tokenizer.template_tokens | usual | given, limit)
+        return _OTHER_SURROGATES.sub("?", text).replace(ESCAPED_VEIL, VEIL)
+
+    def _probe(self, messages: list[dict[str, Any]], **given: Any) -> str:
+        with contextlib.suppress(InputError):  # no template, or a faulty one: requests that need it will be told
+            return self._run(messages, len(self._source()) + _PROBE_LENGTH, **given)
+        return ""
+
+    def _closer(self, text: str, answer: str) -> set[int]:
+        """The special token that follows `answer`, if one does."""
+        return {
+            token
+            for before, token in pairwise(self._tokenizer.split(text))
+            if isinstance(before, str) and before.rstrip().endswith(answer) and isinstance(token, int)
+        }
+
+
+def _turn(role: str, content: str, **fields: Any) -> dict[str, Any]:
+    return {"role": role, "content": content, **fields}
+
+
+def _cue(ending: str, markers: re.Pattern[str]) -> str:
+    """What opens the answer's turn, in the text that follows the last message: the last marker there, and its word."""
+    found = re.findall(rf"({markers.pattern}\w*)", ending)
+    return found[-1][0] if found else ending.strip()
+
+
+def _markers(tokenizer: Tokenizer, source: str, written: str) -> frozenset[str]:
+    """Added runs of whitespace or punctuation are ordinary text, and so is a word that only the template's code has."""
+    return frozenset(
+        name
+        for name in tokenizer.added
+        if len(name) > 1 and any(map(str.isalnum, name))
+        if name in written or (name in source and not name.isidentifier() and not name.isalnum())
+    )
+
+
+def _reads(source: str, marker: str) -> bool:
+    """Whether the template searches text for the marker, as in `'</think>' in content` or `.split('</think>')`."""
+    literal = rf"""['"](?:\s|\\n)*{re.escape(marker)}(?:\s|\\n)*['"]"""
+    return re.search(rf"{literal}\s+(?:not\s+)?in\b|\w\(\s*{literal}\s*[,)]", source) is not None
