@@ -20,7 +20,7 @@ from cogmill.llm import LLM
 from cogmill.params import Params
 from cogmill.result import Completion
 from cogmill.serving.cog.inputs import params_of
-from cogmill.serving.openai.options import ServerOptions
+from cogmill.serving.options import ServerOptions
 
 log = logging.getLogger(__name__)
 

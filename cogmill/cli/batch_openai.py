@@ -17,9 +17,10 @@ from cogmill.llm import LLM
 from cogmill.progress import progress
 from cogmill.result import Completion
 from cogmill.serving.cog.inputs import DEFAULT_ADAPTER
-from cogmill.serving.openai import failures, translate
-from cogmill.serving.openai.options import ServerOptions
-from cogmill.serving.openai.requests import CompletionRequest
+from cogmill.serving.dialects import translate
+from cogmill.serving.dialects.openai.request import CompletionRequest
+from cogmill.serving.http import failures
+from cogmill.serving.options import ServerOptions
 from cogmill.settings import unknown_name
 
 log = logging.getLogger(__name__)

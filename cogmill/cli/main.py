@@ -18,7 +18,7 @@ from cogmill.errors import CogmillError, InputError
 from cogmill.options import LoadOptions, options_from_environment
 from cogmill.progress import log_to_stderr
 from cogmill.serving.access import Access
-from cogmill.serving.openai.options import ServerOptions
+from cogmill.serving.options import ServerOptions
 
 app = typer.Typer(
     help=cogmill.__doc__,
@@ -139,14 +139,14 @@ def serve(
         os.environ.setdefault("RAY_DEDUP_LOGS_ALLOW_REGEX", "^request id=")  # or Ray folds requests' lines into one
         if not sys.stderr.isatty():
             os.environ.setdefault("RAY_COLOR_PREFIX", "0")
-        from cogmill.serving import ray
+        from cogmill.serving.ray import deployment as ray
 
         ray.run(flags, host, port, replicas or 1, api_key, max_waiting, options)
     else:
         import asyncio
 
-        from cogmill.serving.openai import app as openai
-        from cogmill.serving.openai.server import check_address
+        from cogmill.serving import app as openai
+        from cogmill.serving.http.server import check_address
 
         asyncio.run(check_address(host, port))
         with cogmill.LLM(**options_from_environment(flags)) as llm:

@@ -9,8 +9,8 @@ import uvicorn
 from prometheus_client.parser import text_string_to_metric_families
 
 from bench.cog_client import Server
-from cogmill.serving.openai.app import create_app
-from cogmill.serving.openai.options import ServerOptions
+from cogmill.serving.app import create_app
+from cogmill.serving.options import ServerOptions
 from support import pocket
 
 ENDLESS = {"model": "gptq-4bit", "prompt": pocket.STORY, "max_tokens": 60000, "extra_body": {"min_tokens": 60000}}

@@ -15,7 +15,7 @@ from support.openai_server import ENDLESS, load, metrics, openai_server
 from support.pocket import ANSWERS, HELLO, LIST, STORY
 
 from cogmill import limits
-from cogmill.serving.openai.app import create_app
+from cogmill.serving.app import create_app
 
 BASE = {"model": "gptq-4bit", "temperature": 0}
 CHAT = [{"role": "user", "content": [{"type": "text", "text": "Hello, who are you?"}]}]

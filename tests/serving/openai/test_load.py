@@ -21,9 +21,10 @@ from support.pocket import HELLO, STORY
 
 from bench.cog_client import stalled_upload, unread
 from cogmill import EngineError, limits
-from cogmill.serving.openai import bodies, exchange, json_text, replies
-from cogmill.serving.openai.app import create_app, run
-from cogmill.serving.openai.server import Connection
+from cogmill.serving.app import create_app, run
+from cogmill.serving.dialects.openai import reply as replies
+from cogmill.serving.http import bodies, exchange, json_text
+from cogmill.serving.http.server import Connection
 
 CHAT = [{"role": "developer", "content": [{"type": "text", "text": "Hi"}]}, {"role": "user", "content": "Who? 🦙"}]
 SCORED = {"prompt": [5] * 200, "echo": True, "logprobs": 20, "max_tokens": 3, "n": 2, "seed": 0}

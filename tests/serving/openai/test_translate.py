@@ -16,9 +16,12 @@ from pydantic import TypeAdapter
 
 from cogmill import Chunk, Completion, InputError
 from cogmill.result import ToolCall, ToolCallDelta
-from cogmill.serving.openai import failures, requests, tokens, translate
-from cogmill.serving.openai.options import ServerOptions
-from cogmill.serving.openai.responses.request import RESPONSES
+from cogmill.serving.dialects import translate
+from cogmill.serving.dialects.openai import request as requests
+from cogmill.serving.dialects.responses.request import RESPONSES
+from cogmill.serving.dialects.vllm import tokens
+from cogmill.serving.http import failures
+from cogmill.serving.options import ServerOptions
 
 ROUTES = {
     "/v1/completions": (requests.COMPLETIONS, completion_create_params.CompletionCreateParamsStreaming),
@@ -171,5 +174,6 @@ def test_only_a_server_on_the_loopback_address_minds_its_name():
 
 def test_it_needs_no_web_framework_and_no_torch():
     heavy = "{'starlette', 'fastapi', 'prometheus_client', 'torch'}"
-    code = f"import sys; from cogmill.serving.openai import bodies, lora_updates; assert not {heavy} & set(sys.modules)"
+    modules = "cogmill.serving.http.bodies, cogmill.serving.dialects.vllm.lora_updates"
+    code = f"import sys, {modules}; assert not {heavy} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -18,14 +18,17 @@ from starlette.responses import PlainTextResponse
 from cogmill import limits
 from cogmill.errors import BusyError, CogmillError, InputError, brief
 from cogmill.llm import LLM
-from cogmill.serving.openai import bodies, lora_updates, tokens, translate, wire
-from cogmill.serving.openai.exchange import Exchange
-from cogmill.serving.openai.failures import ForbiddenError, UnavailableError, UnknownModelError, describe, error_body
-from cogmill.serving.openai.fleet import Fleet
-from cogmill.serving.openai.http import Guard, RequestIds, Uploads, check_key, json_response
-from cogmill.serving.openai.json_text import json_pieces
-from cogmill.serving.openai.options import DEFAULTS, ServerOptions
-from cogmill.serving.openai.server import serve
+from cogmill.serving.dialects import translate
+from cogmill.serving.dialects.openai import wire
+from cogmill.serving.dialects.vllm import lora_updates, tokens
+from cogmill.serving.http import bodies
+from cogmill.serving.http.exchange import Exchange
+from cogmill.serving.http.failures import ForbiddenError, UnavailableError, UnknownModelError, describe, error_body
+from cogmill.serving.http.fleet import Fleet
+from cogmill.serving.http.guards import Guard, RequestIds, Uploads, check_key, json_response
+from cogmill.serving.http.json_text import json_pieces
+from cogmill.serving.http.server import serve
+from cogmill.serving.options import DEFAULTS, ServerOptions
 from cogmill.serving.request_log import RequestRecord
 
 log = logging.getLogger(__name__)

@@ -7,9 +7,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Protocol, TypeAlias, cast
 
 from cogmill.result import Chunk, Completion, FinishReason, TokenLogprob, ToolCallDelta, openai_choice, openai_usage
-from cogmill.serving.openai import wire
-from cogmill.serving.openai.json_text import json_pieces
-from cogmill.serving.openai.requests import CompletionRequest
+from cogmill.serving.dialects.openai import wire
+from cogmill.serving.dialects.openai.request import CompletionRequest
+from cogmill.serving.http.json_text import json_pieces
 
 Event: TypeAlias = Mapping[str, object] | str  # a string is sent as it is
 

@@ -116,7 +116,7 @@ def test_the_cluster_config_builds_an_application():
     from cogmill.serving.ray import build
 
     (application,) = ServeDeploySchema(**yaml.safe_load((ROOT / "deploy/ray-serve.yaml").read_text())).applications
-    assert application.import_path == f"{build.__module__}:build"
+    assert application.import_path == "cogmill.serving.ray:build"
     deployment = build(application.args)._bound_deployment
     scaling = deployment._deployment_config.autoscaling_config
     assert deployment.ray_actor_options["num_gpus"] == 1
@@ -124,7 +124,7 @@ def test_the_cluster_config_builds_an_application():
 
 
 def test_a_folder_of_adapters_is_listed_by_the_replica(tmp_path, monkeypatch):
-    from cogmill.serving import ray
+    from cogmill.serving.ray import deployment as ray
 
     application = ray.build({"model": str(pocket.POCKET / "fp16"), "device": "cpu", "loras": str(tmp_path / "loras")})
     pocket.copy("lora-robot", tmp_path / "loras")  # it was not there on the node that built the application
@@ -136,7 +136,7 @@ def test_a_folder_of_adapters_is_listed_by_the_replica(tmp_path, monkeypatch):
 
 
 def test_a_replica_needs_a_gpu_for_each_part_of_its_split():
-    from cogmill.serving.ray import build, check_gpus
+    from cogmill.serving.ray.deployment import build, check_gpus
 
     split = LoadOptions(gpu_split="20,24")
     assert build({"gpu_split": "20,24"})._bound_deployment.ray_actor_options["num_gpus"] == 2

@@ -13,7 +13,7 @@ pytest.importorskip("ray")
 from ray.serve._private.common import DeploymentHandleSource, DeploymentID, RequestMetadata
 from ray.serve.request_router import PendingRequest, ReplicaID
 
-from cogmill.serving.ray_router import LeastBusy
+from cogmill.serving.ray.router import LeastBusy
 
 DEPLOYMENT, ROOM = DeploymentID("cogmill"), 100
 

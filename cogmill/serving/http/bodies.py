@@ -19,9 +19,9 @@ from typing import Any, TypeVar
 from cogmill import limits
 from cogmill.errors import EngineError, InputError, brief
 from cogmill.params import Prompt
-from cogmill.serving.openai import translate
-from cogmill.serving.openai.requests import CompletionRequest
-from cogmill.serving.openai.tokens import TokenRequest
+from cogmill.serving.dialects import translate
+from cogmill.serving.dialects.openai.request import CompletionRequest
+from cogmill.serving.dialects.vllm.tokens import TokenRequest
 from cogmill.text.chat.messages import checked_messages
 from cogmill.text.chat.prompts import is_chat
 

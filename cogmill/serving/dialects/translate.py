@@ -6,12 +6,12 @@ from typing import Any
 
 from cogmill.errors import InputError, brief
 from cogmill.result import Completion
-from cogmill.serving.openai import requests
-from cogmill.serving.openai.options import Reasoning
-from cogmill.serving.openai.replies import ChatReply, Reply, TextReply
-from cogmill.serving.openai.requests import CompletionRequest
-from cogmill.serving.openai.responses import request as responses
-from cogmill.serving.openai.responses.reply import ResponseReply
+from cogmill.serving.dialects.openai import request as requests
+from cogmill.serving.dialects.openai.reply import ChatReply, Reply, TextReply
+from cogmill.serving.dialects.openai.request import CompletionRequest
+from cogmill.serving.dialects.responses import request as responses
+from cogmill.serving.dialects.responses.reply import ResponseReply
+from cogmill.serving.options import Reasoning
 
 ROUTES = ("/v1/completions", "/v1/chat/completions", "/v1/responses")
 

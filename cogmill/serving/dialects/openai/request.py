@@ -10,7 +10,7 @@ from typing import Any, Literal, TypeAlias
 from cogmill import limits
 from cogmill.errors import InputError, brief
 from cogmill.params import SEEDS, Params, Prompt
-from cogmill.serving.openai.fields import Fields, flag, lora_of
+from cogmill.serving.dialects.fields import Fields, flag, lora_of
 
 Api: TypeAlias = Literal["completions", "chat", "responses"]
 

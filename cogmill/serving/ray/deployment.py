@@ -22,13 +22,13 @@ from cogmill.errors import EngineError, InputError, ModelError
 from cogmill.llm import LLM
 from cogmill.options import LoadOptions, cache_home, options_from_environment
 from cogmill.progress import log_to_stderr
-from cogmill.serving import ray_ledger
-from cogmill.serving.openai.app import create_app
-from cogmill.serving.openai.metrics import Values
-from cogmill.serving.openai.options import DEFAULTS, ServerOptions
-from cogmill.serving.openai.server import GRACE_SECONDS
-from cogmill.serving.ray_fleet import RayFleet, last_line
-from cogmill.serving.ray_router import LeastBusy
+from cogmill.serving.app import create_app
+from cogmill.serving.http.metrics import Values
+from cogmill.serving.http.server import GRACE_SECONDS
+from cogmill.serving.options import DEFAULTS, ServerOptions
+from cogmill.serving.ray import ledger as ray_ledger
+from cogmill.serving.ray.fleet import RayFleet, last_line
+from cogmill.serving.ray.router import LeastBusy
 from cogmill.settings import Settings
 
 _STATUS_SECONDS = 2.0

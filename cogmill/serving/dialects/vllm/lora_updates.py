@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from cogmill import limits
 from cogmill.errors import InputError, ModelError, brief, printable
-from cogmill.serving.openai.failures import UnknownModelError
-from cogmill.serving.openai.fields import Fields, flag
+from cogmill.serving.dialects.fields import Fields, flag
+from cogmill.serving.http.failures import UnknownModelError
 
 if TYPE_CHECKING:
-    from cogmill.serving.openai.fleet import Fleet
+    from cogmill.serving.http.fleet import Fleet
 
 _LOAD = Fields(("lora_name", "lora_path", "load_inplace"))
 _UNLOAD = Fields(("lora_name",), ("lora_int_id",))

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 from cogmill.errors import InputError, brief
 from cogmill.params import Params, Prompt
 from cogmill.result import TokenLogprob
-from cogmill.serving.openai.fields import Fields, flag, lora_of
-from cogmill.serving.openai.requests import check_generation_prompt, messages_of
+from cogmill.serving.dialects.fields import Fields, flag, lora_of
+from cogmill.serving.dialects.openai.request import check_generation_prompt, messages_of
 
 if TYPE_CHECKING:
     from cogmill.llm import LLM

@@ -23,10 +23,10 @@ from ray.serve.exceptions import RayServeException
 from cogmill.batch.keys import adapter_files
 from cogmill.errors import CogmillError, InputError
 from cogmill.llm import LLM
-from cogmill.serving import ray_ledger
-from cogmill.serving.openai.failures import UnavailableError
-from cogmill.serving.openai.fleet import Fleet
-from cogmill.serving.openai.metrics import Values
+from cogmill.serving.http.failures import UnavailableError
+from cogmill.serving.http.fleet import Fleet
+from cogmill.serving.http.metrics import Values
+from cogmill.serving.ray import ledger as ray_ledger
 from cogmill.sources.locate import locate_adapter
 
 log = logging.getLogger(__name__)

@@ -7,12 +7,12 @@ from support import pocket
 from support.pocket import ANSWERS, GREEDY, HELLO, LORAS
 
 from cogmill import InputError, ModelError
-from cogmill.serving.openai.failures import UnavailableError
+from cogmill.serving.http.failures import UnavailableError
 
 pytest.importorskip("ray")
 
-from cogmill.serving import ray_fleet
-from cogmill.serving.ray_ledger import Ledger
+from cogmill.serving.ray import fleet as ray_fleet
+from cogmill.serving.ray.ledger import Ledger
 
 PIRATE, ROBOT = (str(path) for path in LORAS.values())
 

@@ -1,7 +1,7 @@
 """Errors as OpenAI reports them: a status and a body."""
 
 from cogmill.errors import BusyError, ContextLengthError, EngineError, InputError
-from cogmill.serving.openai import wire
+from cogmill.serving.dialects.openai import wire
 
 
 class UnauthorizedError(InputError):

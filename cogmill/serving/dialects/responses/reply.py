@@ -11,10 +11,10 @@ from typing import Any, Literal
 
 from cogmill.params import TOOL_MODES
 from cogmill.result import Chunk, Completion, ToolCallDelta
-from cogmill.serving.openai import wire
-from cogmill.serving.openai.json_text import json_pieces
-from cogmill.serving.openai.replies import Event
-from cogmill.serving.openai.requests import CompletionRequest
+from cogmill.serving.dialects.openai import wire
+from cogmill.serving.dialects.openai.reply import Event
+from cogmill.serving.dialects.openai.request import CompletionRequest
+from cogmill.serving.http.json_text import json_pieces
 
 Kind = Literal["reasoning", "message", "function_call"]
 Status = Literal["in_progress", "completed", "incomplete", "failed"]

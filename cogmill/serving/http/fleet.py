@@ -3,7 +3,7 @@
 import asyncio
 
 from cogmill.llm import LLM
-from cogmill.serving.openai.metrics import Metrics
+from cogmill.serving.http.metrics import Metrics
 
 
 class Fleet:

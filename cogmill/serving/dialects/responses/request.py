@@ -5,8 +5,8 @@ from typing import Any
 
 from cogmill import limits
 from cogmill.errors import InputError, brief, kind_of
-from cogmill.serving.openai.fields import Fields, flag, lora_of
-from cogmill.serving.openai.requests import CALLER, HARMLESS, PASSED_ON, CompletionRequest, params_of, schema_of
+from cogmill.serving.dialects.fields import Fields, flag, lora_of
+from cogmill.serving.dialects.openai.request import CALLER, HARMLESS, PASSED_ON, CompletionRequest, params_of, schema_of
 
 _STATEFUL = ("previous_response_id", "conversation", "prompt")
 RESPONSES = Fields(

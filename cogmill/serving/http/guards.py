@@ -15,8 +15,9 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from cogmill import limits
 from cogmill.errors import BusyError, InputError
 from cogmill.serving.access import Access, is_loopback
-from cogmill.serving.openai import bodies, wire
-from cogmill.serving.openai.failures import TooLargeError, TooSlowError, UnauthorizedError, error_body
+from cogmill.serving.dialects.openai import wire
+from cogmill.serving.http import bodies
+from cogmill.serving.http.failures import TooLargeError, TooSlowError, UnauthorizedError, error_body
 
 T = TypeVar("T")
 

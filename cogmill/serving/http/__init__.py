@@ -1,0 +1,1 @@
+"""What every protocol shares: who may call, bodies, the exchange of a request for its reply, errors and metrics."""
