@@ -18,7 +18,7 @@ EXAMPLES = {
         "texts.csv -o out.csv --template 'Translate {text} into {language}'",
     ],
     "inspect": ["owner/name --max-seq-len 8192"],
-    "warm": ["--model owner/name"],
+    "warm": ["--model owner/name", "--tune"],
     "download": ["owner/name@main", "owner/adapter --lora"],
 }
 

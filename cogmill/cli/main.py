@@ -214,12 +214,22 @@ def inspect_model(
 
 @app.command(cls=Command)
 @with_load_options
-def warm(flags: dict[str, Any]) -> None:
+def warm(
+    flags: dict[str, Any],
+    tune: Annotated[
+        bool, typer.Option("--tune", help="First time the kernels' launch settings, in five minutes at most.")
+    ] = False,
+) -> None:
     """Compile and check the model's kernels for this card. Later starts then need not. Exits with 1 if one fails."""
     from cogmill.serving.cog.prediction import warmed
     from cogmill.serving.cog.weights import cog_options
 
-    with warmed(cog_options(flags)) as llm:
+    options = cog_options(flags)
+    if tune:
+        from cogmill.cli import tune as tuning
+
+        tuning.run(options)
+    with warmed(options) as llm:
         if llm.kernel_faults:
             raise typer.Exit(1)
 

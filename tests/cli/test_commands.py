@@ -115,3 +115,8 @@ def test_warm_exits_with_1_if_a_kernel_fails(cogmill, monkeypatch):
     monkeypatch.setattr(native, "backend_for", lambda *_: replace(cpu_backend(), needs_check=True))
     monkeypatch.setattr(kernel_check, "checked", lambda model, backend, *_: (backend, Verdict({"decode.gate": "off"})))
     assert cogmill("warm", "--model", POCKET / "gptq-4bit", "--device", "cpu")[0] == 1
+
+
+def test_warm_tunes_first_if_asked(cogmill):
+    status, out, err = cogmill("warm", "--tune", "--model", POCKET / "fp16", "--device", "cpu")
+    assert status == 0 and out.startswith("There is nothing to tune") and "Loaded fp16" in err
