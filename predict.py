@@ -10,15 +10,15 @@ from typing import Optional
 import cog
 from cog import BasePredictor, ConcatenateIterator, Input
 
-from cogmill.serving import cog_bridge
+from cogmill.serving.cog import bridge
 
 
 class Predictor(BasePredictor):
     def setup(self, weights: Optional[str] = None) -> None:
-        self.llm = cog_bridge.start(weights)
+        self.predictions = bridge.start(weights)
 
     def healthcheck(self) -> bool:
-        return self.llm.healthy
+        return self.predictions.llm.healthy
 
     @cog.streaming
     async def predict(
@@ -65,4 +65,4 @@ ASSISTANT:""",
         ),
     ) -> ConcatenateIterator[str]:
         inputs = {name: value for name, value in locals().items() if name != "self"}
-        return cog_bridge.prediction(self.llm, inputs, self.record_metric)
+        return bridge.predict(self.predictions, inputs, self.record_metric)

@@ -33,7 +33,7 @@ INPUTS = {
 # Cog's command line writes this file. Here it comes from the same signature.
 _WRITE_SCHEMA = """
 import json, pathlib, predict
-from cogmill.serving.cog.schema import openapi
+from cogmill.inputs.schema import openapi
 pathlib.Path(".cog").mkdir()
 pathlib.Path(".cog/openapi_schema.json").write_text(json.dumps(openapi(predict.Predictor.predict)))
 """

@@ -17,9 +17,9 @@ from support import pocket
 from support.pocket import ROOT
 
 from cogmill import Params, limits
+from cogmill.inputs.schema import input_properties
 from cogmill.options import LoadKeywords, LoadOptions
 from cogmill.params import ParamsKeywords
-from cogmill.serving.cog.schema import input_properties
 from cogmill.serving.predict import Predictor
 
 # A module imports only from its own line and those above it. docs/architecture.md draws the same list.
@@ -35,6 +35,7 @@ LAYERS = [
     "prepare batch",
     "catalog",
     "llm __init__",
+    "request_log inputs",
     "serving",
     "cli __main__",
 ]

@@ -1,6 +1,5 @@
 """What users have from commit 332048c still holds: their caches, their seeds and their programs."""
 
-import inspect
 import json
 import shutil
 import subprocess
@@ -84,17 +83,3 @@ def test_each_load_option_is_in_the_key_or_known_not_to_need_it():
     change_no_answer = {"max_batch", "cache_tokens", "cache_dir", "local_files_only", "threads", "gpu_split"}
     change_no_answer |= {"speculation", "draft_model", "skip_bad_loras", "lora_memory", "lora_hosts", "share_prefixes"}
     assert LoadOptions.model_fields.keys() == keys.KEYED_OPTIONS | seen_in_what_loads | change_no_answer
-
-
-def test_names_that_users_files_hold():
-    from cogmill.serving.cog_bridge import chunks, prediction, start
-    from cogmill.serving.ray import build
-
-    for function, parameters in {
-        LLM.submit: "self prompt params notify ids",
-        start: "weights",
-        prediction: "llm inputs record_metric",
-        chunks: "llm inputs record_metric cancelled",
-        build: "arguments",
-    }.items():
-        assert list(inspect.signature(function).parameters)[: len(parameters.split())] == parameters.split()

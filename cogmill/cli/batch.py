@@ -16,15 +16,14 @@ from cogmill.batch.run import Answer, Pause, Row, run_batch
 from cogmill.cli import batch_openai
 from cogmill.cli.batch_inputs import Translator, defaults_of, inputs_of
 from cogmill.errors import BusyError, InputError, brief
+from cogmill.inputs.translate import params_of
 from cogmill.llm import LLM
 from cogmill.params import Params
 from cogmill.result import Completion
-from cogmill.serving.cog.inputs import params_of
 from cogmill.serving.options import ServerOptions
 
 log = logging.getLogger(__name__)
 
-NAMES = BARE  # released programs give it to `RowFile`
 _RESULTS = ("text", "finish_reason", "seed", "prompt_tokens", "completion_tokens")
 _COLUMNS = ("line", "answer", *_RESULTS, "logprobs", "error")
 _PARTS = ("reasoning", "content", "tool_calls")  # common in data sets, whose columns keep these names

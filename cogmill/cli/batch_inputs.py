@@ -16,10 +16,10 @@ from cogmill.batch.keys import digest_of
 from cogmill.batch.rows import FileRow
 from cogmill.batch.run import Row
 from cogmill.errors import CogmillError, InputError, ModelError, brief, kind_of
+from cogmill.inputs.files import from_file, named_file
+from cogmill.inputs.translate import ALIASES, Translation, params_of, translate
 from cogmill.llm import LLM
 from cogmill.params import Params, Prompt
-from cogmill.serving.cog.files import from_file, named_file
-from cogmill.serving.cog.inputs import ALIASES, Translation, params_of, translate
 from cogmill.settings import assignments
 
 log = logging.getLogger(__name__)

@@ -13,10 +13,10 @@ from cogmill.batch.rows import RowFile
 from cogmill.batch.run import Row, run_batch
 from cogmill.cli.batch_inputs import Seeds
 from cogmill.errors import CogmillError, InputError, brief, kind_of
+from cogmill.inputs.translate import DEFAULT_ADAPTER
 from cogmill.llm import LLM
 from cogmill.progress import progress
 from cogmill.result import Completion
-from cogmill.serving.cog.inputs import DEFAULT_ADAPTER
 from cogmill.serving.dialects import translate
 from cogmill.serving.dialects.openai.request import CompletionRequest
 from cogmill.serving.http import failures

@@ -53,7 +53,7 @@ _AS_TEXT, _AS_FILE = "Inputs, as -i NAME=VALUE", "Inputs, as -i NAME=VALUE or -i
 
 
 def _cog_inputs() -> Listing:
-    from cogmill.serving.cog.schema import input_properties
+    from cogmill.inputs.schema import input_properties
     from cogmill.serving.predict import Predictor
 
     return {name: (one["description"], one["default"]) for name, one in input_properties(Predictor.predict).items()}

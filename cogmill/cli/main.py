@@ -66,17 +66,18 @@ def _root(
 @with_load_options
 def predict(flags: dict[str, Any], inputs: Inputs = None) -> None:
     """One prediction with Cog's inputs and no Docker. Text streams to stdout, and the rest goes to stderr."""
-    from cogmill.serving.cog import prediction, schema
-    from cogmill.serving.cog.inputs import params_of
-    from cogmill.serving.cog.weights import cog_options
+    from cogmill.inputs import schema
+    from cogmill.inputs.predictions import Predictions
+    from cogmill.inputs.startup import cog_options
+    from cogmill.inputs.translate import params_of
+    from cogmill.request_log import RequestRecord
     from cogmill.serving.predict import Predictor
-    from cogmill.serving.request_log import RequestRecord
 
     values = schema.parse_inputs(inputs or [], schema.input_properties(Predictor.predict))
     options, metrics = cog_options(flags), dict[str, Any]()
     params_of(values, list(options["loras"]))  # a mistake should not wait for the model
     with cogmill.LLM(**options) as llm:
-        for text in prediction.answer(llm, values, metrics.__setitem__, RequestRecord()):
+        for text in Predictions(llm).answer(values, metrics.__setitem__, lambda: None, RequestRecord()):
             print(text, end="", flush=True)
     print(flush=True)
     print(" ".join(f"{k}={v:.4g}" if isinstance(v, float) else f"{k}={v}" for k, v in metrics.items()), file=sys.stderr)
@@ -182,7 +183,7 @@ def batch(
     rows = RowFile(source, BARE, kind, encoding, None if template is None else Template(template))
     server = _server_options(served_model_name=served_model_name, reasoning=reasoning)
     from cogmill.cli import batch as job
-    from cogmill.serving.cog.weights import cog_options
+    from cogmill.inputs.startup import cog_options
 
     if job.run(rows, output, inputs or [], cog_options(flags), cache, server, n=n, force=force, cache_only=cache_only):
         raise typer.Exit(1)
@@ -199,7 +200,7 @@ def inspect_model(
     Gives its format, bits, context, memory, runtime, adapters and faults. Exits with 1 on a fault.
     """
     from cogmill.cli import inspect as inspection
-    from cogmill.serving.cog.weights import cog_options
+    from cogmill.inputs.startup import cog_options
 
     if name is not None and flags.setdefault("model", name) != name:
         raise InputError(f"{name!r} and --model {flags['model']!r} are two models; give one")
@@ -221,8 +222,7 @@ def warm(
     ] = False,
 ) -> None:
     """Compile and check the model's kernels for this card. Later starts then need not. Exits with 1 if one fails."""
-    from cogmill.serving.cog.prediction import warmed
-    from cogmill.serving.cog.weights import cog_options
+    from cogmill.inputs.startup import cog_options, warmed
 
     options = cog_options(flags)
     if tune:

@@ -18,6 +18,7 @@ from starlette.responses import PlainTextResponse
 from cogmill import limits
 from cogmill.errors import BusyError, CogmillError, InputError, brief
 from cogmill.llm import LLM
+from cogmill.request_log import RequestRecord
 from cogmill.serving.dialects import translate
 from cogmill.serving.dialects.openai import wire
 from cogmill.serving.dialects.vllm import lora_updates, tokens
@@ -29,7 +30,6 @@ from cogmill.serving.http.guards import Guard, RequestIds, Uploads, check_key, j
 from cogmill.serving.http.json_text import json_pieces
 from cogmill.serving.http.server import serve
 from cogmill.serving.options import DEFAULTS, ServerOptions
-from cogmill.serving.request_log import RequestRecord
 
 log = logging.getLogger(__name__)
 

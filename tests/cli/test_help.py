@@ -9,7 +9,7 @@ import typer
 import cogmill as package
 from cogmill.batch.columns import BARE, PARAMETERS
 from cogmill.cli import main as cli
-from cogmill.serving.cog.schema import input_properties
+from cogmill.inputs.schema import input_properties
 from cogmill.serving.predict import Predictor
 
 COMMANDS = typer.main.get_command(cli.app).commands

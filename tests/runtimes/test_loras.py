@@ -9,8 +9,8 @@ from support import pocket
 from support.pocket import ANSWERS, GREEDY, HELLO, POCKET
 
 from cogmill import LLM, InputError, ModelError
+from cogmill.inputs.translate import translate
 from cogmill.options import options_from_environment
-from cogmill.serving.cog.inputs import translate
 
 DAMAGE = {
     "cut short": lambda folder: (folder / "adapter_model.safetensors").write_bytes(b"\xff" * 8 + b"{"),

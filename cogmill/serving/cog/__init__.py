@@ -1,1 +1,1 @@
-"""Cog: the predictor's inputs, their schema, streaming, and starting the server."""
+"""Cog: the bridge from its worker to the model, and its server with no Docker."""

@@ -11,74 +11,43 @@ leaves two things to mend:
 """
 
 import asyncio
-import contextlib
 import contextvars
-import secrets
 import threading
-from collections.abc import Callable, Coroutine, Generator, Mapping
+from collections.abc import Coroutine, Generator, Mapping
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
 from cog import CancelationException
 
 from cogmill.progress import log_to_stderr
-from cogmill.serving.cog.files import from_data_url
-from cogmill.serving.cog.prediction import answer, warmed
-from cogmill.serving.request_log import RequestRecord
 
 if TYPE_CHECKING:
-    from cogmill.llm import LLM
-
-_LIKE_A_FILE = ("https:", "data:")  # Replicate's clients take a chunk that begins so for a file, and not for text
+    from cogmill.inputs.predictions import Predictions, RecordMetric
 
 _cancelled: contextvars.ContextVar[threading.Event] = contextvars.ContextVar("cancelled")
 _run_coroutine = asyncio.run_coroutine_threadsafe
 
 
-def start(weights: str | None) -> "LLM":
+def start(weights: str | None) -> "Predictions":
     """Load the model and its adapters, and run a short prediction with each."""
-    from cogmill.serving.cog.weights import cog_options  # which needs torch, and reading predict.py's inputs does not
+    # These need torch, and reading predict.py's inputs does not.
+    from cogmill.inputs.predictions import Predictions
+    from cogmill.inputs.startup import cog_options, warmed
 
     log_to_stderr()
     asyncio.run_coroutine_threadsafe = _run_and_watch  # type: ignore[assignment]
-    return warmed(cog_options(weights=weights and str(weights)))
+    return Predictions(warmed(cog_options(weights=weights and str(weights))))
 
 
-def prediction(llm: "LLM", inputs: Mapping[str, Any], record_metric: Callable[[str, Any], None]) -> Any:
-    """The generator that `predict` returns. Call this inside the coroutine."""
+def predict(predictions: "Predictions", inputs: Mapping[str, Any], record_metric: "RecordMetric") -> Any:
+    """The generator that `Predictor.predict` returns. Call this inside the coroutine."""
     cancelled = _cancelled.get(threading.Event())
-
-    def steps() -> Generator[str, None, None]:
-        texts = {name: from_data_url(name, value) for name, value in inputs.items()}
-        yield from chunks(llm, texts, record_metric, cancelled)
-
-    return _in_context(contextvars.copy_context(), steps())
-
-
-def chunks(
-    llm: "LLM", inputs: Mapping[str, Any], record_metric: Callable[[str, Any], None], cancelled: threading.Event
-) -> Generator[str, None, None]:
-    """`answer` for a server, which can cancel it and logs a line for it."""
-    record = RequestRecord()
-    if not inputs.get("cache_salt"):  # callers are strangers, and a shared prefix would confirm a guess at a prompt
-        inputs = {**inputs, "cache_salt": secrets.token_hex(16)}
 
     def poll() -> None:
         if cancelled.is_set():
             raise CancelationException
 
-    try:
-        with contextlib.closing(answer(llm, inputs, record_metric, record, poll)) as texts:
-            for text in texts:
-                if text.startswith(_LIKE_A_FILE):
-                    yield text[0]
-                    text = text[1:]
-                yield text
-    except Exception as error:  # a cancel is not one
-        record.error = error
-        raise
-    finally:
-        record.log()
+    return _in_context(contextvars.copy_context(), predictions.serve(inputs, record_metric, poll))
 
 
 def _in_context(context: contextvars.Context, steps: Generator[str, None, None]) -> Generator[str, None, None]:

@@ -10,11 +10,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
+from cogmill.inputs.schema import openapi
 from cogmill.options import PROJECT_VARIABLE, LoadOptions, cache_home, options_from_environment, variable
 from cogmill.serving import predict
 from cogmill.serving.access import Access
 from cogmill.serving.cog.gate import gate
-from cogmill.serving.cog.schema import openapi
 from cogmill.serving.cog.supervisor import supervise
 
 log = logging.getLogger(__name__)

@@ -14,13 +14,13 @@ from starlette.types import Message, Receive, Scope, Send
 from cogmill import limits
 from cogmill.errors import CogmillError
 from cogmill.llm import LLM
+from cogmill.request_log import RequestRecord
 from cogmill.serving.dialects.openai.reply import Event, Reply
 from cogmill.serving.dialects.openai.request import CompletionRequest
 from cogmill.serving.http.failures import describe
 from cogmill.serving.http.guards import json_response
 from cogmill.serving.http.json_text import json_pieces
 from cogmill.serving.http.metrics import Meter, Metrics
-from cogmill.serving.request_log import RequestRecord
 
 _PATIENCE = 5.0  # seconds between looks at the engine's health, when nothing arrives
 _LIGHT = 2048  # tokens and their alternatives: as many as the event loop itself turns into a reply, in about 10 ms

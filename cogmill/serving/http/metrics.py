@@ -9,7 +9,7 @@ from prometheus_client.registry import Collector
 from prometheus_client.samples import Sample
 
 from cogmill.llm import LLM
-from cogmill.serving.request_log import Outcome, RequestRecord
+from cogmill.request_log import Outcome, RequestRecord
 from cogmill.stream import Stream
 
 Values: TypeAlias = dict[tuple[str, ...], float]  # by a sample's name and its labels' values

@@ -31,7 +31,7 @@ def server(llm):
 @pytest.fixture
 def logged(caplog):
     """The one line of a request, by field."""
-    caplog.set_level(logging.INFO, "cogmill.serving.request_log")
+    caplog.set_level(logging.INFO, "cogmill.request_log")
 
     def line(identity):
         pocket.eventually(lambda: f"id={identity} " in caplog.text)

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from cogmill.errors import InputError, brief
-from cogmill.serving.cog.files import from_file
+from cogmill.inputs.files import from_file
 from cogmill.settings import assignments
 
 _SIMPLE = {str: "string", int: "integer", float: "number", bool: "boolean", dict: "object"}

@@ -5,15 +5,15 @@ import base64
 import json
 import os
 import re
-import threading
 
 import pytest
 from support import pocket, tool_models
 from support.pocket import ROOT
 
 from cogmill import LLM, EngineError, InputError, Params
-from cogmill.serving.cog import bridge, files, ownership, prediction, schema
-from cogmill.serving.cog.inputs import DEFAULT_PROMPT, params_of, translate
+from cogmill.inputs import files, ownership, predictions, schema
+from cogmill.inputs.predictions import Predictions
+from cogmill.inputs.translate import DEFAULT_PROMPT, params_of, translate
 from cogmill.serving.predict import Predictor
 
 PROPERTIES = schema.input_properties(Predictor.predict)
@@ -25,7 +25,7 @@ def translated(llm, **inputs):
 
 
 def streamed(llm, **inputs):
-    return list(bridge.chunks(llm, DEFAULTS | inputs, lambda name, value: None, threading.Event()))
+    return list(Predictions(llm).serve(DEFAULTS | inputs, lambda name, value: None, lambda: None))
 
 
 def test_the_defaults_are_those_of_the_python_api(llm):
@@ -161,14 +161,14 @@ def test_use_lora_with_no_adapter():
 
 
 def test_the_first_chunk_goes_at_once_and_later_tokens_are_joined(llm, monkeypatch):
-    monkeypatch.setattr(prediction, "CHUNK_SECONDS", 600)
+    monkeypatch.setattr(predictions, "CHUNK_SECONDS", 600)
     chunks = streamed(llm, prompt=pocket.STORY, seed=1, min_new_tokens=400, max_new_tokens=400)
     assert len(chunks) == 2 and len(chunks[0]) < len(chunks[1])
 
 
 def test_no_chunk_begins_as_a_file_does_for_replicates_clients(llm, monkeypatch):
     texts = ["https://example.com", " and ", "data: 7", "http://example.com"]
-    monkeypatch.setattr(bridge, "answer", lambda *_: (text for text in texts))
+    monkeypatch.setattr(Predictions, "answer", lambda *_: (text for text in texts))
     assert streamed(llm) == ["h", "ttps://example.com", " and ", "d", "ata: 7", "http://example.com"]
 
 
@@ -191,7 +191,8 @@ def test_minus_one_turns_a_minimum_off_under_either_name():
 
 def test_cog_is_told_when_the_engine_is_gone():
     predictor = Predictor()
-    with pocket.load("fp16") as predictor.llm:
+    with pocket.load("fp16") as llm:
+        predictor.predictions = Predictions(llm)
         assert predictor.healthcheck()
     assert not predictor.healthcheck()
 
@@ -242,5 +243,5 @@ def test_what_root_leaves_in_the_cache_goes_to_the_projects_owner(tmp_path):
 def test_tokens_per_step_shows_accepted_drafts():
     metrics, inputs = {}, DEFAULTS | {"min_new_tokens": 9, "max_new_tokens": 9}
     with pocket.load("fp16", speculation=3, draft_model=pocket.POCKET / "fp16") as llm:
-        list(bridge.chunks(llm, inputs, metrics.__setitem__, threading.Event()))
+        list(Predictions(llm).serve(inputs, metrics.__setitem__, lambda: None))
     assert metrics["tokens_per_step"] == 9 / 3

@@ -6,8 +6,7 @@ from support.file_server import contents, zipped
 from support.pocket import POCKET
 
 from cogmill import ModelError
-from cogmill.serving.cog.prediction import warmed
-from cogmill.serving.cog.weights import cog_options
+from cogmill.inputs.startup import cog_options, warmed
 
 
 def test_an_adapter_leaves_the_base_to_the_flag_the_folder_or_the_default(server, tmp_path):
