@@ -21,7 +21,6 @@ if worker := os.environ.get("PYTEST_XDIST_WORKER"):
     torch.set_num_threads(len(os.sched_getaffinity(0)))
 
 QUICK = tuple(f"tests/{name}" for name in ("batch", "engine", "formats", "model", "grammar", "text", "test_released"))
-SLOW = ("tests/formats/test_mutations", "tests/model/checks")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
@@ -34,8 +33,7 @@ def pytest_xdist_auto_num_workers():
 
 
 def pytest_itemcollected(item):
-    slow = item.nodeid.startswith(SLOW) or "interpreter" in item.nodeid or item.get_closest_marker("slow")
-    if item.nodeid.startswith(QUICK) and not slow:
+    if item.nodeid.startswith(QUICK) and not item.get_closest_marker("slow"):
         item.add_marker("quick")
 
 

@@ -7,7 +7,7 @@ import sys
 import pytest
 from support.pocket import ROOT
 
-from bench.accept.__main__ import STEPS, run_apart
+from bench.accept.__main__ import DEFAULT_STEPS, run_apart
 from bench.accept.report import Report, require
 
 
@@ -17,11 +17,12 @@ def rows(path):
 
 @pytest.mark.slow
 def test_every_step_passes_or_says_why_it_cannot_run(tmp_path):
-    command = [ROOT / "scripts/accept", "--device", "cpu", "--minutes", "60"]
+    steps = [step for step in DEFAULT_STEPS if step != "compiles"]
+    command = [ROOT / "scripts/accept", *steps, "--device", "cpu", "--minutes", "60"]
     done = subprocess.run(command, cwd=tmp_path, env=os.environ | {"PYTHON": sys.executable}, capture_output=True)
     found = rows(tmp_path / "accept.md")
     assert done.returncode == 0, (found, done.stderr[-3000:])
-    assert list(dict.fromkeys(row[0] for row in found)) == list(STEPS)[:-1]
+    assert list(dict.fromkeys(row[0] for row in found)) == steps
     assert [row[0] for row in found if row[2] not in ("passed", "measured")] == ["large"]
 
 

@@ -27,8 +27,10 @@ STEPS = {
     "families": ("bench.accept.small_models:families", 0.4),
     "large": ("bench.accept.speed:large_model", 0.5),
     "peers": ("bench.accept.speed:peers", 0.5),
+    "compiles": ("bench.accept.compiles:other_cards", 1.0),
     "tuning": ("bench.accept.speed:after_tuning", 1.0),
 }
+DEFAULT_STEPS = [name for name in STEPS if name != "tuning"]  # which takes five minutes by itself
 
 
 def arguments() -> argparse.Namespace:
@@ -66,7 +68,7 @@ def main() -> int:
         return 0
 
     budget, report = 60 * args.minutes, Report(args.output)
-    deadline, names = time.monotonic() + budget, args.steps or list(STEPS)[:-1]
+    deadline, names = time.monotonic() + budget, args.steps or DEFAULT_STEPS
     report.begin(f"cogmill {__version__} on {describe(args.device)}, with torch {torch.__version__}")
     os.environ["HF_HUB_OFFLINE"] = "1"
     with tempfile.TemporaryDirectory(prefix="cogmill-accept-") as work:

@@ -86,7 +86,7 @@ def test_prompt_and_steps_match_transformers(tmp_path, device, case):
 def test_an_answer_that_leaves_longropes_short_context_goes_on_as_if_sent_back(tmp_path, device, options):
     rope = {"rope_type": "longrope", **STRETCH, "original_max_position_embeddings": 140}
     model, ids = oracle.random_model(tmp_path, rope_parameters=rope), oracle.random_ids(130)
-    settings = {**pocket.GREEDY, "ignore_eos": True, "logprobs": 20, "logit_bias": {7: 6, 8: 6}}
+    settings = {**pocket.GREEDY, "seed": 0, "ignore_eos": True, "logprobs": 20, "logit_bias": {7: 6, 8: 6}}
     with LLM(tmp_path, device=device, **options) as llm:
         llm._runtime.runs_ahead = True
         done, *others = llm.batch([ids, ids[:-1], ids, ids[:-9]], max_new_tokens=20, echo=True, **settings)

@@ -30,8 +30,10 @@ from cogmill.kernels import card
 from cogmill.kernels.backend import triton_backend
 from cogmill.kernels.experts import Router, stack_experts
 from cogmill.kernels.kv_cache import KVCache
-from cogmill.kernels.ops import Scoring, SiteKind
-from cogmill.kernels.tuning import Tuning
+from cogmill.kernels.ops import Heads, Scoring, SiteKind, Span
+from cogmill.kernels.triton import flash
+from cogmill.kernels.triton.launch import Launcher
+from cogmill.kernels.tuning import UNTUNED, Tuning
 from cogmill.model.forward import Forward
 from cogmill.model.loading import load_model
 from cogmill.model.pool import HostCache, Lora, LoraPool
@@ -48,6 +50,7 @@ CARDS = {
     90: card.Card(132, 227 * 1024, 90),  # H100
     100: card.Card(148, 227 * 1024, 100),  # B200
 }
+CPU = torch.device("cpu")
 SHAPE = Shape(hidden=512, inner=1024, layers=1, heads=4, kv_heads=1, vocabulary=4096)
 
 
@@ -121,6 +124,26 @@ def tuned_forms(capability):
     attend(x[:16].view(16, 4, 128), cache, Scoring(0.1), None)
 
 
+def family_forms():
+    """Those that Gemma, Phi and the 8-bit cache take."""
+    kernels, launch = triton_backend(CPU, torch.half), Launcher(card.HOST, UNTUNED)
+    integers, planes = torch.zeros(16, 16, dtype=torch.int32), torch.zeros(2, 16, 8192)
+    for heads, kv_heads, size, pairs, dtype, bits, scoring in [
+        (16, 8, 256, 128, torch.bfloat16, 16, Scoring(256**-0.5, 4096, 50.0)),  # Gemma 2 9B
+        (16, 8, 256, 128, torch.bfloat16, 8, Scoring(256**-0.5, 1024)),  # Gemma 3 12B
+        (24, 8, 128, 48, torch.float16, 8, Scoring(128**-0.5)),  # Phi-4-mini
+    ]:
+        cache = KVCache.allocate(1, kv_heads, size, dtype, CPU, bits)
+        layout = Heads(heads, heads * size, (heads + kv_heads) * size, None, 1e-6, torch.zeros(kv_heads, size))
+        queries = kernels.decode.rotate(planes, layout, torch.zeros(16, 2, pairs), integers[0], cache)
+        kernels.decode_attention(integers[0], integers)(queries, cache, scoring, None)
+        if scoring.cap:
+            flash.PrefillAttention(launch, [Span(0, 16, [0])], CPU)(queries, cache, scoring, None)
+    weights = torch.zeros(2, 3584)
+    kernels.decode.add_norm(torch.zeros(16, 3584), planes, weights, integers[0], 1e-6, None, torch.bfloat16, weights)
+    kernels.decode.gate(planes, 4096, torch.bfloat16, "gelu_pytorch_tanh")
+
+
 def rare_options(tensors):
     """Qwen3's norms, a bias, and GPTQ's other widths."""
     prefix = "model.layers.0.self_attn"
@@ -187,10 +210,12 @@ def compile_all(capability, scratch):
     run_steps(gptq, scratch / "lora", [[64]])
     other_forms(scratch)
     tuned_forms(capability)
-    return list(kernels.values())
+    common = set(kernels)
+    family_forms()
+    return [describe(kernel, scratch) | {"of_a_family": key not in common} for key, kernel in kernels.items()]
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder, torch.inference_mode():
-        kernels = [describe(kernel, Path(folder)) for kernel in compile_all(int(sys.argv[1]), Path(folder))]
+        kernels = compile_all(int(sys.argv[1]), Path(folder))
     print(json.dumps({"limit": card.HOST.shared_memory, "kernels": kernels}))

@@ -13,9 +13,11 @@ LAUNCHED = {
     name
     for path in (ROOT / "cogmill/kernels/triton").glob("*.py")
     for name in re.findall(r"launch\(\s*(_\w+),", path.read_text())
-} - {"_capped"}  # compiled with the other architectures' kernels
+}
 PRODUCTS = ("_packed", "_plain", "_dense", "_packed_experts", "_plain_experts")
-CAPABILITIES = [80, 86, 89, 90, 100]
+ON_EACH_CARD = pytest.mark.parametrize(
+    "capability", [90, *(pytest.param(other, marks=pytest.mark.other_cards) for other in (80, 86, 89, 100))]
+)
 
 
 def run(script, *arguments):
@@ -25,7 +27,7 @@ def run(script, *arguments):
     return subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
 
 
-@pytest.mark.parametrize("capability", CAPABILITIES)
+@ON_EACH_CARD
 def test_kernels_compile_ahead_of_time(capability):
     done = run("compile_kernels", capability)
     assert done.returncode == 0, done.stderr[-4000:]
@@ -36,10 +38,12 @@ def test_kernels_compile_ahead_of_time(capability):
         assert not kernel["float_atomics"], kernel
         assert kernel["waits"] == (capability >= 90), kernel
         assert not (kernel["waits"] and kernel["writes_early"]), kernel  # or prefetches: its inputs are not there yet
-        if kernel["name"] in (*PRODUCTS, "_attend"):
+        if kernel["name"] in (*PRODUCTS, "_attend", "_capped"):
             assert kernel["prefetches"], kernel
             assert kernel["stack"] == 0 or capability == 100, kernel  # which is supported, but not tuned for
-            assert set(kernel["k_widths"]) <= {"2"}, kernel  # any other regroups the inputs, and so changes the sums
+            # Any other width regroups the inputs, and so changes the sums. A family's attention has only one form.
+            assert set(kernel["k_widths"]) <= {"2"} or kernel["of_a_family"], kernel
+    assert not [kernel for kernel in report["kernels"] if kernel["of_a_family"] and kernel["stack"]]
     if capability != 90:  # Hopper does take two, with the same bits: see test_a_row_has_the_same_bits_at_any_height
         assert_the_size_of_a_batch_picks_no_matrix_instruction(report["kernels"])
 
@@ -55,6 +59,8 @@ def test_a_load_compiles_on_threads_all_that_its_steps_launch():
     done = run("compile_at_start")
     assert done.returncode == 0, done.stderr[-4000:]
     report = json.loads(done.stdout)
-    assert set(report["compiled"]) == LAUNCHED and sorted(report["launchers"]) == sorted(report["compiled"])
+    assert set(report["compiled"]) == LAUNCHED - {"_capped"} and sorted(report["launchers"]) == sorted(
+        report["compiled"]
+    )
     assert {name.rpartition("_")[0] for name in report["threads"]} == {"cogmill-compile"}
     assert not report["late"] and not report["broken"]

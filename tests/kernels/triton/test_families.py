@@ -1,17 +1,12 @@
 """Gemma, Phi, the mixtures and the 8-bit cache on the CUDA path: its layouts, types, kernels and graphs."""
 
 import contextlib
-import json
-import os
-import subprocess
-import sys
 from dataclasses import replace
 from functools import partial
 
 import pytest
 import torch
-from support import checks, families, oracle, pocket, recorded_graphs, second_device
-from support.compile_kernels import CARDS
+from support import checks, families, oracle, recorded_graphs, second_device
 
 from cogmill import LLM
 from cogmill.kernels import backend
@@ -93,20 +88,3 @@ def test_the_check_at_start_passes_the_kernels_and_finds_a_wrong_mixture(
     ):
         assert list(llm.kernel_faults) == ["prefill.mix"] * (case == "qwen2moe") and "replay" not in caplog.text
         assert llm.logits([7]).isfinite().all()
-
-
-def test_their_kernels_compile_for_every_card():
-    paths = os.pathsep.join([str(pocket.ROOT), str(pocket.ROOT / "tests")])
-    command = [sys.executable, "-m", "support.compile_families", *map(str, CARDS)]
-    environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": paths, "OMP_NUM_THREADS": "1"}
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
-    assert done.returncode == 0, done.stderr[-4000:]
-    for capability, card in CARDS.items():
-        kernels = json.loads(done.stdout)[str(capability)]
-        assert {kernel["name"] for kernel in kernels} >= {"_attend", "_capped", "_rotate", "_add", "_gate"}
-        for kernel in kernels:
-            assert kernel["shared"] <= card.shared_memory and not kernel["stack"] and not kernel["float_atomics"], (
-                kernel
-            )
-            assert kernel["waits"] == (capability >= 90) and not (kernel["waits"] and kernel["writes_early"]), kernel
-            assert kernel["prefetches"] or kernel["name"] not in ("_attend", "_capped"), kernel

@@ -12,6 +12,7 @@ from cogmill import LLM
 from cogmill.kernels import backend, card, variants
 from cogmill.runtimes import native
 
+pytestmark = pytest.mark.slow
 REFERENCE = backend.reference_backend(torch.device("cpu"), torch.half, "")
 OPERATIONS = variants.operations_of(REFERENCE)
 

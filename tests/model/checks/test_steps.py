@@ -13,7 +13,10 @@ from cogmill.model import graphs, speculation
 from cogmill.runtimes import native
 
 CPU = torch.device("cpu")
-pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the faults are put into pretend graphs")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(torch.cuda.is_available(), reason="the faults are put into pretend graphs"),
+]
 
 
 @pytest.fixture
