@@ -1,4 +1,4 @@
-"""The load options as flags, which every command that opens a model has."""
+"""The flags that several commands have, the load options above all."""
 
 import functools
 import inspect
@@ -8,16 +8,31 @@ from typing import Annotated, Any
 import typer
 
 from cogmill.options import LoadOptions, variable
+from cogmill.serving.options import ServerOptions
+
+SERVER_HELP = {name: field.description for name, field in ServerOptions.model_fields.items()}
+Inputs = Annotated[
+    list[str] | None,
+    typer.Option("--input", "-i", metavar="NAME=VALUE", help="An input, from the list below. Repeatable."),
+]
+ServedModelName = Annotated[str | None, typer.Option(metavar="NAME", help=SERVER_HELP["served_model_name"])]
+Reasoning = Annotated[str | None, typer.Option(metavar="inline|separate", help=SERVER_HELP["reasoning"])]
 
 # The commands serve on without a bad adapter, where `LLM` raises.
 _DEFAULTS = {name: field.default for name, field in LoadOptions.model_fields.items()} | {"skip_bad_loras": True}
+
+
+def server_options(**given: object) -> ServerOptions:
+    return ServerOptions.parse({name: value for name, value in given.items() if value not in (None, False)})
 
 
 def shown(value: object) -> str:
     """A default as one would type it."""
     if isinstance(value, tuple):
         return ",".join(value) or "none"
-    return "none" if value in (None, "", {}) else str(value).lower() if isinstance(value, bool) else str(value)
+    if isinstance(value, bool):
+        return str(value).lower()
+    return "none" if value in (None, "", {}) else str(value)
 
 
 def described(name: str) -> str:

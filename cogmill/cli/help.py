@@ -10,18 +10,6 @@ from cogmill.batch.columns import BARE, PARAMETERS
 from cogmill.cli.flags import shown
 from cogmill.params import Params
 
-EXAMPLES = {
-    "predict": ["-i prompt='Name a colour.' -i temperature=0", "-i prompt=@question.txt --model owner/name"],
-    "serve": ["--api openai --port 8000"],
-    "batch": [
-        "prompts.csv -o answers.jsonl -i max_tokens=200",
-        "texts.csv -o out.csv --template 'Translate {text} into {language}'",
-    ],
-    "inspect": ["owner/name --max-seq-len 8192"],
-    "warm": ["--model owner/name", "--tune"],
-    "download": ["owner/name@main", "owner/adapter --lora"],
-}
-
 # The inputs that Cog lacks, or takes in a narrower form.
 _BATCH_INPUTS = {
     "seed": "By default each row gets one from its prompt.",
@@ -77,7 +65,7 @@ def _listings(command: str) -> dict[str, Listing]:
 
 
 class Command(TyperCommand):
-    """Looks the inputs up only when help is asked for."""
+    """A command whose epilog has one example on each line. It looks the inputs up only when help is asked for."""
 
     def format_epilog(self, ctx: Any, formatter: Any) -> None:
         command = str(self.name)
@@ -86,7 +74,7 @@ class Command(TyperCommand):
                 inputs = listing.items()
                 formatter.write_dl([(name, f"{text} [default: {_typed(value)}]") for name, (text, value) in inputs])
         with formatter.section("Examples"):
-            for example in EXAMPLES[command]:
+            for example in str(self.epilog).splitlines():
                 formatter.write(f"  cogmill {command} {example}\n")  # unwrapped, so that it can be copied
 
 

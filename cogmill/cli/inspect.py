@@ -1,156 +1,34 @@
-"""`cogmill inspect`: what a model is and whether it would load, from its headers."""
+"""`cogmill inspect`: what a model is, and whether it would load."""
 
-import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field
-from pathlib import Path
+from typing import Annotated, Any
 
-import torch
+import typer
 
-from cogmill import hardware
-from cogmill.errors import CogmillError, InputError, ModelError
-from cogmill.formats import ggml, gguf
-from cogmill.formats.checkpoint import Checkpoint
-from cogmill.formats.peft import Adapter
-from cogmill.formats.quantizers import layout_of, title
-from cogmill.formats.quantizers.settings import read_settings
-from cogmill.formats.tensors import Tensors
-from cogmill.kernels.backend import backend_for
-from cogmill.kernels.layout import padded
-from cogmill.model import adapters, memory
-from cogmill.model.loading import weight_bytes
-from cogmill.model.rope import natural_length
-from cogmill.options import LoadOptions, default_model
-from cogmill.runtimes import choose
-from cogmill.runtimes.native_loras import read_adapter
-from cogmill.runtimes.outside import exllamav2_config
-from cogmill.sources.locate import ModelFiles, locate_adapter, locate_model, on_hub
-from cogmill.text.tokenizers.folder import load_tokenizer
+from cogmill.cli.flags import with_load_options
+from cogmill.errors import InputError
+from cogmill.options import LoadOptions
 
-AdapterCheck = Callable[[Path], int | None]  # raises, or may give the bytes that the adapter takes
+EXAMPLES = ["owner/name --max-seq-len 8192"]
 
 
-@dataclass
-class Report:
-    facts: dict[str, str] = field(default_factory=dict)
-    faults: list[str] = field(default_factory=list)
+@with_load_options
+def run(
+    flags: dict[str, Any],
+    name: Annotated[str | None, typer.Argument(metavar="[MODEL]", help="The same as --model.")] = None,
+) -> None:
+    """Describe a model from its headers alone.
 
-    @contextmanager
-    def noting_faults(self) -> Iterator[None]:
-        try:
-            yield
-        except CogmillError as error:
-            self.faults.append(str(error))
+    Gives its format, bits, context, memory, runtime, adapters and faults. Exits with 1 on a fault.
+    """
+    from cogmill.cli import inspection
+    from cogmill.inputs.startup import cog_options
 
-
-def run(options: LoadOptions) -> Report:
-    report, device = Report(), hardware.pick_device(options.device)
-    name = report.facts["Model"] = options.model or default_model(device.type)
-    with tempfile.TemporaryDirectory() as scratch, report.noting_faults():
-        files = locate_model(name, options, outline_in=Path(scratch))
-        size = sum(file.stat().st_size for file in files.weights)
-        report.facts["Files"] = f"{', '.join(file.name for file in files.weights)} ({_size(size)})"
-        with report.noting_faults():
-            runtime = report.facts["Runtime"] = choose.choose(files, options, device)
-            if message := choose.missing_library(runtime):
-                raise ModelError(message)
-
-        check: AdapterCheck | None = None
-        if files.kind == "gguf":
-            check = _gguf(files, size, options, report)
-        elif files.kind == "ggml":
-            report.facts["Format"] = f"GGML, {ggml.model_type(files.weights[0], options.model_type)}"
-            report.facts["Memory"] = f"{_size(size)} of weights, and the cache"
-        elif reason := choose.left_to_exllamav2(files):
-            _exllamav2(files, size, reason, report)
-        else:
-            check = _native(files, options, device, report, whole=not on_hub(name))
-        for adapter, where in options.loras.items():
-            report.facts[f"Adapter {adapter}"] = "does not fit" if check else "checked only when the model loads"
-            with report.noting_faults():
-                if check:
-                    taken = check(locate_adapter(where, options))
-                    report.facts[f"Adapter {adapter}"] = f"fits, {_size(taken)}" if taken else "fits"
-    report.faults = [fault.replace(scratch, name) for fault in report.faults]
-    return report
-
-
-def _native(
-    files: ModelFiles, options: LoadOptions, device: torch.device, report: Report, *, whole: bool
-) -> AdapterCheck:
-    checkpoint = Checkpoint(files.folder, files.weights)
-    config, backend = checkpoint.config, backend_for(device, checkpoint.stored_dtype)
-    context = options.max_seq_len or natural_length(config.rope, options.rope_scale)
-    stored = title(checkpoint.layout, checkpoint.settings)
-    report.facts |= {
-        "Format": f"{stored}, {config.architecture.name}, {config.layers} layers",
-        "Bits": f"{checkpoint.bits:.3g} for each weight of the projections",
-        "Context": f"{context:,} tokens, {config.rope.kind} RoPE",
-    }
-    if mixture := config.mixture:
-        shared = ", and a shared one" if mixture.shared_inner else ""
-        report.facts["Experts"] = f"{mixture.top_k} of {mixture.experts} for each token{shared}"
-    if whole:
-        checkpoint.check_indices()
-    weights, working = weight_bytes(checkpoint, backend), memory.working_bytes(config, options, device)
-    cache, fitting = memory.bytes_per_token(config, backend.dtype, options.cache_bits) * context, list[Adapter]()
-    multiple = backend.layout.column_multiple
-    shapes = {module: (inputs, padded(outputs, multiple)) for module, (inputs, outputs) in config.adaptable().items()}
-
-    def note_memory() -> None:
-        pool = sum(adapters.pool_bytes(fitting, shapes, backend, options))
-        report.facts["Memory"] = _needs(weights, cache, working, pool)
-
-    def check(path: Path) -> int:
-        adapter, _ = read_adapter(path, checkpoint, tokenizer, files.folder, values=False)
-        taken, limit = adapters.bytes_of(adapter, shapes, backend), options.lora_memory
-        if limit is not None and taken > limit * 2**20:
-            raise InputError(f"{path} needs {_size(taken)}, which is more than lora_memory={limit}", "lora_memory")
-        fitting.append(adapter)
-        note_memory()
-        return taken
-
-    note_memory()
-    tokenizer = load_tokenizer(files.folder)
-    report.facts["Chat template"] = "yes" if tokenizer.chat_template else "no"
-    return check
-
-
-def _exllamav2(files: ModelFiles, size: int, reason: str, report: Report) -> None:
-    layout, settings = layout_of(Tensors(files.weights)), read_settings(files.folder)
-    config, text = exllamav2_config.rewritten(files.folder, settings)
-    report.facts |= {
-        "Format": f"{title(layout, settings)}, {config['architectures'][0]}",
-        "Bits": str((text.get("quantization_config") or {}).get("bits", "not declared")),
-        "Context": f"{text.get('max_position_embeddings', 'undeclared')} tokens",
-        "Memory": f"{_size(size)} of weights, and the cache",
-        "Not native": reason,
-    }
-    if report.facts.get("Runtime") == "native":
-        report.facts["Runtime"] = "exllamav2"
-        raise ModelError(f"{reason}. That leaves the exllamav2 runtime, which needs CUDA")
-
-
-def _gguf(files: ModelFiles, size: int, options: LoadOptions, report: Report) -> AdapterCheck:
-    header = gguf.read_model(files.weights)
-    context = options.max_seq_len or int((header.number("context_length") or 0) * (options.rope_scale or 1))
-    report.facts |= {
-        "Format": f"GGUF, {header.architecture}, {header.number('block_count')} layers",
-        "Bits": f"{8 * size / max(header.weights, 1):.3g} for each weight",
-        "Context": f"{context:,} tokens",
-        "Memory": _needs(size, header.bytes_per_token * context),
-        "Chat template": "yes" if header.chat_template else "no",
-    }
-    return lambda path: gguf.check_adapter(path, header)
-
-
-def _needs(weights: int, cache: int, working: int = 0, pool: int = 0) -> str:
-    parts = {"weights": weights, "cache for one full context": cache, "adapters": pool, "working room": working}
-    return f"about {_size(sum(parts.values()))}: " + ", ".join(
-        f"{_size(n)} of {what}" for what, n in parts.items() if n
-    )
-
-
-def _size(count: int) -> str:
-    return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.1f} MiB"
+    if name is not None and flags.setdefault("model", name) != name:
+        raise InputError(f"{name!r} and --model {flags['model']!r} are two models; give one")
+    report = inspection.run(LoadOptions.parse(cog_options(flags)))
+    lines = [*report.facts.items(), *(("Fault", fault) for fault in report.faults)]
+    width = max(len(label) for label, _ in lines)
+    for label, text in lines:
+        print(f"{label:{width}}  {text}")
+    if report.faults:
+        raise typer.Exit(1)

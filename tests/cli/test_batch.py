@@ -159,7 +159,7 @@ def test_an_input_that_changes_during_the_run_gives_no_output(batch, tmp_path, m
         (tmp_path / "in.txt").write_text(later)
         return LLM(**options)
 
-    monkeypatch.setattr("cogmill.cli.batch.LLM", edit_then_load)
+    monkeypatch.setattr("cogmill.cli.batch_rows.LLM", edit_then_load)
     status, records, err = batch("in.txt", "a\nb\nc\n", "-i", "max_tokens=1")
     assert (status, records) == (2, []) and "in.txt changed during the run" in err
     assert not list(tmp_path.glob("*.partial"))

@@ -171,7 +171,7 @@ def test_thoughts_and_calls_reach_the_output_and_the_cache(cogmill, tmp_path, mo
         assert cogmill("batch", "in.jsonl", "-o", target, "--cache", "c", "--model", model, *flags)[0] == 0
         return (tmp_path / target).read_text("utf-8-sig")
 
-    monkeypatch.setattr("cogmill.cli.batch.LLM", scripted)
+    monkeypatch.setattr("cogmill.cli.batch_rows.LLM", scripted)
     params = {"tools": tools, "chat_template_kwargs": {"note": "!"}, "enable_thinking": True}
     (tmp_path / "in.jsonl").write_text(jsonl({"prompt": "Hi", "content": "mine", "params": params}))
     record = json.loads(first := run("out.jsonl"))

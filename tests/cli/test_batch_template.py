@@ -67,7 +67,7 @@ def test_empty_and_absent_values(tmp_path):
     ],
 )
 def test_a_mistake_is_named_before_the_model_loads(batch, monkeypatch, name, content, template, message):
-    monkeypatch.setattr("cogmill.cli.batch.LLM", None)
+    monkeypatch.setattr("cogmill.cli.batch_rows.LLM", None)
     status, records, err = batch(name, content, "--template", template)
     assert (status, records) == (2, []) and message in err
 

@@ -14,10 +14,11 @@ from support.pocket import ANSWERS, GREEDY, HELLO, POCKET
 from cogmill import LLM, InputError, ModelError
 from cogmill.batch.columns import BARE
 from cogmill.batch.rows import RowFile
-from cogmill.cli import batch, download
+from cogmill.cli import batch_rows
 from cogmill.options import LoadOptions, options_from_environment
 from cogmill.sources import archive
 from cogmill.sources.locate import is_adapter, locate_adapter, locate_model
+from cogmill.sources.project import download
 
 
 def answer(model=None, lora=None, **options):
@@ -290,7 +291,7 @@ NAMES = [
 
 
 def download_command(name, options):
-    download.run(name, None, "any", lora=True)
+    download(name, None, "any", lora=True)
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -327,5 +328,5 @@ def test_a_batch_gets_what_a_url_gives_now_with_or_without_force(server):
     options = {"model": POCKET / "gptq-4bit", "device": "cpu"}
     for name, force in [("lora-pirate", False), ("lora-robot", False), ("lora-pirate", True)]:
         server.files["/a.zip"] = zipped(contents(name))
-        batch.run(RowFile(Path("in.jsonl"), BARE), Path("out.jsonl"), [], options, None, force=force)
+        batch_rows.run(RowFile(Path("in.jsonl"), BARE), Path("out.jsonl"), [], options, None, force=force)
         assert json.loads(Path("out.jsonl").read_text())["text"] == ANSWERS[HELLO][name]

@@ -11,9 +11,10 @@ from support.file_server import commit_of, contents, file_server
 from support.pocket import ANSWERS, GREEDY, HELLO
 
 from cogmill import LLM, ModelError
-from cogmill.cli import download, inspect
+from cogmill.cli import inspection
 from cogmill.options import LoadOptions, options_from_environment
 from cogmill.sources.hub import Repository
+from cogmill.sources.project import download
 from cogmill.sources.retry import asked_wait
 
 
@@ -91,19 +92,19 @@ def test_download_appears_only_when_whole(server, tmp_path, monkeypatch):
     monkeypatch.setattr("time.sleep", lambda seconds: None)
     server.cuts = [0] * 200
     with pytest.raises(ModelError, match="could not be downloaded"):
-        download.run("test/pocket", None, None, lora=False)
+        download("test/pocket", None, None, lora=False)
     assert "model" not in options_from_environment()
     server.cuts = []
-    assert download.run("test/pocket", None, None, lora=False).resolve() == tmp_path / "weights/pocket"
-    assert download.run("test/pirate", None, None, lora=True).resolve() == tmp_path / "loras/pirate"
+    assert download("test/pocket", None, None, lora=False).resolve() == tmp_path / "weights/pocket"
+    assert download("test/pirate", None, None, lora=True).resolve() == tmp_path / "loras/pirate"
     assert answer(lora="pirate", **options_from_environment()) == ANSWERS[HELLO]["lora-pirate"]
     server.sent.clear()
-    download.run("test/pocket", None, None, lora=False)
+    download("test/pocket", None, None, lora=False)
     assert server.sent == []
 
 
 def test_inspect_fetches_headers_only(server, tmp_path):
-    report = inspect.run(LoadOptions(model="test/pocket"))
+    report = inspection.run(LoadOptions(model="test/pocket"))
     assert report.faults == [] and report.facts["Format"].startswith("GPTQ")
     assert not list(tmp_path.rglob("*.safetensors"))
 
@@ -126,7 +127,7 @@ def test_the_cached_revision_moves_only_with_its_weights(server, monkeypatch):
 
     old, new = cached_bytes(), contents("fp16")
     server.repositories["test/pocket"]["main"] = new
-    assert inspect.run(LoadOptions(model="test/pocket")).facts["Format"].startswith("unquantized")
+    assert inspection.run(LoadOptions(model="test/pocket")).facts["Format"].startswith("unquantized")
     assert cached_bytes(local_files_only=True) == old
 
     server.cuts = [0] * 200  # the new weights cannot be had
@@ -188,7 +189,7 @@ def test_the_librarys_warnings_hold_no_signature(server, caplog, monkeypatch):
 
 def test_download_follows_the_branch_but_spares_a_folder_that_was_changed(server, caplog):
     def files():
-        folder = download.run("test/pirate", None, None, lora=True)
+        folder = download("test/pirate", None, None, lora=True)
         assert list(folder.parent.iterdir()) == [folder]
         return {path.name: path.read_bytes() for path in folder.glob("adapter*")}
 
@@ -218,9 +219,9 @@ def test_weights_in_a_subfolder_take_the_config_beside_them(server, tmp_path, wa
 
     options = {"model": inner.parent if way == "folder" else "test/nested", "model_file": "fp16/model.safetensors"}
     if way == "download":
-        options = {"model": download.run("test/nested", None, options["model_file"], lora=False)}
-        assert download.run("test/nested", None, "model.safetensors", lora=False) != options["model"]
-    assert inspect.run(LoadOptions(**options)).facts["Context"].startswith("300 ")
+        options = {"model": download("test/nested", None, options["model_file"], lora=False)}
+        assert download("test/nested", None, "model.safetensors", lora=False) != options["model"]
+    assert inspection.run(LoadOptions(**options)).facts["Context"].startswith("300 ")
     for offline in (False, True):
         with LLM(**options, device="cpu", local_files_only=offline) as llm:
             assert llm.context_length == 300 and llm.logits(llm.tokenize(HELLO)).equal(want)
