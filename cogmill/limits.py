@@ -17,6 +17,7 @@ GRAMMAR_SECONDS = 2  # of processor time, to compile one
 SCHEMA_DEPTH = 64  # of objects and arrays in a schema's JSON
 CHOICES = 4096
 PATTERN_LENGTH = 4096  # characters in a regex, or in one pattern of a schema
+PATTERN_REPEATS = 2**16  # the `n` of a pattern's `{n}` or `{n,m}`
 TOP_LOGPROBS = 20
 ANSWERS = 128
 WAITING_REQUESTS = 4096

@@ -15,10 +15,11 @@ class Guide:
     def __init__(self, constraint: Constraint, sampling: Sampling) -> None:
         lexicon = constraint.lexicon
         self._constraint, self._end_ids, self._place = constraint, sampling.end_ids, constraint.markers.start
+        self._renewals = constraint.renewals  # at the time when its matcher was copied
         self._matcher = constraint.first and constraint.first.deep_copy()  # None while the grammar is dormant
         self._read: list[int] = []  # by the matcher
         self._woken = False  # by a marker
-        self._alone = False  # its matcher shares a lexer with no other
+        self._verifies_drafts = True  # until its lexer has failed, which looking ahead may have caused
         drawable = lexicon.mask_below(sampling.vocabulary) & ~lexicon.mask_of(sampling.banned)
         self._ends = drawable & lexicon.mask_of(sampling.end_ids)
         self._others = drawable & ~self._ends
@@ -35,12 +36,11 @@ class Guide:
         constraint = self._constraint
         self._place, backlog = constraint.markers.read(self._place, token, constraint.lexicon.printed(token))
         if backlog is not None:
-            assert constraint.later is not None
-            self._matcher, self._woken, self._alone = constraint.later.deep_copy(), True, False
+            self._woken = True
             self._read = [backlog] if isinstance(backlog, int) else constraint.lexicon.spelling.greedily(backlog)
-            self._matcher.consume_tokens(self._read)
+            self._start_matcher()
         elif self._place.phase is Phase.THINKING:
-            self._matcher, self._alone = None, False
+            self._matcher = None
         elif self._matcher is not None:
             self._read.append(token)
             self._matcher.consume_token(token)
@@ -51,21 +51,41 @@ class Guide:
         None stands for `free`. If all are None, no draw of this step needs a mask.
         """
         first = self._mask()
-        if self._matcher is not None and self._matcher.is_error() and not self._alone:
-            # A draft or another request may have spoiled the lexer, so only a failure with a new one counts.
-            self._constraint.spoiled = self._alone = True
-            self._matcher = self._constraint.unshared(woken=self._woken)
-            self._matcher.consume_tokens(self._read)
-            first = self._mask()
+        if self._has_failed() and self.failure is None:
+            first = self._mask_after_failure()
         if self._matcher is not None and first is not None and not first.any():
             param, fault = self._constraint.param, self._matcher.get_error() or NOTHING_MATCHES
             self.failure = f"{param} could not be followed to its end: {reworded(fault, param)}"
-        return self._look_ahead(first, drafts) if drafts and not self._alone else [first]
+        return self._look_ahead(first, drafts) if drafts and self._verifies_drafts else [first]
 
     def forced(self) -> list[int]:
         """The tokens that the grammar leaves no choice about."""
         tokens = [] if self._matcher is None else self._matcher.compute_ff_tokens()
         return tokens if all(allows(self._others, token) for token in tokens) else []
+
+    def _start_matcher(self) -> None:
+        constraint = self._constraint
+        self._renewals = constraint.renewals
+        compiled = constraint.later if self._woken else constraint.first
+        assert compiled is not None
+        self._matcher = compiled.deep_copy()
+        self._matcher.consume_tokens(self._read)
+
+    def _has_failed(self) -> bool:
+        return self._matcher is not None and self._matcher.is_error()
+
+    def _mask_after_failure(self) -> Mask | None:
+        """A draft or another request may have spoiled the lexer, so only a failure with a new one counts."""
+        constraint, self._verifies_drafts = self._constraint, False
+        if self._renewals != constraint.renewals:  # another answer has made a new one already
+            self._start_matcher()
+        mask = self._mask()
+        if self._has_failed() and constraint.try_renewal():
+            self._start_matcher()
+            mask = self._mask()
+        if self._has_failed():
+            constraint.spoiled = True
+        return mask
 
     def _look_ahead(self, first: Mask | None, drafts: Sequence[int]) -> list[Mask | None]:
         """On a copy, since a rollback undoes no error, and miscounts an ordinary token that was matched by its id."""

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from cogmill import limits
-from cogmill.grammar import grammars
+from cogmill.grammar import forcing, grammars
 from cogmill.grammar.grammars import Grammar
 from cogmill.text.answer.arguments import CLOSING, NAME_END, OPENING, Value, signature, tagged_values
 from cogmill.text.answer.families import ID
@@ -19,7 +19,8 @@ def grammar_of(calls: Calls, layout: Layout, answer: Grammar | None) -> Grammar:
     for rule in _rules(calls, layout):  # a definition is copied for each parameter that refers to it
         limits.check(size := size + len(rule), limits.GRAMMAR_BYTES, "characters or more as a grammar", "tools")
         rules.append(rule)
-    return Grammar("\n".join(rules), "tools")
+    forces = forcing.schema_forces_little(list(calls.tools.values())) and (answer is None or answer.forces)
+    return Grammar("\n".join(rules), "tools", forces)
 
 
 def _rules(calls: Calls, layout: Layout) -> Iterator[str]:

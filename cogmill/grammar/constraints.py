@@ -4,6 +4,7 @@ import json
 import re
 import signal
 import threading
+import time
 from collections.abc import Collection, Sequence
 from functools import lru_cache, partial
 
@@ -24,7 +25,7 @@ _KEPT = 64  # compiled grammars, for each tokenizer
 # The engine waits for each mask. The default fuel let one take 33 ms; formats and bounded strings need under 20,000.
 _LIMITS = LLParserLimits(step_lexer_fuel=50_000, max_lexer_states=100_000, verbose_errors=False)
 _NO_FORCING = '%llguidance {"no_forcing": true}\n'
-_TOKEN_ID = re.compile(r"<\[(\d{1,9})")
+_RENEWAL_SECONDS = 0.25  # of the engine's time that one request may spend on compiling its grammar again
 NOTHING_MATCHES = "no text that this model can write matches it"
 _QUOTED_LINE = re.compile(r"^ *(\d+ \|.*|\^+)$", re.MULTILINE)
 _REWORDINGS = (
@@ -56,12 +57,11 @@ class Constraint:
     ) -> None:
         self.lexicon, self.markers, self.param = lexicon, Markers(thoughts, triggers), grammar.param
         self._grammar = grammar
-        # llguidance fails on a token that it forces by its id if another has its bytes, as `<0x62>` has `b`'s.
-        named = map(int, _TOKEN_ID.findall(grammar.lark)) if grammar.param == "grammar" else ()
-        self._options = "" if lexicon.spelling.reserved.issuperset(named) else _NO_FORCING
         self.first: LLMatcher | None = None  # for an answer that is held from its first token
         self.later: LLMatcher | None = None  # for the text that a marker wakes it at
         self.spoiled = False  # one of the copies has failed
+        self.renewals = 0
+        self._spare_seconds = _RENEWAL_SECONDS
         bare, self._first_rule, self._later_rule = self._checked("@answer"), "@answer", "@answer"
         if triggers:
             self.later = bare
@@ -78,13 +78,28 @@ class Constraint:
         self._strays = {marker: self._strays_of(marker) for marker in self.markers.waking_texts()}
         self._bans: dict[Place, Mask | None] = {}
 
-    def unshared(self, *, woken: bool) -> LLMatcher:
-        """`later` or `first`, compiled anew."""
-        return self._matcher(self._later_rule if woken else self._first_rule)
+    def refresh(self) -> None:
+        """Readies the constraint for one more request, on its caller's thread."""
+        self._spare_seconds = _RENEWAL_SECONDS
+        if self.spoiled:
+            self._renew()
 
-    def renew(self) -> None:
+    def try_renewal(self) -> bool:
+        """Gives the matchers a new lexer, unless that has taken too much of the engine's time already."""
+        if self._spare_seconds <= 0:
+            return False
+        started = time.thread_time()
+        self._renew()
+        self._spare_seconds -= time.thread_time() - started
+        return True
+
+    def _renew(self) -> None:
+        if self.first is not None:
+            self.first = self._matcher(self._first_rule)
+        if self.later is not None:
+            self.later = self._matcher(self._later_rule)
         self.spoiled = False
-        self.first, self.later = self.first and self.unshared(woken=False), self.later and self.unshared(woken=True)
+        self.renewals += 1
 
     def ban(self, place: Place) -> Mask | None:
         """While it is dormant, the tokens that would wake it and break it at once. Mostly there are none."""
@@ -112,7 +127,7 @@ class Constraint:
         return f"{grammars.marker(character)}{{{most if ambiguous else 0},{most}}}"
 
     def _matcher(self, start: str) -> LLMatcher:
-        outer = f"{self._options}start: {start}"
+        outer = f"start: {start}" if self._grammar.forces else f"{_NO_FORCING}start: {start}"
         parts = [{"lark_grammar": outer}, {"name": "answer", "lark_grammar": self._grammar.lark}]
         return LLMatcher(self.lexicon.library, json.dumps({"grammars": parts}), log_level=0, limits=_LIMITS)
 
@@ -137,7 +152,7 @@ class Trials(LineWorkers):
 
     def check(self, grammar: Grammar) -> None:
         seconds, mebibytes = limits.GRAMMAR_SECONDS, trial_worker.MEMORY_BYTES // 2**20
-        status = self.ask(json.dumps([LLMatcher.grammar_from_lark(grammar.lark), seconds]).encode())
+        status = self.ask(json.dumps([LLMatcher.grammar_from_lark(_NO_FORCING + grammar.lark), seconds]).encode())
         if status == -signal.SIGPROF:
             raise refusal(grammar.param, f"compiling it takes more than {seconds} seconds, which is the limit")
         if status in (-signal.SIGSEGV, -signal.SIGBUS):
@@ -184,8 +199,7 @@ class Compiler:
             )
             raise InputError(f"{message}; only special tokens can be given", "stop_token_ids")
         constraint = self._compiled(lexicon, grammar, thoughts, tuple(triggers), drops_space)
-        if constraint.spoiled:
-            constraint.renew()
+        constraint.refresh()
         return constraint
 
 

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +10,11 @@ from llguidance import regex_to_lark
 
 from cogmill import limits
 from cogmill.errors import InputError, brief
+from cogmill.grammar import forcing
+from cogmill.grammar.closing import close_objects
 from cogmill.grammar.markers import Marker
+from cogmill.grammar.numbers import restate_numbers
+from cogmill.grammar.walk import subschemas
 from cogmill.params import Params
 
 # In place of any options that a schema brings, one of which would skip the keywords that cannot be enforced.
@@ -20,7 +24,6 @@ _JSON_OPTIONS = {"whitespace_pattern": r"[\x20\x0A\x0D\x09]{1,20}"}
 # Where an object takes other keys, a listed key that was spelt with one would escape its schema.
 _ANY_ESCAPE: dict[str, Any] = {"json_allow_general_unicode_escapes": True}
 _SHORT_ESCAPES: dict[str, Any] = {"json_allowed_escapes": 'nrbtf\\"'}
-_NUMERIC = ("const", "enum", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
 _TEMPERATURE = re.compile(r"^\W*\w+\s*\[[^\]\n]*\btemperature\s*=", re.MULTILINE)
 
 
@@ -28,6 +31,7 @@ _TEMPERATURE = re.compile(r"^\W*\w+\s*\[[^\]\n]*\btemperature\s*=", re.MULTILINE
 class Grammar:
     lark: str
     param: str  # the parameter that it was made from, for errors to name
+    forces: bool = False  # whether the text that it leaves no choice about is drafted; see `forcing`
 
     def __post_init__(self) -> None:
         _check_size(self.lark, self.param)
@@ -35,13 +39,15 @@ class Grammar:
 
 def of(params: Params) -> Grammar | None:
     if params.json_schema is not None:
-        return Grammar(f"start: {json_rule(params.json_schema, 'json_schema')}", "json_schema")
+        lark = f"start: {json_rule(params.json_schema, 'json_schema')}"
+        return Grammar(lark, "json_schema", forcing.schema_forces_little(json.loads(params.json_schema)))
     if params.regex is not None:
-        return Grammar(f"start: /{_pattern(params.regex)}/", "regex")
+        return Grammar(f"start: /{_pattern(params.regex)}/", "regex", forcing.pattern_forces_little(params.regex))
     if params.choices is not None:
         limits.check(len(params.choices), limits.CHOICES, "entries", "choices")
         # As one terminal, they cost the parser one item, however many there are.
-        return Grammar(f"start: CHOICE\nCHOICE: {' | '.join(map(marker, params.choices))}", "choices")
+        lark = f"start: CHOICE\nCHOICE: {' | '.join(map(marker, params.choices))}"
+        return Grammar(lark, "choices", all(map(forcing.is_short, params.choices)))
     if params.grammar is None:
         return None
     grammar = Grammar(params.grammar, "grammar")
@@ -53,23 +59,21 @@ def of(params: Params) -> Grammar | None:
 def json_rule(schema: Mapping[str, Any] | str, param: str) -> str:
     """The body of a rule that matches the schema's instances. The schema is the root of its own references."""
     try:
-        if isinstance(schema, str):
-            _check_size(schema, param)
-        root = json.loads(schema) if isinstance(schema, str) else schema
+        text = schema if isinstance(schema, str) else json.dumps(schema, ensure_ascii=False, separators=(",", ":"))
+        _check_size(text, param)
+        root = json.loads(text)  # a copy, to be changed
     except RecursionError:
         raise _too_deep(param) from None
-    level: list[Any] = [root]
-    escapes = True
-    for _ in range(limits.SCHEMA_DEPTH):
-        for node in level:
-            if isinstance(node, Mapping):
-                _check_keywords(node, param)
-                escapes &= not _has_listed_and_other_keys(node)
-        values = (value for node in level for value in (node.values() if isinstance(node, Mapping) else node))
-        level = [value for value in values if isinstance(value, Mapping | list | tuple)]
-    if level:
-        raise _too_deep(param)
-    options = _JSON_OPTIONS | (_ANY_ESCAPE if escapes else _SHORT_ESCAPES)
+    _check_depth(root, param)
+    close_objects(root)
+    nodes = list(subschemas(root))
+    for node in nodes:
+        _check_keywords(node, param)
+        try:
+            restate_numbers(node)
+        except ValueError as error:
+            raise refusal(param, str(error)) from None
+    options = _JSON_OPTIONS | (_SHORT_ESCAPES if any(map(_has_listed_and_other_keys, nodes)) else _ANY_ESCAPE)
     return "%json " + json.dumps({**root, "x-guidance": options}, ensure_ascii=False, separators=(",", ":"))
 
 
@@ -89,38 +93,40 @@ def _pattern(regex: str) -> str:
     r"""`\d` means the ASCII digits, as it does in a schema's `pattern`."""
     limits.check(len(regex), limits.PATTERN_LENGTH, "characters", "regex")
     limits.check_text(regex, "regex")
+    _check_counts(regex, "regex")
     if (len(regex) - len(regex.rstrip("\\"))) % 2:  # llguidance would drop it
         raise InputError("regex ends with a backslash that escapes nothing", "regex")
     return regex_to_lark(regex, use_ascii="d")
 
 
-def _check_keywords(node: Mapping[str, Any], param: str) -> None:
+def _check_counts(pattern: str, param: str) -> None:
+    """Each repetition takes a state of the lexer, so no answer could get through more of them than it has."""
+    most = max(forcing.least_counts(pattern), default=0)
+    limits.check(most, limits.PATTERN_REPEATS, "as the least count of a repetition", param)
+
+
+def _check_keywords(node: dict[str, Any], param: str) -> None:
     """What llguidance would take, and then get wrong or be slow over."""
-    keyed, required, least = node.get("patternProperties"), node.get("required"), node.get("minProperties")
+    required, least = node.get("required"), node.get("minProperties")
     # One step through a pattern can take the square of its length, and llguidance's limits act only between steps.
-    for pattern in (node.get("pattern"), *(keyed if isinstance(keyed, Mapping) else ())):
-        if isinstance(pattern, str):
-            limits.check(len(pattern), limits.PATTERN_LENGTH, "characters in one pattern", param)
+    for pattern in forcing.patterns_of(node):
+        limits.check(len(pattern), limits.PATTERN_LENGTH, "characters in one pattern", param)
+        _check_counts(pattern, param)
     if isinstance(least, int) and least > 1 + (len(required) if isinstance(required, list) else 0):
         raise refusal(param, f"minProperties={brief(least)} could be met by repeating a key; list the keys in required")
-    for keyword in _NUMERIC:
-        if (number := next(_rounded(node.get(keyword)), None)) is not None:
-            raise refusal(param, f"{keyword} has {brief(number)}, which a 64-bit float would round")
 
 
 def _has_listed_and_other_keys(node: Mapping[str, Any]) -> bool:
     return "patternProperties" in node or ("properties" in node and node.get("additionalProperties") is not False)
 
 
-def _rounded(value: Any) -> Iterator[int]:
-    values = [value]
-    while values:
-        if isinstance(value := values.pop(), list | tuple):
-            values += value
-        elif isinstance(value, Mapping):
-            values += value.values()
-        elif isinstance(value, int) and abs(value) > 2**53 and (value.bit_length() > 1023 or float(value) != value):
-            yield value
+def _check_depth(root: Any, param: str) -> None:
+    level = [root]
+    for _ in range(limits.SCHEMA_DEPTH):
+        values = (value for node in level for value in (node.values() if isinstance(node, dict) else node))
+        level = [value for value in values if isinstance(value, dict | list)]
+    if level:
+        raise _too_deep(param)
 
 
 def refusal(param: str, reason: str) -> InputError:

@@ -143,6 +143,32 @@ def test_a_pattern_that_grows_without_bound_fails_and_takes_no_other_answer_with
     assert len(guide_for(merged, **given).masks([merged.pieces.index(b"z")])) == 2  # it has a sound lexer again
 
 
+def test_answers_that_outgrow_their_lexer_have_it_compiled_again_for_a_bounded_time(merged, monkeypatch):
+    monkeypatch.setattr(constraints, "_RENEWAL_SECONDS", 1e-12)
+    params = Params(grammar='start: "x" never\nnever: never')
+    constraint = constrained.compiler_for(merged).compile(grammars.of(params), params, {END})
+    guides = [Guide(constraint, Sampling(params, 0, {END}, len(merged.pieces))) for _ in range(8)]
+    assert [allowed(write(merged, guide, "x")) for guide in guides] == [[]] * 8
+    assert constraint.renewals == 1
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"regex": "cc{40000}"},
+        {"regex": "((c{100}){100}){100}"},
+        {"choices": ["c" * 40000]},
+        {"json_schema": {"const": "c" * 40000}},
+        {"json_schema": {"type": "string", "pattern": "^c*$", "minLength": 40000}},
+        {"grammar": 'start: "cc" start'},
+    ],
+    ids=lambda given: str(given)[:30],
+)
+def test_a_long_text_is_held_by_masks_and_never_followed_to_its_end(merged, given):
+    guide = write(merged, guide_for(merged, **given), *('"c' if "json_schema" in given else "c"))
+    assert guide.forced() == [] and next_pieces(merged, guide) == {"c"}
+
+
 def test_an_ordinary_token_that_is_named_by_its_id_survives_a_look_ahead(merged):
     guide = guide_for(merged, grammar=f'start: <[{(name := merged.pieces.index(b"name"))}]> "b"')
     assert len(guide.masks([name])) == 2 and next_pieces(merged, write(merged, guide, "name")) == {"b"}
@@ -153,7 +179,6 @@ def test_a_token_that_is_named_by_its_id_is_not_taken_for_another_with_its_bytes
     for ids in (twins, twins[::-1], twins[-1:] * 3):
         guide = guide_for(tokenizer, grammar=f"start: {' '.join(map(grammars.marker, ids))}")
         assert walk(tokenizer, guide, random.Random(0)) == ids
-    assert guide_for(tokenizer, grammar='start: <[1]> "b"').forced()[0] == 1  # special ones are still drafts
 
 
 def test_whitespace_is_bounded_and_digits_are_ascii(merged):

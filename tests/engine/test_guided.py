@@ -108,6 +108,13 @@ def test_forced_text_is_a_draft_that_is_always_right(device, runs_ahead):
         assert llm.stats.accepted_tokens == llm.stats.drafted_tokens
 
 
+def test_a_long_pattern_gives_the_same_answers_alone_and_together(llm):
+    settings = {"regex": "[ab]c{40000}", "max_new_tokens": 6, "temperature": 5}
+    together = llm.batch([STORY], n=8, seed=0, **settings)
+    assert together == [llm.generate(STORY, seed=seed, **settings) for seed in range(8)]
+    assert all(re.fullmatch("[ab]c{5,}", done.text) for done in together)
+
+
 def test_a_draft_model_goes_on_from_forced_text(device):
     """It drafts for itself and the grammar soon allows what it likes, so only a wrong cache could make it miss."""
     settings = {"temperature": 0, "seed": 0, "max_new_tokens": 16}

@@ -57,7 +57,10 @@ REFUSED = [
     ("json_schema", {"enum": [1, 2**53 + 1]}, "enum has 9007199254740993"),
     ("json_schema", {"const": {"a": [2**53 + 1]}}, "const has 9007199254740993"),
     ("json_schema", {"name": "person", "schema": PERSON}, "under the key 'schema'"),
-    ("json_schema", {"type": "integer", "maximum": 2**63 - 1}, "maximum has"),
+    ("json_schema", {"const": 2**64}, "const has 18446744073709551616"),
+    ("json_schema", {"type": "integer", "minimum": 1e19, "maximum": 2e19}, "the bound 1e+19"),
+    ("json_schema", {"pattern": "c{1000000}"}, "1,000,000 as the least count"),
+    ("regex", "[ab]c{1000000}", "1,000,000 as the least count of a repetition; the limit is 65,536"),
     ("json_schema", {"type": "object", "minProperties": 2}, "minProperties=2"),
     ("json_schema", nested(limits.SCHEMA_DEPTH + 1), "more than 64 deep"),
     ("json_schema", {"title": "é" * (limits.GRAMMAR_BYTES // 2)}, "bytes; the limit is 524,288"),
@@ -136,14 +139,3 @@ def test_embedded_schemas_and_grammars_keep_their_own_names():
     lark = f'start: one "," two "," three\none: {one}\ntwo: {two}\nthree: {inner}'
     matcher = (constraint := compiled(grammar=lark)).first.deep_copy()
     assert matcher.consume_tokens(constraint.lexicon.spelling(b"1,2,x")) and matcher.is_accepting()
-
-
-def test_a_listed_key_cannot_escape_its_schema():
-    def accepts(schema, text):
-        constraint = compiled(json_schema=schema)
-        ids = constraint.lexicon.spelling.greedily(text.encode())
-        return constraint.first.deep_copy().validate_tokens(ids) == len(ids)
-
-    listed = {"type": "object", "properties": {"a": {"type": "string"}}}
-    assert accepts(listed, '{"a":"é","b":1}') and not accepts(listed, r'{"a":"","\u0061":1}')
-    assert accepts(listed | {"additionalProperties": False}, r'{"a":"\u00e9"}')

@@ -44,7 +44,7 @@ def closers(pieces, bias):
 
 def stream(llm, prompt, *, lark=None, thoughts=None, triggers=(), banned=(), **params):
     job, source = llm._prepare(prompt, params := Params.parse(params))
-    grammar = lark and grammars.Grammar(lark, "grammar")
+    grammar = lark and grammars.Grammar(lark, "grammar", forces=True)
     constraint = grammar and compiler_for(source.tokenizer).compile(grammar, params, job.end_ids, thoughts, triggers)
     return Stream(
         llm._engine, replace(job, sampling=replace(job.sampling, constraint=constraint, banned=banned)), source

@@ -100,7 +100,7 @@ def saying(llm, text):
     preparer = llm._catalog[None].preparer
     plan, tokens = preparer._plan, preparer.tokenizer.special | preparer.tokenizer.added
     parts = map(grammars.marker, split(text, any_of(tokens), tokens))
-    script = grammars.Grammar(f"start: {' '.join(parts)}", "grammar")
+    script = grammars.Grammar(f"start: {' '.join(parts)}", "grammar", forces=True)
 
     def scripted(*arguments):
         planned = plan(*arguments)
