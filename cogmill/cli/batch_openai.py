@@ -18,8 +18,9 @@ from cogmill.llm import LLM
 from cogmill.progress import progress
 from cogmill.result import Completion
 from cogmill.serving.dialects import translate
-from cogmill.serving.dialects.openai.request import CompletionRequest
-from cogmill.serving.http import failures
+from cogmill.serving.dialects.openai.errors import error_body
+from cogmill.serving.http.dialect import ApiRequest
+from cogmill.serving.http.errors import UnknownModelError, status_of
 from cogmill.serving.options import ServerOptions
 from cogmill.settings import unknown_name
 
@@ -32,7 +33,8 @@ _KEYS = ["custom_id", "method", "url", "body"]
 class _Line:
     number: int
     custom_id: Any
-    request: CompletionRequest | InputError
+    request: ApiRequest | InputError
+    route: str = ""
     outcomes: list[Completion | CogmillError] = field(default_factory=list)
 
 
@@ -64,7 +66,7 @@ def answer(llm: LLM, source: RowFile, total: int, write: Write, server: ServerOp
         for result in run_batch(llm, rows(), None, **settings):
             assert result.outcome is not None
             (line := pending[0]).outcomes.append(result.outcome)
-            if not isinstance(line.request, InputError) and len(line.outcomes) < line.request.choices:
+            if not isinstance(line.request, InputError) and len(line.outcomes) < line.request.answers:
                 continue
             status, body = _response(pending.popleft(), server)
             if status != 200:
@@ -82,13 +84,13 @@ def _lines(llm: LLM, source: RowFile, server: ServerOptions) -> Iterator[_Line]:
         try:
             if isinstance(custom_id, str) and (first := first_use.setdefault(custom_id, number)) != number:
                 raise InputError(f"custom_id={brief(custom_id)} is also that of line {first}", "custom_id")
-            line = _Line(number, custom_id, _request(llm, value, server))
+            line = _Line(number, custom_id, _request(llm, value, server), value["url"])
         except InputError as error:
             line = _Line(number, custom_id, error)
         yield line
 
 
-def _request(llm: LLM, value: Any, server: ServerOptions) -> CompletionRequest:
+def _request(llm: LLM, value: Any, server: ServerOptions) -> ApiRequest:
     if isinstance(value, InputError):
         raise value
     if not isinstance(value, dict):
@@ -102,8 +104,8 @@ def _request(llm: LLM, value: Any, server: ServerOptions) -> CompletionRequest:
     models = [server.served_model_name or llm.name, *llm.loras]
     try:
         request = translate.parse(value.get("url", ""), value.get("body"), models, llm.context_length)
-    except failures.UnknownModelError as error:
-        raise failures.UnknownModelError(f"{error}. --served-model-name renames the base", "model") from None
+    except UnknownModelError as error:
+        raise UnknownModelError(f"{error}. --served-model-name renames the base", "model") from None
     if request.stream:
         raise InputError("stream=true has no meaning in a batch", "stream")
     return request
@@ -113,8 +115,9 @@ def _response(line: _Line, server: ServerOptions) -> tuple[int, Any]:
     """A request with several answers fails if any of them does."""
     done = [outcome for outcome in line.outcomes if isinstance(outcome, Completion)]
     if isinstance(line.request, InputError) or len(done) < len(line.outcomes):
-        return failures.describe(next(outcome for outcome in line.outcomes if not isinstance(outcome, Completion)))
-    return 200, translate.whole_reply(line.request, done, server.reasoning)
+        error = next(outcome for outcome in line.outcomes if not isinstance(outcome, Completion))
+        return status_of(error), error_body(error)
+    return 200, translate.whole_reply(line.route, line.request, done, server.reasoning)
 
 
 def _record(line: _Line, status: int, body: Any) -> dict[str, Any]:

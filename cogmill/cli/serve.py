@@ -75,7 +75,7 @@ def run(
 
         server.run(flags, host, port, options)
 
-    packages = ["fastapi", "uvicorn", "prometheus_client"]
+    packages = ["starlette", "uvicorn", "prometheus_client"]
     if api == Api.RAY:
         packages.append("ray")
     if not all(map(importlib.util.find_spec, packages)):
@@ -88,15 +88,15 @@ def run(
         os.environ.setdefault("RAY_DEDUP_LOGS_ALLOW_REGEX", "^request id=")  # or Ray folds requests' lines into one
         if not sys.stderr.isatty():
             os.environ.setdefault("RAY_COLOR_PREFIX", "0")
-        from cogmill.serving.ray import deployment as ray
+        from cogmill.serving.ray import local
 
-        ray.run(flags, host, port, replicas or 1, api_key, max_waiting, options)
+        local.run(flags, host, port, replicas or 1, api_key, max_waiting, options)
     else:
         import asyncio
 
-        from cogmill.serving import app as openai
+        from cogmill.serving import app
         from cogmill.serving.http.server import check_address
 
         asyncio.run(check_address(host, port))
         with cogmill.LLM(**options_from_environment(flags)) as llm:
-            openai.run(llm, host, port, api_key, max_waiting, options)
+            app.run(llm, host, port, api_key, max_waiting, options)

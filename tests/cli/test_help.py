@@ -52,7 +52,7 @@ import sys
 from cogmill.cli.main import app
 for arguments in [["--version"], ["--help"], *([name, "--help"] for name in {list(COMMANDS)})]:
     app(arguments, standalone_mode=False)
-sys.exit(" ".join(sys.modules.keys() & {{"torch", "numpy", "huggingface_hub", "fastapi", "ray", "llguidance"}}) or 0)
+sys.exit(" ".join(sys.modules.keys() & {{"torch", "numpy", "huggingface_hub", "starlette", "ray", "llguidance"}}) or 0)
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=False)
     assert (done.returncode, done.stderr) == (0, "") and "Examples" in done.stdout and "\x1b" not in done.stdout

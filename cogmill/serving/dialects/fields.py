@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from cogmill.errors import InputError, brief, kind_of
-from cogmill.serving.http.failures import UnknownModelError
+from cogmill.serving.http.errors import UnknownModelError
 from cogmill.settings import unknown_name
 
 _MODELS_SHOWN = 20

@@ -19,9 +19,7 @@ from typing import Any, TypeVar
 from cogmill import limits
 from cogmill.errors import EngineError, InputError, brief
 from cogmill.params import Prompt
-from cogmill.serving.dialects import translate
-from cogmill.serving.dialects.openai.request import CompletionRequest
-from cogmill.serving.dialects.vllm.tokens import TokenRequest
+from cogmill.serving.http.dialect import ApiRequest, R
 from cogmill.text.chat.messages import checked_messages
 from cogmill.text.chat.prompts import is_chat
 
@@ -32,16 +30,19 @@ _LARGE_BODIES = ThreadPoolExecutor(1, "cogmill-body")  # one at a time, since ea
 
 
 async def parse(body: bytearray, read: Callable[[Any], T]) -> T:
-    """What `read` makes of the JSON. It must survive pickling."""
+    """What `read` makes of the JSON. Both `read` and its result must survive pickling."""
     if len(body) <= SMALL_BYTES:
         return _parse_here(body, read)
     return await asyncio.get_running_loop().run_in_executor(_LARGE_BODIES, _parse_apart, body, read)
 
 
-def bounded_request(route: str, body: Any, models: Sequence[str], context: int, most_answers: int) -> CompletionRequest:
-    request = translate.parse(route, body, models, context)
-    if request.choices > most_answers:
-        raise InputError(f"the request asks for {request.choices:,} answers; the limit is {most_answers:,}", "n")
+def bounded(
+    parse: Callable[[Any, Sequence[str], int], R], models: Sequence[str], context: int, most_answers: int, body: Any
+) -> R:
+    """The request in a body, unless it asks for more answers than the server could ever hold."""
+    request = parse(body, models, context)
+    if request.answers > most_answers:
+        raise InputError(f"the request asks for {request.answers:,} answers; the limit is {most_answers:,}", "n")
     return request
 
 
@@ -73,7 +74,7 @@ def _parse_apart(body: bytearray, read: Callable[[Any], T]) -> T:
 def main() -> None:
     try:
         outcome = _parse_here(*pickle.load(sys.stdin.buffer))
-        if isinstance(outcome, CompletionRequest | TokenRequest):
+        if isinstance(outcome, ApiRequest):
             outcome = replace(outcome, prompts=[_compact(prompt) for prompt in outcome.prompts])
     except InputError as error:
         outcome = error

@@ -15,16 +15,13 @@ from cogmill import limits
 from cogmill.errors import CogmillError
 from cogmill.llm import LLM
 from cogmill.request_log import RequestRecord
-from cogmill.serving.dialects.openai.reply import Event, Reply
-from cogmill.serving.dialects.openai.request import CompletionRequest
-from cogmill.serving.http.failures import describe
-from cogmill.serving.http.guards import json_response
+from cogmill.serving.http.dialect import ApiRequest, Event, Reply
 from cogmill.serving.http.json_text import json_pieces
-from cogmill.serving.http.metrics import Meter, Metrics
+from cogmill.serving.http.metrics import Metrics, StreamMeter
 
-_PATIENCE = 5.0  # seconds between looks at the engine's health, when nothing arrives
-_LIGHT = 2048  # tokens and their alternatives: as many as the event loop itself turns into a reply, in about 10 ms
-_BLOCK = 2**16  # bytes sent at a time, so that a client that reads slowly is seen to be reading
+_HEALTH_SECONDS = 5.0  # between looks at the engine's health, when nothing arrives
+_LIGHT_TOKENS = 2048  # with their alternatives: as many as the event loop itself turns into a reply, in about 10 ms
+BLOCK_BYTES = 2**16  # sent at a time, so that a client that reads slowly is seen to be reading
 # These are apart from the loop's own threads, which plain requests need in order to start.
 _HEAVY_REPLIES = ThreadPoolExecutor(4, "cogmill-reply")
 _COMPILING = ThreadPoolExecutor(8, "cogmill-compile")
@@ -36,7 +33,7 @@ class Exchange(Response):
     def __init__(
         self,
         llm: LLM,
-        request: CompletionRequest,
+        request: ApiRequest,
         reply: Reply,
         record: RequestRecord,
         metrics: Metrics,
@@ -46,8 +43,8 @@ class Exchange(Response):
         self._llm, self._request, self._reply = llm, request, reply
         self._record, self._metrics, self._admission = record, metrics, admission
         self._streams = record.streams
-        self._unfinished: dict[int, Meter] = {}  # by stream
-        self._news: dict[int, int] = {}  # by stream, about how many tokens there are to read
+        self._unfinished: dict[int, StreamMeter] = {}  # by stream
+        self._unread: dict[int, int] = {}  # by stream, about how many tokens there are to read
         self._wake = asyncio.Event()
         self._gone = self._opened = self._streaming = False
 
@@ -63,12 +60,9 @@ class Exchange(Response):
                 await self._finish(send)
         except Exception as error:
             self._record.error = error
-            if not isinstance(error, CogmillError):
+            if not (self._streaming and isinstance(error, CogmillError)):
                 raise
-            status, failure = describe(error)
-            if not self._streaming:
-                return await json_response(status, failure)(scope, receive, send)
-            await self._send_events(send, [_event(event).encode() for event in self._reply.failed(failure)], last=True)
+            await self._send_events(send, [_event(event).encode() for event in self._reply.failed(error)], last=True)
         finally:
             self._gone = True
             watcher.cancel()
@@ -77,11 +71,11 @@ class Exchange(Response):
             self._metrics.ended(self._record)
 
     def _submit(self, on_loop: Callable[[Callable[[], None]], object]) -> None:
-        """On a thread, since this renders templates, encodes prompts and compiles schemas."""
+        """This runs on a thread, since it renders templates, encodes prompts and compiles schemas."""
 
         def notify(index: int, _last: bool) -> None:
-            self._news[index] = self._news.get(index, 0) + 1
-            if not self._wake.is_set():  # the reader clears it before it looks at the news
+            self._unread[index] = self._unread.get(index, 0) + 1
+            if not self._wake.is_set():  # the reader clears it before it looks at what is unread
                 with contextlib.suppress(RuntimeError):  # the loop has closed
                     on_loop(self._wake.set)
 
@@ -101,20 +95,20 @@ class Exchange(Response):
         return None
 
     async def _read_streams(self, send: Send) -> None:
-        """Reads the streams to their ends. Sends nothing, unless the reply is streamed."""
+        """Read the streams to their ends. Nothing is sent, unless the reply is streamed."""
         self._unfinished = {
-            index: Meter(self._metrics, stream, self._record.arrived, counts_prompt=index % self._request.n == 0)
+            index: StreamMeter(self._metrics, stream, self._record.arrived, counts_prompt=index % self._request.n == 0)
             for index, stream in enumerate(self._streams)
         }
         while self._unfinished and not self._gone:
             try:
-                async with asyncio.timeout(_PATIENCE):
+                async with asyncio.timeout(_HEALTH_SECONDS):
                     await self._wake.wait()
             except TimeoutError:
-                self._news |= dict.fromkeys(self._unfinished, 0)
+                self._unread |= dict.fromkeys(self._unfinished, 0)
             self._wake.clear()
-            indices = list(self._news)
-            tokens = sum(map(self._news.pop, indices))
+            indices = list(self._unread)
+            tokens = sum(map(self._unread.pop, indices))
             if self._request.params.echo:  # the prompt comes with the first token
                 streams = (self._streams[index] for index in indices)
                 tokens += sum(stream.prompt_tokens for stream in streams if not stream.completion_tokens)
@@ -157,10 +151,10 @@ class Exchange(Response):
         return await self._send_blocks(send, blocks, last=True)
 
     def _is_heavy(self, tokens: int) -> bool:
-        return tokens * (1 + (self._request.params.logprobs or 0)) > _LIGHT
+        return tokens * (1 + (self._request.params.logprobs or 0)) > _LIGHT_TOKENS
 
     async def _encode(self, pieces: Iterable[str], blocks: list[bytes], heavy: bool) -> None:
-        """Adds `pieces` to `blocks`. They are made as they are taken, so heavy work happens on a thread."""
+        """Add `pieces` to `blocks`. They are made as they are taken, so heavy work happens on a thread."""
 
         def fill() -> None:
             pending = bytearray()
@@ -169,9 +163,9 @@ class Exchange(Response):
                     if self._gone:
                         break
                     pending += piece.encode()
-                    while len(pending) > _BLOCK:
-                        blocks.append(bytes(pending[:_BLOCK]))
-                        del pending[:_BLOCK]
+                    while len(pending) > BLOCK_BYTES:
+                        blocks.append(bytes(pending[:BLOCK_BYTES]))
+                        del pending[:BLOCK_BYTES]
             finally:
                 if pending:
                     blocks.append(bytes(pending))
@@ -212,7 +206,7 @@ class Exchange(Response):
 
 
 def _event(event: Event, heavy: bool = False) -> str:
-    """As a server-sent event, named by its type if it has one."""
+    """The text of a server-sent event, which is named by its type if it has one."""
     if isinstance(event, str):
         return f"data: {event}\n\n"
     name = f"event: {event['type']}\n" if "type" in event else ""

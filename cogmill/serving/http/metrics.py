@@ -75,12 +75,12 @@ class Metrics:
         self._outcomes = {outcome: requests.labels(outcome) for outcome in get_args(Outcome)}
 
     def ended(self, record: RequestRecord) -> None:
-        """Counts the request's outcome, and logs its line."""
+        """Count the request's outcome, and log its line."""
         self._outcomes[record.outcome].inc()
         record.log()
 
     def values(self) -> tuple[Values, Values]:
-        """Those that add up across engines: the counts, which only grow, and the gauges."""
+        """The figures that add up across engines: the counts, which only grow, and the gauges."""
         counts: Values = {}
         gauges: Values = {}
         for family in self._registry.collect():
@@ -90,7 +90,7 @@ class Metrics:
         return counts, gauges
 
     def text(self, totals: Mapping[tuple[str, ...], float] | None = None) -> bytes:
-        """With `totals` of several engines' `values`, those stand in place of this one's."""
+        """Prometheus' text format. `totals` of several engines' `values` stand in place of this one's."""
         families = list(self._registry.collect())
         if totals is not None:
             for family in families:
@@ -99,8 +99,8 @@ class Metrics:
         return generate_latest(_Fixed(families))
 
 
-class Meter:
-    """Counts and times one stream's tokens as they are read."""
+class StreamMeter:
+    """A meter counts and times one stream's tokens as they are read."""
 
     def __init__(self, metrics: Metrics, stream: Stream, arrived: float, *, counts_prompt: bool) -> None:
         self._metrics, self._stream, self._arrived, self._counts_prompt = metrics, stream, arrived, counts_prompt
@@ -115,7 +115,8 @@ class Meter:
         if not self._tokens:
             metrics.queued.observe(times.started - times.submitted)
             metrics.first_token.observe(times.first_token - self._arrived)
-            metrics.cached_tokens.inc(stream.cached_tokens * self._counts_prompt)
+            if self._counts_prompt:
+                metrics.cached_tokens.inc(stream.cached_tokens)
             self._last, new = times.first_token, new - 1
         self._tokens, now = stream.completion_tokens, times.last_token
         for _ in range(new):  # tokens that are read together share the time

@@ -1,4 +1,4 @@
-"""The routes on uvicorn."""
+"""An application on uvicorn."""
 
 import asyncio
 import contextlib
@@ -6,7 +6,7 @@ import gc
 import sys
 
 import uvicorn
-from fastapi import FastAPI
+from starlette.applications import Starlette
 from uvicorn.protocols.http.auto import AutoHTTPProtocol
 
 from cogmill import limits
@@ -16,7 +16,7 @@ GRACE_SECONDS = 300  # after SIGTERM, for running requests
 
 
 class Connection(AutoHTTPProtocol):  # type: ignore[misc, valid-type]
-    """Hangs up on a client that has stopped reading.
+    """A connection that hangs up on a client that has stopped reading.
 
     An application can only give up its reply. uvicorn would then keep the socket until the client had read the rest.
     """
@@ -41,12 +41,12 @@ class Connection(AutoHTTPProtocol):  # type: ignore[misc, valid-type]
 
 
 async def check_address(host: str, port: int) -> None:
-    """Binds as uvicorn will, so that a port that is taken need not wait for the model."""
+    """Bind as uvicorn will, so that a port that is taken need not wait for the model."""
     (await asyncio.get_running_loop().create_server(asyncio.Protocol, host, port, start_serving=False)).close()
 
 
-def serve(app: FastAPI, llm: LLM, host: str, port: int) -> None:
-    """Until SIGTERM or Ctrl-C. If the engine fails, its requests get their errors, and then this raises it too."""
+def serve(app: Starlette, llm: LLM, host: str, port: int) -> None:
+    """Serve until SIGTERM or Ctrl-C. If the engine fails, its requests get their errors, and then this raises."""
 
     class Server(uvicorn.Server):
         async def on_tick(self, counter: int) -> bool:

@@ -1,37 +1,31 @@
-"""Replicas of the OpenAI server on Ray Serve, one engine each. A cluster's config imports `build`."""
+"""A replica, and the deployment that Ray Serve makes of it."""
 
 import asyncio
 import os
-import re
-import signal
-import site
-import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import ray
-from fastapi import FastAPI
 from pydantic import Field
 from ray import serve
-from ray.exceptions import RayError
 from ray.serve.config import DeploymentActorConfig, RequestRouterConfig
+from starlette.applications import Starlette
 
-from cogmill import hardware, limits
+from cogmill import limits
 from cogmill.errors import EngineError, InputError, ModelError
 from cogmill.llm import LLM
-from cogmill.options import LoadOptions, cache_home, options_from_environment
+from cogmill.options import LoadOptions, options_from_environment
 from cogmill.progress import log_to_stderr
 from cogmill.serving.app import create_app
 from cogmill.serving.http.metrics import Values
 from cogmill.serving.http.server import GRACE_SECONDS
 from cogmill.serving.options import DEFAULTS, ServerOptions
-from cogmill.serving.ray import ledger as ray_ledger
-from cogmill.serving.ray.fleet import RayFleet, last_line
+from cogmill.serving.ray import shared_state
+from cogmill.serving.ray.replicas import RayReplicas
 from cogmill.serving.ray.router import LeastBusy
 from cogmill.settings import Settings
 
-_STATUS_SECONDS = 2.0
 _ON_HEAD = {"num_cpus": 0, "resources": {"node:__internal_head__": 0.001}}  # the one node that is never scaled away
 
 
@@ -46,38 +40,36 @@ class Replica:
     def __init__(self, options: dict[str, Any], max_waiting: int, server: ServerOptions = DEFAULTS) -> None:
         log_to_stderr()
         _stay_on_loopback()
-        if isinstance(options.get("loras"), str):  # listed here, since the folder need only be on the replica's node
-            options = {"skip_bad_loras": True} | options | {"loras": options_from_environment(options)["loras"]}
-        self._llm, self._max_waiting, self._server = LLM(**options), max_waiting, server
-        self._fleet = RayFleet(self._llm, updates=server.allow_lora_updates)
+        self._llm, self._max_waiting, self._server = LLM(**on_this_node(options)), max_waiting, server
+        self._replicas = RayReplicas(self._llm, updates=server.allow_lora_updates)
         with ThreadPoolExecutor(1) as apart:  # Ray objects to waiting on an event loop's thread
-            apart.submit(self._fleet.follow).result()
+            apart.submit(self._replicas.follow).result()
         self._check_loras()
 
-    def __serve_build_asgi_app__(self) -> FastAPI:
+    def __serve_build_asgi_app__(self) -> Starlette:
         key, waiting = os.environ.get("COGMILL_API_KEY"), self._max_waiting
-        return create_app(self._llm, api_key=key, max_waiting=waiting, options=self._server, fleet=self._fleet)
+        return create_app(self._llm, api_key=key, max_waiting=waiting, options=self._server, replicas=self._replicas)
 
     def check_health(self) -> None:
         if not self._llm.healthy:
             raise EngineError("the engine has failed")
-        self._fleet.follow_in_background()
+        self._replicas.follow_in_background()
         self._check_loras()
 
     async def follow(self) -> dict[str, str]:
-        return await asyncio.to_thread(self._fleet.follow)
+        return await asyncio.to_thread(self._replicas.follow)
 
     async def report(self) -> tuple[str, Values, Values]:
-        return self._fleet.report()
+        return self._replicas.report()
 
     def __del__(self) -> None:
         """Ray calls this once a replica has drained, and then kills its process, so no exit handler runs."""
-        if hasattr(self, "_fleet"):
-            self._fleet.remove_files()
+        if hasattr(self, "_replicas"):
+            self._replicas.remove_files()
 
     def _check_loras(self) -> None:
         """A replica that stays without the others' adapters is replaced."""
-        for name, fault in self._fleet.faults.items():
+        for name, fault in self._replicas.faults.items():
             raise ModelError(f"the adapter {name!r} could not be updated: {fault}")
 
 
@@ -97,7 +89,7 @@ def build(arguments: dict[str, Any]) -> Any:
         name="cogmill",
         ray_actor_options={
             "num_cpus": options.threads or 1,
-            "num_gpus": _gpus(options),
+            "num_gpus": gpus_per_replica(options),
         },
         # Above the replica's own bound, so that it is the replica that refuses, with OpenAI's 429.
         max_ongoing_requests=2 * (options.max_batch + scaling.max_waiting),
@@ -109,7 +101,7 @@ def build(arguments: dict[str, Any]) -> Any:
         request_router_config=RequestRouterConfig(request_router_class=LeastBusy),
         deployment_actors=[
             DeploymentActorConfig(
-                name=ray_ledger.NAME, actor_class=ray.remote(ray_ledger.Ledger), actor_options=_ON_HEAD
+                name=shared_state.NAME, actor_class=ray.remote(shared_state.SharedState), actor_options=_ON_HEAD
             )
         ],
         health_check_period_s=2,
@@ -120,83 +112,15 @@ def build(arguments: dict[str, Any]) -> Any:
     return deployment.bind(options.model_dump(exclude_defaults=True) | folder, scaling.max_waiting, server)
 
 
-def run(
-    flags: dict[str, Any],
-    host: str,
-    port: int,
-    replicas: int,
-    api_key: str | None,
-    max_waiting: int,
-    server: ServerOptions = DEFAULTS,
-) -> None:
-    """A Ray of our own on this machine, until SIGTERM or Ctrl-C. Raises once no replica can be started."""
-    options = LoadOptions.parse(values := options_from_environment(flags))
-    if hardware.pick_device(options.device).type == "cpu":
-        values = {"threads": max(1, hardware.cpu_threads() // replicas), **values, "device": "cpu"}
-    scaling = {"min_replicas": replicas, "max_replicas": replicas, "max_waiting": max_waiting}
-    application = build(values | scaling | server.listening_on(host).model_dump())
-    if api_key:
-        os.environ["COGMILL_API_KEY"] = api_key  # Ray's workers inherit it
-
-    _start_ray(cpus=replicas * int(values.get("threads", 1)))
-    try:
-        check_gpus(LoadOptions.parse(values), replicas, ray.cluster_resources().get("GPU", 0))
-        serve.start(http_options={"host": host, "port": port})
-        try:
-            serve.run(application)
-        except RuntimeError as error:
-            _check_replicas()  # the deployment's status has the reason, which this error lacks
-            raise _failed_load(str(error)) from None
-        stop = threading.Event()
-        signal.signal(signal.SIGTERM, lambda *_: stop.set())
-        while not stop.wait(_STATUS_SECONDS):
-            _check_replicas()
-    except RayError as error:
-        raise EngineError(f"Ray has failed: {last_line(str(error))}") from None
-    finally:
-        serve.shutdown()
-        ray.shutdown()
+def on_this_node(options: dict[str, Any]) -> dict[str, Any]:
+    """A replica's load options. A folder of adapters is listed only now, since it need be on no other node."""
+    if not isinstance(options.get("loras"), str):
+        return options
+    return {"skip_bad_loras": True} | options | {"loras": options_from_environment(options)["loras"]}
 
 
-def check_gpus(options: LoadOptions, replicas: int, found: float) -> None:
-    """Ray would wait for the missing ones for ever."""
-    if (needed := replicas * _gpus(options)) > found:
-        each = f"{_gpus(options)} for each, as gpu_split says" if _gpus(options) > 1 else "one for each"
-        raise InputError(f"replicas={replicas} needs {needed} GPUs ({each}); this machine has {found:g}", "replicas")
-
-
-def _gpus(options: LoadOptions) -> int:
-    """Of one replica."""
+def gpus_per_replica(options: LoadOptions) -> int:
     return 0 if options.device == "cpu" else len(options.gpu_split or [1])
-
-
-def _check_replicas() -> None:
-    """Ray replaces a replica that dies, and goes on trying for ever if the model no longer loads."""
-    for application in serve.status().applications.values():
-        for deployment in application.deployments.values():
-            if not deployment.replica_states.get("RUNNING") and re.search(r"\d+ times in a row", deployment.message):
-                raise _failed_load(deployment.message)
-
-
-def _failed_load(report: str) -> ModelError:
-    return ModelError(f"no replica could be started: {last_line(report)}")
-
-
-def _start_ray(cpus: int) -> None:
-    """Even with usage statistics off, Ray probes the clouds' metadata addresses unless its home has a cluster config.
-
-    So its daemons get a home that has one. The replicas keep the user's, where the downloads are.
-    """
-    home, real = cache_home() / "ray", str(Path.home())
-    home.mkdir(parents=True, exist_ok=True)
-    (home / "ray_bootstrap_config.yaml").write_text("{}")
-    token = os.environ.get("RAY_AUTH_TOKEN_PATH") or str(home / ".ray/auth_token")  # where the daemons will make it
-    for_workers = {"env_vars": {"HOME": real, "RAY_AUTH_TOKEN_PATH": token}}
-    os.environ.update(HOME=str(home), PYTHONUSERBASE=site.getuserbase())
-    try:
-        ray.init(address="local", num_cpus=cpus, include_dashboard=False, runtime_env=for_workers)
-    finally:
-        os.environ["HOME"] = real
 
 
 def _stay_on_loopback() -> None:

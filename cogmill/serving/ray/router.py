@@ -19,12 +19,16 @@ class LeastBusy(RequestRouter):  # type: ignore[misc]
         # Ray says nothing of a request that is cancelled before it is sent. It only lets go of it.
         self._unsent: dict[str, weakref.ref[PendingRequest]] = {}
 
+    @property
+    def load(self) -> Counter[ReplicaID]:
+        return Counter(self._placed.values())
+
     async def choose_replicas(
         self, candidate_replicas: list[RunningReplica], pending_request: PendingRequest | None = None
     ) -> list[list[RunningReplica]]:
         for request in [request for request, pending in self._unsent.items() if pending() is None]:
             self._forget(request)
-        load = Counter(self._placed.values())
+        load = self.load
         ranked = sorted(candidate_replicas, key=lambda replica: (load[replica.replica_id], random.random()))
         if pending_request is not None and ranked:
             pending_request.routing_context.should_backoff = True  # or Ray would spin while all are full

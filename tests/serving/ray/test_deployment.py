@@ -1,7 +1,9 @@
 """Two real replicas on a Ray of their own."""
 
 import contextlib
+import os
 import shutil
+import time
 import tomllib
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,14 +13,42 @@ import pytest
 import yaml
 from packaging.requirements import Requirement
 from support import pocket
-from support.openai_server import ENDLESS, metrics, openai_server, post
+from support.openai_server import ENDLESS, command, metrics, post
 from support.pocket import ANSWERS, HELLO, ROOT
 
 from bench.cog_client import Server
-from cogmill import InputError
+from cogmill import LLM, InputError
 from cogmill.options import LoadOptions
 
 pytest.importorskip("ray")
+
+import ray
+from ray import serve
+from ray.serve.schema import ServeDeploySchema
+
+from cogmill.serving.ray import build
+from cogmill.serving.ray.deployment import on_this_node
+from cogmill.serving.ray.local import check_gpus
+
+ONE_TRY = {"RAY_SERVE_MAX_PER_REPLICA_RETRY_COUNT": "1"}  # Ray would start each replica three times before giving up
+
+
+@pytest.fixture
+def built(monkeypatch):
+    """The settings that `build` gives to Ray, and the load options that it binds."""
+    found, deployment, bind = {}, serve.deployment, serve.Deployment.bind
+
+    def watched_deployment(**settings):
+        found.update(settings)
+        return deployment(**settings)
+
+    def watched_bind(self, options, *others):
+        found["options"] = options
+        return bind(self, options, *others)
+
+    monkeypatch.setattr(serve, "deployment", watched_deployment)
+    monkeypatch.setattr(serve.Deployment, "bind", watched_bind)
+    return found
 
 
 def replicas(server):
@@ -30,9 +60,16 @@ def replicas(server):
     return found
 
 
+def two_answer(server):
+    time.sleep(0.2)  # a scrape goes through the whole cluster, and would starve the replica that is starting
+    return metrics(server)["replicas"] == 2
+
+
+@pytest.mark.slow
 def test_replicas_share_adapters_and_metrics_and_one_is_killed_under_load(tmp_path):
     model = pocket.copy("gptq-4bit", tmp_path)
-    with openai_server(tmp_path, "--model", model, "--replicas", 2, "--allow-lora-updates", api="ray") as server:
+    flags = ("--model", model, "--replicas", 2, "--allow-lora-updates")
+    with command(tmp_path, *flags, api="ray", **ONE_TRY) as server:
         client, started, stop = server.client, [], []
 
         def hello(_=None):
@@ -53,7 +90,7 @@ def test_replicas_share_adapters_and_metrics_and_one_is_killed_under_load(tmp_pa
                 return "error"
             return "cut, but it looks whole"
 
-        pocket.eventually(lambda: metrics(server)["replicas"] == 2, 180)  # the server is healthy with one
+        pocket.eventually(lambda: two_answer(server), 180)  # the server is healthy with one
         source = pocket.copy("lora-pirate", tmp_path)
         assert post(server, "/v1/load_lora_adapter", lora_name="bad", lora_path=str(tmp_path)).status_code == 400
         assert post(server, "/v1/load_lora_adapter", lora_name="new", lora_path=str(source)).ok
@@ -84,7 +121,8 @@ def test_replicas_share_adapters_and_metrics_and_one_is_killed_under_load(tmp_pa
                 stop.append(True)
         assert {reader.result() for reader in readers} == {"error", "still running"}
 
-        pocket.eventually(lambda: len(replicas(server)) == 2, 180)
+        pocket.eventually(lambda: two_answer(server), 180)
+        shutil.rmtree(model)  # so that no replica can start again
         survivor.kill()  # so that only the newcomer can answer
 
         def answers():
@@ -95,51 +133,40 @@ def test_replicas_share_adapters_and_metrics_and_one_is_killed_under_load(tmp_pa
         assert models() == ("gptq-4bit", "lora-pirate", "new")
         assert metrics(server)["requests_total.stop"] > 12  # both of the replicas that counted those are gone
 
-        shutil.rmtree(model)  # so that no replica can start again
         for replica in replicas(server):
             replica.kill()
         assert server.process.wait(600) == 1
         assert "error: no replica could be started" in server.log.read_text()
 
 
+@pytest.mark.slow
 def test_a_failed_load_ends_the_command_and_says_why(tmp_path):
     flags = ("--api", "ray", "--device", "cpu", "--model", "/no/such/model")
-    with contextlib.closing(Server(*flags, log=tmp_path / "log")) as server:
+    with contextlib.closing(Server(*flags, log=tmp_path / "log", environment=os.environ | ONE_TRY)) as server:
         assert server.process.wait(600) == 1
     (line,) = [line for line in server.log.read_text().splitlines() if line.startswith("error: ")]
     assert "/no/such/model does not exist" in line
 
 
-def test_the_cluster_config_builds_an_application():
-    from ray.serve.schema import ServeDeploySchema
-
-    from cogmill.serving.ray import build
-
+def test_the_cluster_config_builds_an_application(built):
     (application,) = ServeDeploySchema(**yaml.safe_load((ROOT / "deploy/ray-serve.yaml").read_text())).applications
     assert application.import_path == "cogmill.serving.ray:build"
-    deployment = build(application.args)._bound_deployment
-    scaling = deployment._deployment_config.autoscaling_config
-    assert deployment.ray_actor_options["num_gpus"] == 1
-    assert (scaling.min_replicas, scaling.max_replicas, scaling.target_ongoing_requests) == (1, 8, 24)
+    assert isinstance(build(application.args), serve.Application)
+    assert built["ray_actor_options"]["num_gpus"] == 1
+    assert built["autoscaling_config"] == {"min_replicas": 1, "max_replicas": 8, "target_ongoing_requests": 24}
 
 
-def test_a_folder_of_adapters_is_listed_by_the_replica(tmp_path, monkeypatch):
-    from cogmill.serving.ray import deployment as ray
-
-    application = ray.build({"model": str(pocket.POCKET / "fp16"), "device": "cpu", "loras": str(tmp_path / "loras")})
+def test_a_folder_of_adapters_is_listed_by_the_replica(built, tmp_path):
+    build({"model": str(pocket.POCKET / "fp16"), "device": "cpu", "loras": str(tmp_path / "loras")})
     pocket.copy("lora-robot", tmp_path / "loras")  # it was not there on the node that built the application
-    monkeypatch.setattr(ray, "_stay_on_loopback", lambda: None)  # no Ray is running
-    monkeypatch.setattr(ray, "log_to_stderr", lambda: None)
-    (plain,) = [kind for kind in ray.Replica.__mro__ if "check_health" in vars(kind)]
-    with plain(*application._bound_deployment.init_args)._llm as llm:
+    with LLM(**on_this_node(built["options"])) as llm:
         assert list(llm.loras) == ["lora-robot"]
 
 
-def test_a_replica_needs_a_gpu_for_each_part_of_its_split():
-    from cogmill.serving.ray.deployment import build, check_gpus
-
+def test_a_replica_needs_a_gpu_for_each_part_of_its_split(built):
     split = LoadOptions(gpu_split="20,24")
-    assert build({"gpu_split": "20,24"})._bound_deployment.ray_actor_options["num_gpus"] == 2
+    build({"gpu_split": "20,24"})
+    assert built["ray_actor_options"]["num_gpus"] == 2
     check_gpus(split, 2, 4)
     check_gpus(LoadOptions(device="cpu"), 2, 0)
     with pytest.raises(InputError, match=r"replicas=2 needs 4 GPUs.*gpu_split.*has 3"):
@@ -149,8 +176,6 @@ def test_a_replica_needs_a_gpu_for_each_part_of_its_split():
 
 
 def test_only_the_release_of_ray_that_the_patch_is_tested_on_is_allowed():
-    import ray
-
     extra = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]["ray"]
     (allowed,) = [needed.specifier for needed in map(Requirement, extra) if needed.name == "ray"]
     major, minor, _ = ray.__version__.split(".")

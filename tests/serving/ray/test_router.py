@@ -86,6 +86,6 @@ def test_a_request_cancelled_at_any_moment_leaves_no_count(turns):
         await proxy.burst(1)
         gc.collect()
         await proxy.burst(1)
-        assert proxy.router._placed.keys() == {request for _, request in proxy.held}
+        assert proxy.router.load == Counter(replica for replica, _ in proxy.held)
 
     run(scenario, a=0, b=0)

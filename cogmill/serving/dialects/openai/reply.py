@@ -3,44 +3,27 @@
 import json
 import time
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Protocol, TypeAlias, cast
+from collections.abc import Iterator, Sequence
+from typing import cast
 
+from cogmill.errors import CogmillError
 from cogmill.result import Chunk, Completion, FinishReason, TokenLogprob, ToolCallDelta, openai_choice, openai_usage
 from cogmill.serving.dialects.openai import wire
+from cogmill.serving.dialects.openai.errors import error_body
 from cogmill.serving.dialects.openai.request import CompletionRequest
+from cogmill.serving.http.dialect import Event
 from cogmill.serving.http.json_text import json_pieces
-
-Event: TypeAlias = Mapping[str, object] | str  # a string is sent as it is
-
-
-class Reply(Protocol):
-    """The reply to one request: `whole`, or the events of the other methods, in their order here."""
-
-    def whole(self, completions: Sequence[Completion]) -> Iterator[str]:
-        """Its JSON, in pieces."""
-
-    def opening(self) -> Iterator[Event]: ...
-
-    def more(self, index: int, chunk: Chunk) -> Iterator[Event]: ...
-
-    def ended(self, index: int, done: Completion) -> Iterator[Event]: ...
-
-    def closing(self, completions: Sequence[Completion]) -> Iterator[Event]: ...
-
-    def failed(self, failure: wire.Failure) -> Iterator[Event]:
-        """In place of the rest."""
 
 
 class TextReply:
-    """Of /v1/completions."""
+    """The reply of /v1/completions."""
 
     _prefix = "cmpl"
 
     def __init__(self, request: CompletionRequest, *, separate: bool = False) -> None:
         """`separate` keeps thoughts out of the text. Tools and constraints do too, since a program reads it then."""
         self._request, self._id, self._created = request, f"{self._prefix}-{uuid.uuid4().hex}", int(time.time())
-        self._sent = [0] * request.choices  # tokens of each answer
+        self._sent = [0] * request.answers  # tokens of each answer
         self._separate = separate or bool(request.params.tools or request.params.constraint)
 
     def whole(self, completions: Sequence[Completion]) -> Iterator[str]:
@@ -68,8 +51,8 @@ class TextReply:
             yield self._usage(completions)
         yield "[DONE]"
 
-    def failed(self, failure: wire.Failure) -> Iterator[Event]:
-        yield failure
+    def failed(self, error: CogmillError) -> Iterator[Event]:
+        yield error_body(error)
 
     @property
     def _kind(self) -> wire.Kind:
@@ -116,13 +99,13 @@ class TextReply:
 
 
 class ChatReply(TextReply):
-    """Of /v1/chat/completions."""
+    """The reply of /v1/chat/completions."""
 
     _prefix = "chatcmpl"
 
     def opening(self) -> Iterator[Event]:
         """Clients append a choice when they first see it, so all are opened in order before any has text."""
-        for index in range(self._request.choices):
+        for index in range(self._request.answers):
             delta: wire.Delta = {"role": "assistant", "content": ""}
             yield self._envelope([{"index": index, "delta": delta, "logprobs": None, "finish_reason": None}])
 

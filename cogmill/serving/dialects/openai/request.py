@@ -4,15 +4,14 @@ import hashlib
 import json
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Literal, TypeAlias
+from dataclasses import dataclass
+from typing import Any
 
 from cogmill import limits
 from cogmill.errors import InputError, brief
 from cogmill.params import SEEDS, Params, Prompt
 from cogmill.serving.dialects.fields import Fields, flag, lora_of
-
-Api: TypeAlias = Literal["completions", "chat", "responses"]
+from cogmill.serving.http.dialect import ApiRequest
 
 _DEFAULTS = {"temperature": 1.0, "top_k": 0}
 # These have the same names in `Params`: OpenAI's, and then our own.
@@ -49,48 +48,39 @@ _SCHEMA = Fields(["schema"], ["name", "description", "strict"])  # every schema 
 
 
 @dataclass(frozen=True)
-class CompletionRequest:
-    api: Api
-    model: str
-    prompts: list[Prompt]
-    params: Params
-    n: int = 1
-    stream: bool = False
+class CompletionRequest(ApiRequest):
     usage_chunk: bool = False
-    repeated: dict[str, Any] = field(default_factory=dict)  # fields that the reply carries back as they came
-
-    @property
-    def choices(self) -> int:
-        return len(self.prompts) * self.n
 
 
-def parse(body: Any, models: Sequence[str], context: int, *, chat: bool) -> CompletionRequest:
-    """`models` is the base's name, then the adapters'."""
-    fields = (CHAT if chat else COMPLETIONS).read(body)
+def parse_completion(body: Any, models: Sequence[str], context: int) -> CompletionRequest:
+    fields = COMPLETIONS.read(body)
+    return _request(fields, models, _prompts(body), 16, fields.get("logprobs"))
+
+
+def parse_chat(body: Any, models: Sequence[str], context: int) -> CompletionRequest:
+    fields = CHAT.read(body)
+    return _request(fields, models, [messages_of(fields)], context, _top_logprobs(fields))
+
+
+def _request(
+    fields: Mapping[str, Any], models: Sequence[str], prompts: list[Prompt], most_tokens: int, logprobs: Any
+) -> CompletionRequest:
     lora, n = lora_of(fields, models), fields.get("n", 1)
     if type(n) is not int or not 1 <= n <= limits.ANSWERS:
         raise InputError(f"n={brief(n)}: should be a whole number from 1 to {limits.ANSWERS}", "n")
     if fields.get("best_of", n) != n:
         raise InputError(f"best_of={brief(fields['best_of'])} is not supported, unless it equals n", "best_of")
-    if fields.get("max_tokens", (newer := fields.get("max_completion_tokens"))) != newer and newer is not None:
+    limit = "max_completion_tokens" if "max_completion_tokens" in fields else "max_tokens"
+    if "max_tokens" in fields and fields["max_tokens"] != fields[limit]:
         raise InputError("max_tokens and max_completion_tokens disagree; give one of them", "max_tokens")
     check_generation_prompt(fields)
-    params = params_of(
-        fields,
-        "max_tokens" if newer is None else "max_completion_tokens",
-        context if chat else 16,
-        _schema(fields),
-        lora=lora,
-        echo=flag(fields, "echo"),
-        logprobs=_top_logprobs(fields) if chat else fields.get("logprobs"),
-    )
-    prompts = [messages_of(fields)] if chat else _prompts(body)
-    api: Api = "chat" if chat else "completions"
-    return CompletionRequest(api, lora or models[0], prompts, params, n, flag(fields, "stream"), _wants_usage(fields))
+    echo = flag(fields, "echo")
+    params = params_of(fields, limit, most_tokens, _schema(fields), lora=lora, echo=echo, logprobs=logprobs)
+    return CompletionRequest(lora or models[0], prompts, params, n, flag(fields, "stream"), _wants_usage(fields))
 
 
 def params_of(fields: Mapping[str, Any], limit: str, most_tokens: int, schema: Any, **more: Any) -> Params:
-    """With OpenAI's defaults. `limit` is the route's name for `max_new_tokens`, and `schema` comes from its format."""
+    """The parameters, with OpenAI's defaults. `limit` is the route's name for `max_new_tokens`."""
     values = _DEFAULTS | {name: fields[name] for name in PASSED_ON if name in fields} | more
     values |= {"max_new_tokens": fields.get(limit, most_tokens), "min_new_tokens": fields.get("min_tokens", 0)}
     values["cache_salt"] = _salt(fields)

@@ -110,11 +110,6 @@ class Model(TypedDict):
     max_model_len: int
 
 
-class ModelList(TypedDict):
-    object: Literal["list"]
-    data: list[Model]
-
-
 ErrorKind: TypeAlias = Literal["invalid_request_error", "rate_limit_error", "server_error"]
 
 
@@ -127,7 +122,3 @@ class Error(TypedDict):
 
 class Failure(TypedDict):
     error: Error
-
-
-class Health(TypedDict):
-    status: Literal["ok", "failed"]

@@ -9,11 +9,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from cogmill.errors import CogmillError
 from cogmill.params import TOOL_MODES
 from cogmill.result import Chunk, Completion, ToolCallDelta
-from cogmill.serving.dialects.openai import wire
-from cogmill.serving.dialects.openai.reply import Event
-from cogmill.serving.dialects.openai.request import CompletionRequest
+from cogmill.serving.dialects.openai.errors import error_body
+from cogmill.serving.dialects.responses.request import ResponseRequest
+from cogmill.serving.http.dialect import Event
 from cogmill.serving.http.json_text import json_pieces
 
 Kind = Literal["reasoning", "message", "function_call"]
@@ -50,9 +51,9 @@ class _Item:
 
 
 class ResponseReply:
-    """A `Reply`. Only the last item is ever open."""
+    """The reply of /v1/responses. Only the last item is ever open."""
 
-    def __init__(self, request: CompletionRequest) -> None:
+    def __init__(self, request: ResponseRequest) -> None:
         self._request, self._id, self._created = request, f"resp_{uuid.uuid4().hex}", int(time.time())
         self._items: list[_Item] = []
         self._numbers = itertools.count()
@@ -92,10 +93,10 @@ class ResponseReply:
         (done,) = completions
         yield self._event(f"response.{_status(done)}", response=self._response(_status(done), done))
 
-    def failed(self, failure: wire.Failure) -> Iterator[Event]:
-        message = failure["error"]["message"]
+    def failed(self, error: CogmillError) -> Iterator[Event]:
+        message = str(error)
         # The official client raises only for an event that has `error`.
-        yield self._event("error", code="server_error", message=message, param=None, **failure)
+        yield self._event("error", code="server_error", message=message, param=None, **error_body(error))
         response = self._response("failed") | {"error": {"code": "server_error", "message": message}}
         yield self._event("response.failed", response=response)
 

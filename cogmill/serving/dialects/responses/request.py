@@ -1,12 +1,14 @@
 """From the body of a request for a response to messages and `Params`."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from cogmill import limits
 from cogmill.errors import InputError, brief, kind_of
 from cogmill.serving.dialects.fields import Fields, flag, lora_of
-from cogmill.serving.dialects.openai.request import CALLER, HARMLESS, PASSED_ON, CompletionRequest, params_of, schema_of
+from cogmill.serving.dialects.openai.request import CALLER, HARMLESS, PASSED_ON, params_of, schema_of
+from cogmill.serving.http.dialect import ApiRequest
 
 _STATEFUL = ("previous_response_id", "conversation", "prompt")
 RESPONSES = Fields(
@@ -36,8 +38,12 @@ _LOGPROBS = "message.output_text.logprobs"  # all else that `include` can name b
 _METADATA = 16  # entries, as OpenAI allows
 
 
-def parse(body: Any, models: Sequence[str], context: int) -> CompletionRequest:
-    """`models` is the base's name, then the adapters'."""
+@dataclass(frozen=True)
+class ResponseRequest(ApiRequest):
+    repeated: dict[str, Any] = field(default_factory=dict)  # fields that the reply carries back as they came
+
+
+def parse_response(body: Any, models: Sequence[str], context: int) -> ResponseRequest:
     for name in _STATEFUL if isinstance(body, dict) else ():
         if body.get(name) is not None:
             raise InputError(f"{name} is not supported: this server stores nothing, so send all of it in input", name)
@@ -60,7 +66,7 @@ def parse(body: Any, models: Sequence[str], context: int) -> CompletionRequest:
     repeated = {name: fields.get(name) for name in ("instructions", "max_output_tokens")}
     repeated["metadata"] = _metadata(body.get("metadata") or {})
     stream = flag(fields, "stream")
-    return CompletionRequest("responses", lora or models[0], [messages], params, stream=stream, repeated=repeated)
+    return ResponseRequest(lora or models[0], [messages], params, stream=stream, repeated=repeated)
 
 
 def _schema(form: Any) -> Any:

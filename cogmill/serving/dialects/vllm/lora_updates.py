@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from cogmill import limits
 from cogmill.errors import InputError, ModelError, brief, printable
 from cogmill.serving.dialects.fields import Fields, flag
-from cogmill.serving.http.failures import UnknownModelError
+from cogmill.serving.http.errors import UnknownModelError
 
 if TYPE_CHECKING:
-    from cogmill.serving.http.fleet import Fleet
+    from cogmill.serving.http.replicas import Replicas
 
 _LOAD = Fields(("lora_name", "lora_path", "load_inplace"))
 _UNLOAD = Fields(("lora_name",), ("lora_int_id",))
@@ -32,10 +32,10 @@ def parse_unload(body: Any) -> Update:
 
 
 class Updater:
-    """Takes one update at a time, so that a name is still free when its adapter has been fetched."""
+    """The updater takes one update at a time, so that a name is still free when its adapter has been fetched."""
 
-    def __init__(self, fleet: "Fleet", base: str) -> None:
-        self._fleet, self._base, self._turn = fleet, base, asyncio.Lock()
+    def __init__(self, replicas: "Replicas", base: str) -> None:
+        self._replicas, self._base, self._turn = replicas, base, asyncio.Lock()
 
     async def apply(self, update: Update) -> str:
         """vLLM's words for what was done. An update runs to its end, even if its client leaves."""
@@ -46,19 +46,19 @@ class Updater:
         if name == self._base:
             raise InputError(f"lora_name={brief(name)} is the name of the model itself", "lora_name")
         async with self._turn:
-            loaded = name in self._fleet.llm.loras
+            loaded = name in self._replicas.llm.loras
             if source is None and not loaded:
                 raise UnknownModelError(f"lora_name={brief(name)} is not loaded", "lora_name")
             if source is not None and loaded and not replaces:
                 raise InputError(f"lora_name={brief(name)} is already loaded; load_inplace replaces it", "lora_name")
             try:
-                await (self._fleet.remove_lora(name) if source is None else self._fleet.add_lora(name, source))
+                await (self._replicas.remove_lora(name) if source is None else self._replicas.add_lora(name, source))
             except ModelError as error:
                 raise InputError(str(error), "lora_path") from None
 
 
 def _line(fields: dict[str, Any], name: str) -> str:
-    """Its value stays out of the message, since a URL may be signed."""
+    """A field that is one line of text. Its value stays out of the message, since a URL may be signed."""
     if not isinstance(text := fields.get(name), str) or not text.strip() or printable(text) != text:
         raise InputError(f"{name} should be one line of text", name)
     limits.check(len(text), _LONGEST[name], "characters", name)

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from cogmill.errors import InputError, brief
-from cogmill.params import Params, Prompt
+from cogmill.params import Params
 from cogmill.result import TokenLogprob
 from cogmill.serving.dialects.fields import Fields, flag, lora_of
 from cogmill.serving.dialects.openai.request import check_generation_prompt, messages_of
+from cogmill.serving.http.dialect import ApiRequest
 
 if TYPE_CHECKING:
     from cogmill.llm import LLM
@@ -22,14 +23,12 @@ _DETOKENIZE = Fields(("model", "tokens"))
 
 
 @dataclass(frozen=True)
-class TokenRequest:
-    prompts: list[Prompt]  # one
-    params: Params
+class TokenRequest(ApiRequest):
     adds_bos: bool = True
     spells: bool = False
 
 
-def parse_tokenize(body: Any, models: Sequence[str]) -> TokenRequest:
+def parse_tokenize(models: Sequence[str], body: Any) -> TokenRequest:
     fields = _TOKENIZE.read(body)
     if ("prompt" in fields) == ("messages" in fields):
         raise InputError("give either prompt or messages", "prompt")
@@ -39,14 +38,16 @@ def parse_tokenize(body: Any, models: Sequence[str]) -> TokenRequest:
     values = {name: fields[name] for name in _FOR_TEMPLATE if name in fields}
     params = Params.parse({**values, "lora": lora_of(fields, models)})
     prompt = fields["prompt"] if "prompt" in fields else messages_of(fields)
-    return TokenRequest([prompt], params, flag(fields, "add_special_tokens", True), flag(fields, "return_token_strs"))
+    adds_bos, spells = flag(fields, "add_special_tokens", True), flag(fields, "return_token_strs")
+    return TokenRequest(params.lora or models[0], [prompt], params, adds_bos=adds_bos, spells=spells)
 
 
-def parse_detokenize(body: Any, models: Sequence[str]) -> TokenRequest:
+def parse_detokenize(models: Sequence[str], body: Any) -> TokenRequest:
     fields = _DETOKENIZE.read(body)
     if not isinstance(tokens := fields.get("tokens"), list) or (tokens and not isinstance(tokens[0], int)):
         raise InputError(f"tokens should be a list of token ids, not {brief(tokens)}", "tokens")
-    return TokenRequest([tokens], Params(lora=lora_of(fields, models)))
+    lora = lora_of(fields, models)
+    return TokenRequest(lora or models[0], [tokens], Params(lora=lora))
 
 
 def tokenize(llm: "LLM", request: TokenRequest) -> dict[str, Any]:

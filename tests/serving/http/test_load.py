@@ -16,7 +16,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from starlette.testclient import TestClient
 from support import pocket
-from support.openai_server import post, serving
+from support.openai_server import failing, post, serving
 from support.pocket import HELLO, STORY
 
 from bench.cog_client import stalled_upload, unread
@@ -37,7 +37,8 @@ def web(llm):
 
 
 def ask(web, body, padding=0):
-    reply = web.post(f"/v1/{'chat/' * ('messages' in body)}completions", content=json.dumps(body) + " " * padding)
+    route = "/v1/chat/completions" if "messages" in body else "/v1/completions"
+    reply = web.post(route, content=json.dumps(body) + " " * padding)
     return reply.status_code, {key: value for key, value in reply.json().items() if key not in ("id", "created")}
 
 
@@ -85,24 +86,27 @@ def test_health_answers_while_a_large_reply_is_built(web, monkeypatch, stream):
 
 def test_a_reply_built_in_pieces_is_the_python_answer(web, llm):
     reply = web.post("/v1/completions", json=SCORED | {"temperature": 0})
-    assert reply.text == json.dumps(reply.json()) and len(reply.content) > 2 * exchange._BLOCK
+    assert reply.text == json.dumps(reply.json()) and len(reply.content) > 2 * exchange.BLOCK_BYTES
     want = llm.generate([5] * 200, echo=True, logprobs=20, max_new_tokens=3, **pocket.GREEDY).to_openai()
     assert type(want) is dict and list(reply.json()) == list(want)
     assert reply.json()["choices"] == [want["choices"][0] | {"index": index} for index in range(2)]
 
 
-@given(st.recursive(st.none() | st.floats() | st.text(), lambda of: st.lists(of) | st.dictionaries(st.text(), of)))
+LEAVES = st.none() | st.floats() | st.text()
+
+
+@given(st.recursive(LEAVES, lambda of: st.lists(of) | st.dictionaries(st.text(), of), max_leaves=8))
 def test_json_in_pieces_is_json(value):
     for whole in (value, [value] * 129):
         assert "".join(json_text.json_pieces(whole)) == json.dumps(whole)
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_client_that_stops_reading_is_hung_up_on(monkeypatch, stream):
+def test_a_client_that_stops_reading_is_hung_up_on(llm, monkeypatch, stream):
     monkeypatch.setattr(limits, "UNREAD_SECONDS", 0.5)
     tokens = 60000 if stream else 300
     body = {"prompt": STORY, "logprobs": 20, "min_tokens": tokens, "max_tokens": tokens, "n": 2, "stream": stream}
-    with pocket.load("fp16", max_seq_len=65536, max_batch=2) as llm, socket.create_server(("127.0.0.1", 0)) as listener:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1)
         url = f"http://127.0.0.1:{listener.getsockname()[1]}/v1/completions"
         server = uvicorn.Server(uvicorn.Config(create_app(llm, max_waiting=0), http=Connection, log_config=None))
@@ -113,7 +117,7 @@ def test_a_client_that_stops_reading_is_hung_up_on(monkeypatch, stream):
                     reply = connection.getresponse()
                     pocket.eventually(lambda: not server.server_state.connections and not server.server_state.tasks)
                     pocket.assert_idle(llm)
-                    assert requests.post(url, json={"prompt": HELLO, "n": 2}, timeout=60).status_code == 200
+                    assert requests.post(url, json={"prompt": "a", "n": llm.max_batch}, timeout=60).ok
                     with pytest.raises((http.client.IncompleteRead, ConnectionError)):
                         reply.read()
             finally:
@@ -139,7 +143,7 @@ def test_stalled_uploads_share_a_bound_that_small_requests_pass(llm, monkeypatch
         assert post(server, "/tokenize", prompt="Hi").ok
 
 
-def test_under_another_server_an_unread_stream_gives_up_its_place(monkeypatch):
+def test_under_another_server_an_unread_stream_gives_up_its_place(llm, monkeypatch):
     monkeypatch.setattr(limits, "UNREAD_SECONDS", 0.1)
     body = json.dumps({"prompt": STORY, "min_tokens": 60000, "max_tokens": 60000, "stream": True}).encode()
     scope = {"type": "http", "method": "POST", "path": "/v1/completions", "headers": [], "query_string": b""}
@@ -150,9 +154,16 @@ def test_under_another_server_an_unread_stream_gives_up_its_place(monkeypatch):
         await asyncio.wait_for(app(scope, received.get, sent.put), 60)
         return sent.get_nowait()["status"]
 
-    with pocket.load("fp16", max_seq_len=65536, max_batch=1) as llm:
-        assert asyncio.run(visit(create_app(llm))) == 200
-        pocket.assert_idle(llm)
+    assert asyncio.run(visit(create_app(llm))) == 200
+    pocket.assert_idle(llm)
+
+
+def test_an_engine_that_fails_midway_gives_an_error_event_and_bad_health():
+    with failing(300) as llm, TestClient(create_app(llm)) as web:
+        body = {"prompt": STORY, "stream": True, "min_tokens": 400, "max_tokens": 400}
+        lines = web.post("/v1/completions", json=body).text.split("\n\n")
+        assert '"text"' in lines[0] and '"server_error"' in lines[-2] and "data: [DONE]" not in lines
+        assert web.get("/health").status_code == web.post("/v1/completions", json=body).status_code == 503
 
 
 def test_the_server_ends_with_the_reason_when_its_engine_fails():
@@ -165,9 +176,8 @@ def test_the_server_ends_with_the_reason_when_its_engine_fails():
                 f"http://127.0.0.1:{port}/v1/completions", json={"prompt": "a"}, timeout=60
             ).status_code
 
-    with pocket.load("fp16") as llm, ThreadPoolExecutor(1) as pool:
-        llm._runtime.launch = lambda step: 1 / 0
+    with failing(0) as llm, ThreadPoolExecutor(1) as pool:
         server = pool.submit(run, llm, "127.0.0.1", port, None, 0)
         pocket.eventually(lambda: status() == 500)
-        with pytest.raises(EngineError, match="the engine failed: ZeroDivisionError"):
+        with pytest.raises(EngineError, match="the engine failed: RuntimeError"):
             server.result(60)

@@ -17,12 +17,6 @@ LOAD, UNLOAD = "/v1/load_lora_adapter", "/v1/unload_lora_adapter"
 
 
 @pytest.fixture(scope="module")
-def llm():
-    with pocket.load("gptq-4bit", max_seq_len=65536) as loaded:
-        yield loaded
-
-
-@pytest.fixture(scope="module")
 def server(llm):
     with serving(llm, "sesame", served_model_name="mill", allow_origin=SITE, allow_lora_updates=True) as running:
         yield running

@@ -14,13 +14,13 @@ from openai.types.chat import completion_create_params as chat_create_params
 from openai.types.responses import ResponseStreamEvent, response_create_params
 from pydantic import TypeAdapter
 
-from cogmill import Chunk, Completion, InputError
+from cogmill import Chunk, Completion, EngineError, InputError
 from cogmill.result import ToolCall, ToolCallDelta
 from cogmill.serving.dialects import translate
 from cogmill.serving.dialects.openai import request as requests
+from cogmill.serving.dialects.responses.reply import ResponseReply
 from cogmill.serving.dialects.responses.request import RESPONSES
 from cogmill.serving.dialects.vllm import tokens
-from cogmill.serving.http import failures
 from cogmill.serving.options import ServerOptions
 
 ROUTES = {
@@ -128,12 +128,12 @@ def test_any_value_of_any_field_is_read_or_refused(value):
     for name in ("model", "prompt", "messages", "tools", "tokens"):
         for read in (tokens.parse_tokenize, tokens.parse_detokenize):
             with contextlib.suppress(InputError):
-                assert read({name: value}, ["base"]).prompts
+                assert read(["base"], {name: value}).prompts
 
 
 def test_a_responses_items_follow_one_another_when_one_chunk_spans_them():
     request = parse("/v1/responses", stream=True)
-    reply, calls = translate.reply_to(request, "inline"), [ToolCall("x", "f", '{"a":1}'), ToolCall("y", "g", '{"b')]
+    reply, calls = ResponseReply(request), [ToolCall("x", "f", '{"a":1}'), ToolCall("y", "g", '{"b')]
     done = Completion("", [], "length", 0, 1, 1, reasoning="Hm", content="So", tool_calls=calls)
     first = Chunk("", [], reasoning="Hm", tool_calls=[ToolCallDelta(0, '{"a"', "x", "f")])
     second = Chunk("", [], content="So", tool_calls=[ToolCallDelta(0, ":1}"), ToolCallDelta(1, '{"b', "y", "g")])
@@ -148,7 +148,7 @@ def test_a_responses_items_follow_one_another_when_one_chunk_spans_them():
         ("message", "completed", None),
         ("function_call", "incomplete", '{"b'),
     ]
-    failed = [EVENT.validate_python(event) for event in reply.failed(failures.error_body(500, "Broken"))]
+    failed = [EVENT.validate_python(event) for event in reply.failed(EngineError("Broken"))]
     assert (failed[0].message, failed[1].response.error.message) == ("Broken", "Broken")
 
 
@@ -173,7 +173,7 @@ def test_only_a_server_on_the_loopback_address_minds_its_name():
 
 
 def test_it_needs_no_web_framework_and_no_torch():
-    heavy = "{'starlette', 'fastapi', 'prometheus_client', 'torch'}"
+    heavy = "{'starlette', 'prometheus_client', 'torch'}"
     modules = "cogmill.serving.http.bodies, cogmill.serving.dialects.vllm.lora_updates"
     code = f"import sys, {modules}; assert not {heavy} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

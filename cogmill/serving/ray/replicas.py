@@ -1,6 +1,6 @@
 """What a replica shares with the others: adapters that come and go, and metrics.
 
-An update goes into the ledger with the adapter's files, and every replica is told to follow the ledger. If one cannot,
+An update goes into the shared state with the adapter's files, and every replica is told to follow it. If one cannot,
 the entry is undone. So a replica that starts later gets the same bytes, whatever has become of their source.
 """
 
@@ -23,10 +23,10 @@ from ray.serve.exceptions import RayServeException
 from cogmill.batch.keys import adapter_files
 from cogmill.errors import CogmillError, InputError
 from cogmill.llm import LLM
-from cogmill.serving.http.failures import UnavailableError
-from cogmill.serving.http.fleet import Fleet
+from cogmill.serving.http.errors import UnavailableError
 from cogmill.serving.http.metrics import Values
-from cogmill.serving.ray import ledger as ray_ledger
+from cogmill.serving.http.replicas import Replicas
+from cogmill.serving.ray import shared_state
 from cogmill.sources.locate import locate_adapter
 
 log = logging.getLogger(__name__)
@@ -35,7 +35,7 @@ _LOAD_SECONDS = 600
 _ANSWER_SECONDS = 5
 
 
-class RayFleet(Fleet):
+class RayReplicas(Replicas):
     """Other replicas call `follow` and `report` through methods of the same names on `Replica`."""
 
     behind_proxy = True
@@ -43,10 +43,10 @@ class RayFleet(Fleet):
     def __init__(self, llm: LLM, *, updates: bool) -> None:
         super().__init__(llm)
         self._updates, self._caught_up, self._at_start = updates, not updates, dict(llm.loras)
-        self._applied: ray_ledger.Changes = {}
+        self._applied: shared_state.Changes = {}
         self._folders: dict[str, tempfile.TemporaryDirectory[str]] = {}  # each goes when it is let go of
         self._following = threading.Lock()
-        self.faults: dict[str, str] = {}  # by adapter, why this replica differs from the ledger
+        self.faults: dict[str, str] = {}  # by adapter, why this replica differs from the shared state
 
     async def catch_up(self) -> None:
         """An update that came after this replica's start, but before Ray listed it, was not sent here."""
@@ -64,11 +64,11 @@ class RayFleet(Fleet):
         return self.metrics.text(await asyncio.to_thread(self._totals))
 
     def follow(self) -> dict[str, str]:
-        """Makes this replica's adapters the ledger's, and returns the `faults`."""
+        """Give this replica the adapters of the shared state, and return the `faults`."""
         if not self._updates:
             return {}
         with self._following:
-            wanted, faults = _ask_ledger("changes"), {}
+            wanted, faults = _ask_state("changes"), {}
             for name in wanted.keys() | self._applied.keys():
                 if wanted.get(name, ...) != self._applied.get(name, ...):
                     try:
@@ -80,10 +80,10 @@ class RayFleet(Fleet):
         return faults
 
     def follow_in_background(self) -> None:
-        """For an update whose replica died before it had told the others."""
+        """This catches an update whose replica died before it had told the others."""
 
         def follow() -> None:
-            with contextlib.suppress(UnavailableError):  # Ray is replacing the ledger
+            with contextlib.suppress(UnavailableError):  # Ray is replacing the shared state
                 self.follow()
 
         if self._updates and not self._following.locked():
@@ -95,7 +95,7 @@ class RayFleet(Fleet):
     def remove_files(self) -> None:
         self._folders.clear()
 
-    def _apply(self, name: str, wanted: ray_ledger.Changes) -> None:
+    def _apply(self, name: str, wanted: shared_state.Changes) -> None:
         if wanted.get(name) is not None:
             folder = tempfile.TemporaryDirectory(prefix="cogmill-lora-")
             files = ray.get(wanted[name], timeout=_LOAD_SECONDS)
@@ -115,50 +115,48 @@ class RayFleet(Fleet):
             del self._applied[name]
 
     def _checked_files(self, source: str) -> dict[str, bytes]:
-        """By name, the weights first. It is tried here, so that a bad adapter never reaches the ledger."""
+        """An adapter's files by name, the weights first. It is tried here, so that a bad one is never shared."""
         path = locate_adapter(source, self.llm.options)
         with self.llm.borrow_lora(path):
             return {file.name: file.read_bytes() for file in adapter_files(path)}
 
     def _publish(self, name: str, files: dict[str, bytes] | None) -> None:
-        made = _ask_ledger("change", name, files, seconds=_LOAD_SECONDS)
+        made = _ask_state("change", name, files, seconds=_LOAD_SECONDS)
         try:
-            for outcome in _broadcast("follow", _LOAD_SECONDS):
-                if isinstance(outcome, ActorDiedError):  # its successor starts from the ledger
+            for outcome in self._broadcast("follow", _LOAD_SECONDS):
+                if isinstance(outcome, ActorDiedError):  # its successor starts from the shared state
                     continue
                 if isinstance(outcome, Exception):
                     raise UnavailableError(f"nothing was changed, since a replica did not answer: {_reason(outcome)}")
                 if name in outcome:
                     raise InputError(f"nothing was changed, since a replica refused: {outcome[name]}", "lora_name")
         except CogmillError:
-            _ask_ledger("undo", name, made)
-            _broadcast("follow", _LOAD_SECONDS)
+            _ask_state("undo", name, made)
+            self._broadcast("follow", _LOAD_SECONDS)
             raise
 
     def _totals(self) -> Values:
-        reports = [report for report in _broadcast("report", _ANSWER_SECONDS) if not isinstance(report, Exception)]
+        reports = [report for report in self._broadcast("report", _ANSWER_SECONDS) if not isinstance(report, Exception)]
         gauges = Counter[tuple[str, ...]]()
         for _, _, values in reports:
             gauges.update(values)
-        return {**_ask_ledger("totals", {replica: counts for replica, counts, _ in reports}), **gauges}
+        return {**_ask_state("totals", {replica: counts for replica, counts, _ in reports}), **gauges}
+
+    def _broadcast(self, method: str, seconds: float) -> list[Any]:
+        """Each running replica's result or exception, this one's among them."""
+        with _ray_errors():
+            return list(self._handle.broadcast(method).results(timeout_s=seconds, return_exceptions=True))
+
+    @functools.cached_property
+    def _handle(self) -> Any:
+        here = serve.get_replica_context()
+        return serve.get_deployment_handle(here.deployment, here.app_name)
 
 
-def _ask_ledger(method: str, *arguments: object, seconds: float = _ANSWER_SECONDS) -> Any:
+def _ask_state(method: str, *arguments: object, seconds: float = _ANSWER_SECONDS) -> Any:
     with _ray_errors():
-        ledger = serve.get_deployment_actor(ray_ledger.NAME)  # each time, since Ray may have replaced it
-        return ray.get(getattr(ledger, method).remote(*arguments), timeout=seconds)
-
-
-def _broadcast(method: str, seconds: float) -> list[Any]:
-    """Each running replica's result or exception, this one's among them."""
-    with _ray_errors():
-        return list(_replicas().broadcast(method).results(timeout_s=seconds, return_exceptions=True))
-
-
-@functools.cache
-def _replicas() -> Any:
-    here = serve.get_replica_context()
-    return serve.get_deployment_handle(here.deployment, here.app_name)
+        state = serve.get_deployment_actor(shared_state.NAME)  # each time, since Ray may have replaced it
+        return ray.get(getattr(state, method).remote(*arguments), timeout=seconds)
 
 
 @contextlib.contextmanager

@@ -5,12 +5,12 @@ from typing import Any
 
 import ray
 
-NAME = "ledger"
+NAME = "shared-state"
 
 Changes = dict[str, Any]  # by adapter's name: a reference to its files, or None if it was unloaded
 
 
-class Ledger:
+class SharedState:
     """The adapters that have come and gone since the start, and the counts of every replica that has been scraped."""
 
     def __init__(self) -> None:
@@ -36,9 +36,8 @@ class Ledger:
         """`counts` is by replica. One that is gone keeps its last, so that no total ever falls."""
         for replica, new in counts.items():
             old = self._counts.get(replica, {})
-            self._counts[replica] = {
-                key: max(value, old.get(key, 0)) for key, value in new.items()
-            }  # scrapes may cross
+            # Scrapes may cross, so these counts may be the older ones.
+            self._counts[replica] = {key: max(value, old.get(key, 0)) for key, value in new.items()}
         totals = Counter[Any]()
         for kept in self._counts.values():
             totals.update(kept)

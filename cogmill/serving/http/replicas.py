@@ -6,8 +6,8 @@ from cogmill.llm import LLM
 from cogmill.serving.http.metrics import Metrics
 
 
-class Fleet:
-    """A fleet of one. Ray's has a member for each replica."""
+class Replicas:
+    """A plain server has one engine. Under Ray, a subclass reaches the others."""
 
     behind_proxy = False  # one that puts the request's id on the reply
 
@@ -15,7 +15,7 @@ class Fleet:
         self.llm, self.metrics = llm, Metrics(llm)
 
     async def catch_up(self) -> None:
-        """Called before a request is served, so that an engine that has just started has the others' adapters."""
+        """The server calls this before each request, so that an engine that has just started has all adapters."""
 
     async def add_lora(self, name: str, source: str) -> None:
         await asyncio.to_thread(self.llm.add_lora, name, source)

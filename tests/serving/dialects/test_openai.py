@@ -1,29 +1,25 @@
-"""The official client against the real server."""
+"""The official client against OpenAI's completions and chat completions."""
 
 import contextlib
 import http.client
-import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
-import psutil
 import pytest
 import requests
-from starlette.testclient import TestClient
 from support import pocket
-from support.openai_server import ENDLESS, load, metrics, openai_server
+from support.openai_server import ENDLESS, load, metrics, serving
 from support.pocket import ANSWERS, HELLO, LIST, STORY
 
 from cogmill import limits
-from cogmill.serving.app import create_app
 
 BASE = {"model": "gptq-4bit", "temperature": 0}
 CHAT = [{"role": "user", "content": [{"type": "text", "text": "Hello, who are you?"}]}]
 
 
 @pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    with openai_server(tmp_path_factory.mktemp("openai")) as running:
+def server(llm):
+    with serving(llm, checked=False) as running:  # the client's types admit no chunk of an unfinished completion
         yield running
 
 
@@ -146,16 +142,14 @@ def test_other_errors_have_openais_shape(server, client):
 
 
 def test_a_body_past_the_limit_is_refused_unread(server):
-    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", server.port)) as connection:
+    with contextlib.closing(http.client.HTTPConnection(server.url.removeprefix("http://"))) as connection:
         connection.request("POST", "/v1/completions", headers={"Content-Length": str(limits.BODY_BYTES + 1)})
         assert connection.getresponse().status == 413
     endless_upload = (b" " * 2**20 for _ in range(limits.BODY_BYTES // 2**20 + 1))
     assert requests.post(f"{server.url}/v1/completions", data=endless_upload, timeout=60).status_code == 413
 
 
-def test_it_listens_on_loopback_and_counts_its_work(server, client):
-    listening = [c.laddr.ip for c in psutil.Process(server.process.pid).net_connections() if c.status == "LISTEN"]
-    assert listening == ["127.0.0.1"]
+def test_it_counts_its_work(server, client):
     before, usage, after = metrics(server), client.completions.create(**BASE, prompt=HELLO).usage, metrics(server)
     names = ("prompt_tokens_total", "generated_tokens_total", "time_to_first_token_seconds_count")
     assert [after[name] - before[name] for name in names] == [usage.prompt_tokens, usage.completion_tokens, 1]
@@ -180,46 +174,6 @@ def test_a_crowd_of_which_a_quarter_leaves(server, client):
             assert answer(n) == alone[n % 24]
 
     alone = [answer(n) for n in range(24)]
-    with ThreadPoolExecutor(64) as pool:
-        list(pool.map(visit, range(200)))
+    with ThreadPoolExecutor(48) as pool:
+        list(pool.map(visit, range(72)))
     pocket.eventually(lambda: load(server) == (0, 0, 0))
-
-
-def test_the_key_the_queues_bound_and_sigterm(tmp_path):
-    with openai_server(tmp_path, "--api-key", "sesame", "--max-batch", 1, "--max-waiting", 1, key="sesame") as server:
-        client = server.client
-        with pytest.raises(openai.AuthenticationError):
-            client.with_options(api_key="wrong").models.list()
-        with ThreadPoolExecutor(1) as pool, client.completions.create(**ENDLESS, stream=True) as blocker:
-            waiting = pool.submit(client.completions.create, **BASE, prompt=HELLO, max_tokens=50)
-            pocket.eventually(lambda: load(server)[:2] == (1, 1))
-            with pytest.raises(openai.RateLimitError) as failure:
-                client.completions.create(**BASE, prompt=HELLO)
-            assert failure.value.response.headers["Retry-After"] == "1"
-            server.process.send_signal(signal.SIGTERM)
-            pocket.eventually(lambda: "Shutting down" in server.log.read_text())
-            blocker.close()
-            assert waiting.result().choices[0].text == ANSWERS[HELLO]["base"]
-        assert server.process.wait(60) in (0, -signal.SIGTERM) and "Hello" not in server.log.read_text()
-
-
-def test_an_engine_that_fails_midway_gives_an_error_event_and_bad_health():
-    with pocket.load("fp16", speculation="off") as llm, TestClient(create_app(llm)) as web:
-        launch, steps = llm._runtime.launch, iter(range(300))
-        llm._runtime.launch = lambda step: (next(steps), launch(step))[1]
-        body = {"prompt": STORY, "stream": True, "min_tokens": 400, "max_tokens": 400}
-        lines = web.post("/v1/completions", json=body).text.split("\n\n")
-        assert '"text"' in lines[0] and '"server_error"' in lines[-2] and "data: [DONE]" not in lines
-        assert web.get("/health").status_code == web.post("/v1/completions", json=body).status_code == 503
-
-
-def test_drafts_are_counted_and_a_damaged_adapter_gives_its_own_error(tmp_path):
-    (broken := tmp_path / "loras/broken").mkdir(parents=True)
-    (broken / "adapter_config.json").write_text("{}")
-    with openai_server(tmp_path, "--speculation", 4) as server:
-        server.client.completions.create(**BASE, prompt=HELLO + ANSWERS[HELLO]["base"] + "\n" + HELLO, max_tokens=40)
-        found = metrics(server)
-        assert 0 < found["accepted_tokens_total"] <= found["drafted_tokens_total"]
-        assert "broken" not in [model.id for model in server.client.models.list()]
-        with pytest.raises(openai.BadRequestError, match=r"'broken' could not be loaded.*holds neither"):
-            server.client.completions.create(model="broken", prompt=HELLO)

@@ -1,0 +1,97 @@
+"""`cogmill serve --api ray`: a Ray of our own on this machine."""
+
+import os
+import re
+import signal
+import site
+import threading
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray import serve
+from ray.exceptions import RayError
+
+from cogmill import hardware
+from cogmill.errors import EngineError, InputError, ModelError
+from cogmill.options import LoadOptions, cache_home, options_from_environment
+from cogmill.serving.options import DEFAULTS, ServerOptions
+from cogmill.serving.ray.deployment import build, gpus_per_replica
+from cogmill.serving.ray.replicas import last_line
+
+_STATUS_SECONDS = 2.0
+
+
+def run(
+    flags: dict[str, Any],
+    host: str,
+    port: int,
+    replicas: int,
+    api_key: str | None,
+    max_waiting: int,
+    server: ServerOptions = DEFAULTS,
+) -> None:
+    """Serve until SIGTERM or Ctrl-C. This raises once no replica can be started."""
+    options = LoadOptions.parse(values := options_from_environment(flags))
+    if hardware.pick_device(options.device).type == "cpu":
+        values = {"threads": max(1, hardware.cpu_threads() // replicas), **values, "device": "cpu"}
+    scaling = {"min_replicas": replicas, "max_replicas": replicas, "max_waiting": max_waiting}
+    application = build(values | scaling | server.listening_on(host).model_dump())
+    if api_key:
+        os.environ["COGMILL_API_KEY"] = api_key  # Ray's workers inherit it
+
+    _start_ray(cpus=replicas * int(values.get("threads", 1)))
+    try:
+        check_gpus(LoadOptions.parse(values), replicas, ray.cluster_resources().get("GPU", 0))
+        serve.start(http_options={"host": host, "port": port})
+        try:
+            serve.run(application)
+        except RuntimeError as error:
+            _check_replicas()  # the deployment's status has the reason, which this error lacks
+            raise _failed_load(str(error)) from None
+        stop = threading.Event()
+        signal.signal(signal.SIGTERM, lambda *_: stop.set())
+        while not stop.wait(_STATUS_SECONDS):
+            _check_replicas()
+    except RayError as error:
+        raise EngineError(f"Ray has failed: {last_line(str(error))}") from None
+    finally:
+        serve.shutdown()
+        ray.shutdown()
+
+
+def check_gpus(options: LoadOptions, replicas: int, found: float) -> None:
+    """Ray would wait for missing GPUs for ever."""
+    gpus = gpus_per_replica(options)
+    if (needed := replicas * gpus) > found:
+        each = f"{gpus} for each, as gpu_split says" if gpus > 1 else "one for each"
+        raise InputError(f"replicas={replicas} needs {needed} GPUs ({each}); this machine has {found:g}", "replicas")
+
+
+def _check_replicas() -> None:
+    """Ray replaces a replica that dies, and goes on trying for ever if the model no longer loads."""
+    for application in serve.status().applications.values():
+        for deployment in application.deployments.values():
+            if not deployment.replica_states.get("RUNNING") and re.search(r"\d+ times in a row", deployment.message):
+                raise _failed_load(deployment.message)
+
+
+def _failed_load(report: str) -> ModelError:
+    return ModelError(f"no replica could be started: {last_line(report)}")
+
+
+def _start_ray(cpus: int) -> None:
+    """Even with usage statistics off, Ray probes the clouds' metadata addresses unless its home has a cluster config.
+
+    So its daemons get a home that has one. The replicas keep the user's, where the downloads are.
+    """
+    home, real = cache_home() / "ray", str(Path.home())
+    home.mkdir(parents=True, exist_ok=True)
+    (home / "ray_bootstrap_config.yaml").write_text("{}")
+    token = os.environ.get("RAY_AUTH_TOKEN_PATH") or str(home / ".ray/auth_token")  # where the daemons will make it
+    for_workers = {"env_vars": {"HOME": real, "RAY_AUTH_TOKEN_PATH": token}}
+    os.environ.update(HOME=str(home), PYTHONUSERBASE=site.getuserbase())
+    try:
+        ray.init(address="local", num_cpus=cpus, include_dashboard=False, runtime_env=for_workers)
+    finally:
+        os.environ["HOME"] = real
