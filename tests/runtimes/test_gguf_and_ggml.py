@@ -38,14 +38,17 @@ def test_llamacpp_reuses_whole_chunks_of_a_shared_prefix(monkeypatch):
         monkeypatch.setattr(
             llm._runtime, "evaluate", lambda ids, at, **kw: starts.append(at) or evaluate(ids, at, **kw)
         )
-        for prompt, lora, want in [
-            ([5] * 200, None, 0),
-            ([5] * 150 + [6] * 50, None, 128),
-            ([5] * 128, None, 64),
-            ([5] * 128, "a", 0),
+        for prompt, params, want in [
+            ([5] * 200, {}, 0),
+            ([5] * 150 + [6] * 50, {}, 128),
+            ([5] * 128, {}, 64),
+            ([5] * 128, {"cache_salt": "mine"}, 0),
+            ([5] * 128, {"cache_salt": "mine"}, 64),
+            ([5] * 128, {}, 0),
+            ([5] * 128, {"lora": "a"}, 0),
         ]:
             starts.clear()
-            llm.generate(prompt, max_new_tokens=1, lora=lora)
+            llm.generate(prompt, max_new_tokens=1, **params)
             assert starts[0] == want
 
 

@@ -24,7 +24,7 @@ from cogmill.text.tokenizers.base import Tokenizer
 
 
 class SerialRuntime(ABC):
-    """Requests queue and run in turn. A prompt reuses what it shares with the one before.
+    """Requests queue and run in turn. A prompt reuses what it shares with the one before, if that had its salt.
 
     A library's rounding depends on how a prompt is cut. So it is always cut at multiples of `chunk`, and only whole
     chunks are reused: a warm start then gives the same bits as a cold one.
@@ -49,6 +49,7 @@ class SerialRuntime(ABC):
         self._sampler = Sampler(cpu_backend(), 1, vocabulary)
         self._seq_ids, self._position = torch.zeros(2, 1, dtype=torch.int32)
         self._adapter = (0, 1.0)
+        self._cache_salt: str | None = None
         self._held: list[int] = []  # the whole chunks of prompt that the library's cache begins with
 
     @abstractmethod
@@ -98,13 +99,15 @@ class SerialRuntime(ABC):
 
     def _begin(self, job: Job) -> None:
         self._sampler.assign(0, job.sampling, job.tokens, job.prompt_length)
-        adapter, chunk, shared = (job.adapter, job.sampling.params.lora_scale), self.capacity.chunk, 0
+        params, chunk, shared = job.sampling.params, self.capacity.chunk, 0
+        adapter = (job.adapter, params.lora_scale)
         if adapter != self._adapter:
             self.select_adapter(*adapter)
             self._adapter = adapter
-        elif job.prompt_output is None:
+        elif job.prompt_output is None and params.cache_salt == self._cache_salt:
             while (end := shared + chunk) < job.prompt_length and self._held[shared:end] == job.tokens[shared:end]:
                 shared = end
+        self._cache_salt = params.cache_salt
         del self._held[self.rewind(shared) :]
 
 
