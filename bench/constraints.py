@@ -4,7 +4,6 @@ from statistics import median
 
 from bench.cases import Figures
 from cogmill import LLM
-from cogmill.params import ParamsKeywords
 from cogmill.stream import Stream
 
 MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
@@ -48,8 +47,8 @@ def rates(model: str, device: str, repeats: int, tokens: int = 96) -> Figures:
 
 
 def _stream(llm: LLM, tokens: int, *, held: bool) -> Stream:
-    length = ParamsKeywords(json_schema=_SCHEMA) if held else ParamsKeywords(min_new_tokens=tokens)
-    return llm.stream(_PROMPT, **length | ParamsKeywords(max_new_tokens=tokens, seed=0))
+    length = {"json_schema": _SCHEMA} if held else {"min_new_tokens": tokens}
+    return llm.stream(_PROMPT, max_new_tokens=tokens, seed=0, **length)
 
 
 def _rate(llm: LLM, tokens: int, *, held: bool) -> float:

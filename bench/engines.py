@@ -19,7 +19,6 @@ from torch import Tensor
 from cogmill import LLM, Params, hardware
 from cogmill.formats.checkpoint import Checkpoint
 from cogmill.formats.quantized import dense
-from cogmill.params import ParamsKeywords
 from cogmill.runtimes.outside import exllama
 from cogmill.sources.locate import ModelFiles
 
@@ -73,7 +72,7 @@ class Cogmill(Engine):
         return self.llm.logits(ids)
 
     def decode(self, streams: int, context: int, steps: int, lora: str | None) -> float:
-        settings = ParamsKeywords(min_new_tokens=steps + 1, max_new_tokens=steps + 1, lora=lora)
+        settings = {"min_new_tokens": steps + 1, "max_new_tokens": steps + 1, "lora": lora}
         running = [self.llm.stream(prompt(context), **settings) for _ in range(streams)]
         while not running[-1].completion_tokens:
             running[-1].read(1)

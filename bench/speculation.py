@@ -2,14 +2,14 @@
 
 import time
 from collections.abc import Sequence
+from typing import Any
 
 from bench.cases import Figures
 from bench.prompts import PROMPTS
 from cogmill import LLM, Completion
-from cogmill.params import ParamsKeywords
 
 MODEL, DRAFT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
-_SETTINGS = ParamsKeywords(max_new_tokens=96, seed=0)
+_SETTINGS: dict[str, Any] = {"max_new_tokens": 96, "seed": 0}
 _CROWD, _CROWD_TOKENS = 32, 32
 
 
@@ -50,7 +50,7 @@ def _answer(llm: LLM, prompt: str) -> tuple[Completion, float]:
 def _crowd(llm: LLM) -> tuple[int, float]:
     """From start to end, so with the steps in which the batch fills and empties."""
     prompts, started = [f"{n + 2} things that I like:" for n in range(_CROWD)], time.perf_counter()
-    settings = _SETTINGS | ParamsKeywords(min_new_tokens=_CROWD_TOKENS, max_new_tokens=_CROWD_TOKENS)
+    settings = _SETTINGS | {"min_new_tokens": _CROWD_TOKENS, "max_new_tokens": _CROWD_TOKENS}
     return sum(done.completion_tokens for done in llm.batch(prompts, **settings)), time.perf_counter() - started
 
 

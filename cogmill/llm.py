@@ -24,7 +24,7 @@ from cogmill.engine.job import Drawn, Job, PromptLogits
 from cogmill.engine.loop import Engine, Stats
 from cogmill.errors import CogmillError, EngineError, InputError, brief
 from cogmill.options import LoadKeywords, LoadOptions, default_model
-from cogmill.params import BatchKeywords, Params, ParamsKeywords, Prompt
+from cogmill.params import Params, Prompt
 from cogmill.result import Completion
 from cogmill.runtimes import choose
 from cogmill.runtimes.base import ServedModel
@@ -36,7 +36,7 @@ from cogmill.workers import LineWorkers
 
 log = logging.getLogger(__name__)
 
-EachParams: TypeAlias = Params | ParamsKeywords | None
+EachParams: TypeAlias = Params | Mapping[str, Any] | None
 
 
 class LLM:
@@ -70,10 +70,10 @@ class LLM:
             *(self.context_length, ", ".join(self.loras) or "none"),
         )
 
-    def generate(self, prompt: Prompt, **params: Unpack[ParamsKeywords]) -> Completion:
+    def generate(self, prompt: Prompt, **params: Any) -> Completion:
         return self.stream(prompt, **params).result()
 
-    def stream(self, prompt: Prompt, **params: Unpack[ParamsKeywords]) -> Stream:
+    def stream(self, prompt: Prompt, **params: Any) -> Stream:
         """Starts at once. Bad input raises here, before any output."""
         return self.submit(prompt, Params.parse(params))
 
@@ -94,7 +94,7 @@ class LLM:
         return Stream(self._engine, job, source)
 
     def batch(
-        self, prompts: Iterable[Prompt], params: Iterable[EachParams] | None = None, **keywords: Unpack[BatchKeywords]
+        self, prompts: Iterable[Prompt], params: Iterable[EachParams] | None = None, **keywords: Any
     ) -> list[Completion]:
         """Takes what `iter_batch` takes. Every prompt is checked before the first one runs."""
         settings: dict[str, Any] = {key: value for key, value in keywords.items() if key in _BATCH_KEYWORDS}
@@ -119,7 +119,7 @@ class LLM:
         cache: str | os.PathLike[str] | None = None,
         force: bool = False,
         cache_only: bool = False,
-        **shared: Unpack[ParamsKeywords],
+        **shared: Any,
     ) -> Iterator[Completion]:
         """`n` answers for each prompt, in order, reading only as far ahead as keeps the engine's batch full.
 
@@ -269,7 +269,7 @@ class LLM:
         return entry.preparer.prepare(entry.served, prompt, params, known, params.lora or self.name, self)
 
 
-_BATCH_KEYWORDS = BatchKeywords.__optional_keys__ - ParamsKeywords.__optional_keys__
+_BATCH_KEYWORDS = ("n", "progress", "cache", "force", "cache_only")
 _LIMIT_NAMES = frozenset({"max_new_tokens", "max_tokens"})
 
 

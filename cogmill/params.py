@@ -1,20 +1,19 @@
 """What a caller asks for."""
 
-import json
-import os
 import re
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, ClassVar, Literal, Self, TypeAlias, TypedDict
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeAlias
 
 from pydantic import AliasChoices, BaseModel, Field, PydanticUserError, field_validator, model_validator
 from pydantic.json_schema import GenerateJsonSchema
 
 from cogmill import limits
 from cogmill.errors import brief
-from cogmill.settings import Settings, from_json, to_json
+from cogmill.settings import Settings, from_json, json_copy
 
 Message: TypeAlias = Mapping[str, Any]
 Prompt: TypeAlias = str | Sequence[int] | Sequence[Message]
+JsonObject: TypeAlias = dict[str, Any]
 ReasoningEffort: TypeAlias = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 SEEDS = 2**64
@@ -25,47 +24,66 @@ _INT32_MAX = 2**31 - 1
 
 
 class Params(Settings):
-    """How to continue a prompt. docs/inputs.md gives the meaning of each field.
+    """How to continue a prompt. docs/inputs.md has the details of each field.
 
-    `json_schema`, `tools` and `chat_template_kwargs` are held as JSON text, since the order of their keys matters.
+    Nested values are private copies, in plain JSON types. Answers and threads share them, so nothing may change them.
     """
 
     other_names: ClassVar[tuple[str, ...]] = ("max_tokens",)
 
     max_new_tokens: int = Field(
-        default=1024, ge=0, le=_INT32_MAX, validation_alias=AliasChoices("max_new_tokens", "max_tokens")
+        default=1024,
+        ge=0,
+        le=_INT32_MAX,
+        validation_alias=AliasChoices("max_new_tokens", "max_tokens"),
+        description="The most tokens to generate.",
     )
-    min_new_tokens: int = Field(default=0, ge=-1)
-    temperature: float = Field(default=0.5, ge=0, le=5)
-    top_k: int = Field(default=20, ge=-1, le=_INT32_MAX)
-    top_p: float = Field(default=1.0, ge=0, le=1)
-    min_p: float = Field(default=0.0, ge=0, le=1)
-    repetition_penalty: float = Field(default=1.0, ge=0.01, le=5)
-    repetition_range: int = Field(default=256, ge=0, le=_INT32_MAX)
-    presence_penalty: float = Field(default=0.0, ge=-2, le=2)
-    frequency_penalty: float = Field(default=0.0, ge=-2, le=2)
-    logit_bias: dict[Annotated[int, Field(ge=0)], Annotated[float, Field(ge=-100, le=100)]] = Field(default={})
-    seed: int | None = Field(default=None, ge=0, lt=SEEDS)
-    stop: tuple[str, ...] = ()
-    lora: str | None = None
-    lora_scale: float = Field(default=1.0, ge=-10, le=10)
-    logprobs: int | None = Field(default=None, ge=0, le=limits.TOP_LOGPROBS)
-    echo: bool = False
-    token_healing: bool = False
-    stop_token_ids: tuple[Annotated[int, Field(ge=0, strict=True)], ...] = ()
-    ignore_eos: bool = False
-    skip_special_tokens: bool = True
-    json_schema: str | None = None
-    regex: str | None = None
-    choices: tuple[str, ...] | None = None
-    grammar: str | None = None
-    tools: str | None = None
-    tool_choice: str = "auto"  # one of `TOOL_MODES`, or a tool's name
-    parallel_tool_calls: bool = True
-    chat_template_kwargs: str | None = None
-    continue_final_message: bool = False
-    reasoning_effort: ReasoningEffort | None = None
-    cache_salt: str | None = Field(default=None, max_length=limits.SALT_LENGTH, repr=False)  # a secret
+    min_new_tokens: int = Field(default=0, ge=-1, description="Nothing ends the text before so many tokens.")
+    temperature: float = Field(default=0.5, ge=0, le=5, description="Higher is more random, and 0 is greedy.")
+    top_k: int = Field(default=20, ge=-1, le=_INT32_MAX, description="Draw from so many tokens, or all for 0.")
+    top_p: float = Field(default=1.0, ge=0, le=1, description="Draw from the likeliest tokens that add up to this.")
+    min_p: float = Field(default=0.0, ge=0, le=1, description="Drop tokens below this share of the likeliest.")
+    repetition_penalty: float = Field(default=1.0, ge=0.01, le=5, description="Above 1, repeats are less likely.")
+    repetition_range: int = Field(
+        default=256, ge=0, le=_INT32_MAX, description="The latest tokens that repetition_penalty looks at."
+    )
+    presence_penalty: float = Field(default=0.0, ge=-2, le=2, description="Taken once off a token in the answer.")
+    frequency_penalty: float = Field(default=0.0, ge=-2, le=2, description="Taken off a token for each use of it.")
+    logit_bias: dict[Annotated[int, Field(ge=0)], Annotated[float, Field(ge=-100, le=100)]] = Field(
+        default={}, description="An object of token ids and what to add to their logits."
+    )
+    seed: int | None = Field(default=None, ge=0, lt=SEEDS, description="The same seed gives the same answer.")
+    stop: tuple[str, ...] = Field(default=(), description="A string that ends the text, or a list of them.")
+    lora: str | None = Field(default=None, description="The name of the adapter to apply.")
+    lora_scale: float = Field(default=1.0, ge=-10, le=10, description="The strength of the adapter.")
+    logprobs: int | None = Field(
+        default=None, ge=0, le=limits.TOP_LOGPROBS, description="Score each token, and so many alternatives."
+    )
+    echo: bool = Field(default=False, description="Begin the text with the prompt.")
+    token_healing: bool = Field(default=False, description="Draw the prompt's last token again, so a word may go on.")
+    stop_token_ids: tuple[Annotated[int, Field(ge=0, strict=True)], ...] = Field(
+        default=(), description="A list of tokens that end the text."
+    )
+    ignore_eos: bool = Field(default=False, description="The model's own end tokens do not end the text.")
+    skip_special_tokens: bool = Field(default=True, description="Leave special tokens out of the text.")
+    json_schema: JsonObject | None = Field(default=None, description="A JSON schema that the answer follows.")
+    regex: str | None = Field(default=None, description="A regular expression that the answer matches.")
+    choices: tuple[str, ...] | None = Field(default=None, description="A list of the answers that are allowed.")
+    grammar: str | None = Field(default=None, description="A Lark grammar that the answer follows.")
+    tools: tuple[JsonObject, ...] | None = Field(default=None, description="A list of functions, in OpenAI's form.")
+    tool_choice: str = Field(default="auto", description="auto, none, required or a tool's name.")
+    parallel_tool_calls: bool = Field(default=True, description="Allow several calls in one answer.")
+    chat_template_kwargs: JsonObject | None = Field(default=None, description="An object of the template's variables.")
+    continue_final_message: bool = Field(default=False, description="Go on with the assistant's last message.")
+    reasoning_effort: ReasoningEffort | None = Field(
+        default=None, description="For the chat template. none turns thinking off."
+    )
+    cache_salt: str | None = Field(
+        default=None,
+        max_length=limits.SALT_LENGTH,
+        repr=False,  # it is a secret
+        description="Requests share cached prefixes only with those of the same salt.",
+    )
 
     @model_validator(mode="before")
     @classmethod
@@ -117,8 +135,8 @@ class Params(Settings):
 
     @field_validator("json_schema", mode="before")
     @classmethod
-    def _schema_text(cls, schema: Any) -> str | None:
-        return None if schema is None else to_json(_schema(from_json(schema)), "json_schema")
+    def _plain_schema(cls, schema: Any) -> Any:
+        return None if schema is None else json_copy(_schema(from_json(schema)), "json_schema")
 
     @field_validator("choices", mode="before")
     @classmethod
@@ -129,7 +147,7 @@ class Params(Settings):
 
     @field_validator("tools", mode="before")
     @classmethod
-    def _tools_text(cls, tools: Any) -> str | None:
+    def _plain_tools(cls, tools: Any) -> Any:
         tools = () if tools is None else from_json(tools)
         if not isinstance(tools, list | tuple):
             raise ValueError("should be a list of tools")
@@ -138,7 +156,7 @@ class Params(Settings):
         names = [function["name"] for function in functions]
         if repeated := [name for name in names if names.count(name) > 1]:
             raise ValueError(f"two tools have the name {repeated[0]!r}")
-        return to_json([{"type": "function", "function": one} for one in functions], "tools") if tools else None
+        return json_copy([{"type": "function", "function": one} for one in functions], "tools") if tools else None
 
     @field_validator("tool_choice", mode="before")
     @classmethod
@@ -155,11 +173,11 @@ class Params(Settings):
 
     @field_validator("chat_template_kwargs", mode="before")
     @classmethod
-    def _variables_text(cls, variables: Any) -> str | None:
+    def _plain_variables(cls, variables: Any) -> Any:
         variables = {} if variables is None else from_json(variables)
         if not isinstance(variables, Mapping):
             raise ValueError("should be an object of the template's variables")
-        return to_json(variables, "chat_template_kwargs") if variables else None
+        return json_copy(variables, "chat_template_kwargs") if variables else None
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -172,7 +190,7 @@ class Params(Settings):
         if len(given := [name for name in CONSTRAINTS if getattr(self, name) is not None]) > 1:
             raise ValueError(f"{' and '.join(given)} cannot be given together: an answer has one constraint at most")
         if self.tool_choice not in ("auto", "none") and not self.callable_tools():
-            names = ", ".join(tool["function"]["name"] for tool in json.loads(self.tools or "[]")) or "none"
+            names = ", ".join(tool["function"]["name"] for tool in self.tools or ()) or "none"
             raise ValueError(f"tool_choice={brief(self.tool_choice)} leaves no tool to call; the tools are: {names}")
         return self
 
@@ -181,11 +199,11 @@ class Params(Settings):
         """The name of the one of `CONSTRAINTS` that is set."""
         return next((name for name in CONSTRAINTS if getattr(self, name) is not None), None)
 
-    def callable_tools(self) -> dict[str, dict[str, Any]]:
+    def callable_tools(self) -> dict[str, JsonObject]:
         """The schema of each tool's arguments, for the tools that `tool_choice` allows."""
         if self.tools is None or self.tool_choice == "none":
             return {}
-        functions = [tool["function"] for tool in json.loads(self.tools)]
+        functions = [tool["function"] for tool in self.tools]
         allowed = [one for one in functions if self.tool_choice in (*TOOL_MODES, one["name"])]
         return {one["name"]: one.get("parameters", {}) for one in allowed}
 
@@ -195,15 +213,13 @@ class Params(Settings):
 
 
 class _Closed(GenerateJsonSchema):
-    """A class drops the keys that it does not know, and a small model can go on inventing them until it is cut off."""
+    """Writes a class's schema with no other keys allowed, since the class would drop them."""
 
     def model_schema(self, schema: Any) -> dict[str, Any]:
         made = super().model_schema(schema)
-        return (
-            made
-            if schema.get("root_model")
-            else made | {"additionalProperties": made.get("additionalProperties", False)}
-        )
+        if not schema.get("root_model"):
+            made.setdefault("additionalProperties", False)
+        return made
 
 
 def _schema(schema: Any) -> Mapping[str, Any]:
@@ -220,7 +236,7 @@ def _schema(schema: Any) -> Mapping[str, Any]:
 
 
 def _function(tool: Any, where: str) -> dict[str, Any]:
-    """From a tool as OpenAI's chat route spells it, or from its function alone, as the Responses API does."""
+    """The function of a tool. It may be spelt on OpenAI's chat route, or flat, as in the Responses API."""
     if not isinstance(tool, Mapping) or tool.get("type", "function") != "function":
         raise ValueError(f"{where} is {brief(tool)}; only tools of the type 'function' are supported")
     beside = {key: value for key, value in tool.items() if key not in ("type", "function")}
@@ -240,49 +256,3 @@ def _function(tool: Any, where: str) -> dict[str, Any]:
         except ValueError as error:
             raise ValueError(f"the parameters of {where} {error}") from None
     return function
-
-
-class ParamsKeywords(TypedDict, total=False):
-    """The fields of `Params` as keywords, for editors and type checkers."""
-
-    max_new_tokens: int
-    min_new_tokens: int
-    temperature: float
-    top_k: int
-    top_p: float
-    min_p: float
-    repetition_penalty: float
-    repetition_range: int
-    presence_penalty: float
-    frequency_penalty: float
-    logit_bias: Mapping[int, float] | None
-    seed: int | None
-    stop: str | Sequence[str] | None
-    lora: str | None
-    lora_scale: float
-    logprobs: int | None
-    echo: bool
-    token_healing: bool
-    stop_token_ids: Sequence[int] | None
-    ignore_eos: bool
-    skip_special_tokens: bool
-    json_schema: Mapping[str, Any] | str | type[BaseModel] | None
-    regex: str | None
-    choices: Sequence[str] | None
-    grammar: str | None
-    tools: Sequence[Mapping[str, Any]] | str | None
-    tool_choice: str | Mapping[str, Any] | None
-    parallel_tool_calls: bool
-    chat_template_kwargs: Mapping[str, Any] | str | None
-    continue_final_message: bool
-    reasoning_effort: ReasoningEffort | None
-    cache_salt: str | None
-    max_tokens: int
-
-
-class BatchKeywords(ParamsKeywords, total=False):
-    n: int
-    progress: bool
-    cache: str | os.PathLike[str] | None
-    force: bool
-    cache_only: bool

@@ -46,7 +46,7 @@ def from_json(value: Any) -> Any:
 
 
 def to_json(value: Any, param: str) -> str:
-    """The form in which a record holds a nested value: it cannot be changed, and its keys keep their order."""
+    """A caller's value as compact JSON text, once it is known to have that form and to be within the limits."""
 
     def plain(other: Any) -> dict[Any, Any]:
         if not isinstance(other, Mapping):
@@ -59,6 +59,11 @@ def to_json(value: Any, param: str) -> str:
         raise ValueError(f"cannot be written as JSON ({error})") from None
     limits.check_text(text, param)
     return text
+
+
+def json_copy(value: Any, param: str) -> Any:
+    """A checked copy of a caller's value, in plain JSON types. Its keys keep their order."""
+    return from_json(to_json(value, param))
 
 
 def assignments(pairs: Sequence[str], known: Collection[str]) -> dict[str, str]:

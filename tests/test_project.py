@@ -19,7 +19,6 @@ from support.pocket import ROOT
 from cogmill import Params, limits
 from cogmill.inputs.schema import input_properties
 from cogmill.options import LoadKeywords, LoadOptions
-from cogmill.params import ParamsKeywords
 from cogmill.serving.predict import Predictor
 
 # A module imports only from its own line and those above it. docs/architecture.md draws the same list.
@@ -53,7 +52,6 @@ def test_imports_point_one_way():
 
 
 def test_the_keywords_that_editors_offer_are_the_fields():
-    assert list(ParamsKeywords.__annotations__) == [*Params.model_fields, *Params.other_names]
     assert ["model", *LoadKeywords.__annotations__] == list(LoadOptions.model_fields)
 
 

@@ -18,6 +18,7 @@ from cogmill.batch.earlier import Choices, with_earlier
 from cogmill.formats.peft import WEIGHT_FILES
 from cogmill.options import LoadOptions
 from cogmill.params import Params, Prompt
+from cogmill.settings import to_json
 from cogmill.sources.locate import ModelFiles
 from cogmill.text.chat.filled import Filled
 from cogmill.text.chat.messages import checked_messages
@@ -111,6 +112,7 @@ class Keys:
         fields = params.model_dump(include=_FORMAT_1_PARAMS) | params.model_dump(
             exclude={"lora", "cache_salt"}, exclude_defaults=True
         )
+        fields |= {n: to_json(fields[n], n) for n in ("json_schema", "tools", "chat_template_kwargs") if n in fields}
         adapter = None if params.lora is None else self._llm.lora_identity(params.lora)
         if params.tools is not None and (template := self._llm.tool_template(params.lora)) is not None:
             fields["tool_template"] = template  # it may have a file of its own, which format 1 does not read

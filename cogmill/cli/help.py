@@ -10,28 +10,10 @@ from cogmill.batch.columns import BARE, PARAMETERS
 from cogmill.cli.flags import shown
 from cogmill.params import Params
 
-# The inputs that Cog lacks, or takes in a narrower form.
+# The inputs that mean something else in a batch.
 _BATCH_INPUTS = {
     "seed": "By default each row gets one from its prompt.",
     "replicate_weights": "An adapter's folder, archive, URL or Hub id.",
-    "stop": "A string that ends the text, or a JSON list of them.",
-    "stop_token_ids": "A JSON list of tokens that end the text.",
-    "ignore_eos": "The model's own end tokens do not end the text.",
-    "skip_special_tokens": "Leave special tokens out of the text.",
-    "repetition_range": "The latest tokens that repetition_penalty looks at.",
-    "logit_bias": "A JSON object of token ids and what to add to their logits.",
-    "logprobs": "Give each token's log-probability, and so many alternatives.",
-    "echo": "Begin the text with the prompt.",
-    "token_healing": "Draw the prompt's last token again, so that a word may go on.",
-    "choices": "A JSON list of the answers that are allowed.",
-    "grammar": "A Lark grammar that the answer follows.",
-    "tools": "A JSON list of functions, as OpenAI defines them.",
-    "tool_choice": "auto, none, required or a tool's name.",
-    "parallel_tool_calls": "Allow several calls in one answer.",
-    "chat_template_kwargs": "A JSON object of variables for the chat template.",
-    "continue_final_message": "Go on with the last message, which is the assistant's.",
-    "reasoning_effort": "For the chat template. none turns thinking off.",
-    "cache_salt": "Rows share cached prefixes only with those of the same salt.",
 }
 
 
@@ -48,11 +30,8 @@ def _cog_inputs() -> Listing:
 
 
 def _batch_inputs(names: Iterable[str]) -> Listing:
-    cog, fields = _cog_inputs(), Params.model_fields
-    return {
-        name: (_BATCH_INPUTS.get(name) or cog[name][0], fields[name].default if name in fields else cog[name][1])
-        for name in names
-    }
+    known = _cog_inputs() | {name: (str(one.description), one.default) for name, one in Params.model_fields.items()}
+    return {name: (_BATCH_INPUTS.get(name, known[name][0]), known[name][1]) for name in names}
 
 
 def _listings(command: str) -> dict[str, Listing]:

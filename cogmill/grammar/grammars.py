@@ -40,7 +40,7 @@ class Grammar:
 def of(params: Params) -> Grammar | None:
     if params.json_schema is not None:
         lark = f"start: {json_rule(params.json_schema, 'json_schema')}"
-        return Grammar(lark, "json_schema", forcing.schema_forces_little(json.loads(params.json_schema)))
+        return Grammar(lark, "json_schema", forcing.schema_forces_little(params.json_schema))
     if params.regex is not None:
         return Grammar(f"start: /{_pattern(params.regex)}/", "regex", forcing.pattern_forces_little(params.regex))
     if params.choices is not None:

@@ -1,6 +1,5 @@
 """From Cog's inputs to a prompt and `Params`."""
 
-import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -57,7 +56,7 @@ def params_of(inputs: Mapping[str, Any], adapters: list[str]) -> Params:
 def _with_thinking(given: Any, thinking: Any) -> dict[str, Any]:
     if not isinstance(thinking, bool):
         raise InputError(f"enable_thinking={brief(thinking)}: should be true or false", "enable_thinking")
-    variables: dict[str, Any] = json.loads(Params.parse({"chat_template_kwargs": given}).chat_template_kwargs or "{}")
+    variables = dict(Params.parse({"chat_template_kwargs": given}).chat_template_kwargs or {})
     if variables.setdefault("enable_thinking", thinking) != thinking:
         raise InputError("enable_thinking and chat_template_kwargs disagree; give one", "enable_thinking")
     return variables

@@ -2,7 +2,6 @@
 
 import ast
 import base64
-import json
 import os
 import re
 
@@ -147,7 +146,7 @@ def test_the_newer_inputs_come_last_and_a_form_may_leave_them_empty(llm):
 
 def test_enable_thinking_is_a_variable_of_the_template():
     def variables(**inputs):
-        return json.loads(params_of(DEFAULTS | inputs, []).chat_template_kwargs)
+        return params_of(DEFAULTS | inputs, []).chat_template_kwargs
 
     assert variables(enable_thinking=False) == {"enable_thinking": False}
     assert variables(enable_thinking=True, chat_template_kwargs='{"a": 1}') == {"a": 1, "enable_thinking": True}

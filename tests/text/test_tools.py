@@ -209,7 +209,7 @@ def test_a_pydantic_class_admits_other_keys_only_if_it_says_so():
         weather: Weather
         counts: pydantic.RootModel[dict[str, int]]
 
-    judge = jsonschema.Draft202012Validator(json.loads(Params(json_schema=Open).json_schema))
+    judge = jsonschema.Draft202012Validator(Params(json_schema=Open).json_schema)
     weather = {"city": "Oslo", "unit": "C"}
     assert judge.is_valid({"weather": weather, "counts": {"a": 1}, "other": 1})
     assert not judge.is_valid({"weather": weather | {"other": 1}, "counts": {}})
@@ -370,7 +370,7 @@ DEEP = functools.reduce(lambda inner, _: {"a": inner}, range(200), {})
         ("hermes", ASK, {"tools": [tool("a b", {})]}, "has the name 'a b'"),
         ("hermes", ASK, {"tools": [tool("a", Unfinished)]}, "should be a class that has a JSON schema"),
         ("hermes", ASK, {"json_schema": Unfinished}, "`Unfinished` is not fully defined"),
-        ("hermes", [user(np.array(["a", "b"]))], {}, "content should be text, not array"),
+        ("hermes", [user(np.array(["a", "b"]))], {}, "content should be text, not ndarray"),
         ("hermes", ASK, {"tools": TOOLS * 2}, "two tools have the name 'get'"),
         ("hermes", ASK, {"tools": [{"type": "web_search"}]}, "only tools of the type 'function'"),
         ("hermes", ASK, {"tools": [{"name": "a", "input_schema": {}}]}, "has 'input_schema'"),

@@ -1,6 +1,5 @@
 """From a prompt in any of its three forms to token ids."""
 
-import json
 from collections.abc import Callable, Mapping, Sequence
 from numbers import Integral, Number
 from typing import Any
@@ -93,6 +92,6 @@ def _check_form(prompt: Prompt, params: Params) -> None:
     for name in () if is_chat(prompt) else _OF_TEMPLATES:
         if value := getattr(params, name):
             # Cog's `enable_thinking` arrives as a variable, and its caller knows it by that name.
-            named = f"{brief(next(iter(json.loads(value))))} in {name}" if name == "chat_template_kwargs" else name
+            named = f"{brief(next(iter(value)))} in {name}" if name == "chat_template_kwargs" else name
             message = f"{named} acts through the chat template, which this prompt does not go through; give messages"
             raise InputError(message, name)

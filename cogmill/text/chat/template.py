@@ -1,7 +1,6 @@
 """A model's chat template: from messages to text, in which only the template's own markers count as tokens."""
 
 import contextlib
-import json
 import re
 import secrets
 from collections.abc import Callable
@@ -145,7 +144,8 @@ class Chat:
 
     def _tools(self, params: Params) -> list[dict[str, Any]]:
         """A model that is shown tools will try to call them, so under `none` it is shown none."""
-        tools: list[dict[str, Any]] = [] if params.tool_choice == "none" else json.loads(params.tools or "[]")
+        shown = () if params.tool_choice == "none" else params.tools or ()
+        tools = [tool | {"function": dict(tool["function"])} for tool in shown]
         for key, empty in {"description": "", "parameters": {"type": "object", "properties": {}}}.items():
             for tool in tools if f".{key}" in self._source() else ():  # Hermes' template fails without them
                 tool["function"].setdefault(key, empty)

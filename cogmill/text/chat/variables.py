@@ -1,6 +1,5 @@
 """What a request adds to a chat template's variables: `chat_template_kwargs` and `reasoning_effort`."""
 
-import json
 import re
 from typing import Any
 
@@ -17,7 +16,7 @@ _RESERVED = re.compile(
 
 def wants_thoughts(params: Params) -> bool | None:
     """None, if the request leaves that to the model."""
-    given = json.loads(params.chat_template_kwargs or "{}")
+    given = params.chat_template_kwargs or {}
     wishes = {name: given[name] for name in _SWITCHES if given.get(name) is not None}
     for name, wish in wishes.items():
         if not isinstance(wish, bool):
@@ -31,7 +30,7 @@ def wants_thoughts(params: Params) -> bool | None:
 
 def variables(params: Params, source: str, *, thinks: bool) -> dict[str, Any]:
     """`thinks` is whether the template, `source`, has markers for thoughts."""
-    given, wish = json.loads(params.chat_template_kwargs or "{}"), wants_thoughts(params)
+    given, wish = params.chat_template_kwargs or {}, wants_thoughts(params)
     if not given and wish is None:
         return {}
     words = set(re.findall(r"\w+", source))

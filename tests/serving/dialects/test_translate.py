@@ -1,7 +1,6 @@
 """Bodies and replies, with no server."""
 
 import contextlib
-import json
 import subprocess
 import sys
 import typing
@@ -107,7 +106,7 @@ def test_a_response_means_what_the_same_chat_does():
         model="lora",
     )
     assert (response.prompts, response.params) == (chat.prompts, chat.params)
-    assert json.loads(chat.params.json_schema) == schema and chat.params.lora == "lora"
+    assert chat.params.json_schema == schema and chat.params.lora == "lora"
 
 
 WORDS = ["type", "role", "content", "text", "format", "effort", "schema", "json_schema", "function", "name", "output"]

@@ -1,7 +1,6 @@
 """An answer as a response: a list of items, each opened, filled and closed by events of its own."""
 
 import itertools
-import json
 import time
 import uuid
 from collections import deque
@@ -138,7 +137,7 @@ class ResponseReply:
 
     def _response(self, status: Status, done: Completion | None = None) -> dict[str, Any]:
         params, choice = self._request.params, self._request.params.tool_choice
-        tools = json.loads(params.tools or "[]")
+        tools = params.tools or ()
         return {
             "id": self._id,
             "object": "response",
