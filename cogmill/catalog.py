@@ -12,13 +12,14 @@ from pathlib import Path
 from typing import Self
 
 from cogmill import limits
-from cogmill.batch.keys import adapter_files
 from cogmill.engine.residency import Tenant
 from cogmill.errors import InputError, ModelError, brief, printable
+from cogmill.formats.identity import adapter_files
 from cogmill.grammar.constraints import Compiler, Trials
 from cogmill.prepare import Preparer
 from cogmill.runtimes.base import Runtime, ServedModel
 from cogmill.runtimes.loras import Loras
+from cogmill.text.chat.prompts import PromptEncoder
 from cogmill.text.chat.sandbox import Sandbox
 from cogmill.text.tokenizers.base import Tokenizer
 
@@ -30,7 +31,8 @@ _BORROWED = "sha256:"
 @dataclass(frozen=True)
 class Entry:
     served: ServedModel
-    preparer: Preparer
+    encoder: PromptEncoder
+    compiler: Compiler
     path: Path = Path()
     identity: tuple[str, ...] = ()  # the digests of its files as they were loaded, under which answers are stored
 
@@ -43,7 +45,7 @@ class Catalog:
         self.processes = self._sandbox, self._callers_sandbox, self._trials
         base = runtime.served[None]
         self._compiler = Compiler(base.tokenizer, self._trials)
-        self._base = Entry(base, Preparer(base.tokenizer, self._sandbox, self._compiler, runtime))
+        self._base = Entry(base, PromptEncoder(base.tokenizer, self._sandbox), self._compiler)
         # These two are replaced, and never changed, so that readers need no lock.
         self.named = {
             name: self._entry(runtime.served[name], path, self._sandbox) for name, path in loras.paths.items()
@@ -52,7 +54,14 @@ class Catalog:
         self._borrowed: dict[str, list[Entry]] = {}  # an entry for each block that is open; the lists never change
         self._remembered: OrderedDict[object, Entry] = OrderedDict()
 
-    def __getitem__(self, name: str | None) -> Entry:
+    def __getitem__(self, name: str | None) -> Preparer:
+        entry = self._entry_named(name)
+        return Preparer(entry.served, entry.encoder, entry.compiler, self._runtime)
+
+    def identity(self, name: str) -> tuple[str, ...]:
+        return self._entry_named(name).identity
+
+    def _entry_named(self, name: str | None) -> Entry:
         if name is None:
             return self._base
         if entry := self.named.get(name):
@@ -120,14 +129,14 @@ class Catalog:
         for file in adapter_files(path):
             with file.open("rb") as content:
                 identity.append(hashlib.file_digest(content, "sha256").hexdigest())
-        return Entry(served, self._preparer(served.tokenizer, sandbox), path, tuple(identity))
+        return Entry(served, *self._preparer(served.tokenizer, sandbox), path, tuple(identity))
 
-    def _preparer(self, tokenizer: Tokenizer, sandbox: Sandbox) -> Preparer:
+    def _preparer(self, tokenizer: Tokenizer, sandbox: Sandbox) -> tuple[PromptEncoder, Compiler]:
         if tokenizer is (base := self._base.served.tokenizer):
-            return self._base.preparer
+            return self._base.encoder, self._compiler
         only_template = tokenizer.pieces is base.pieces
         compiler = self._compiler if only_template else Compiler(tokenizer, self._trials)
-        return Preparer(tokenizer, sandbox, compiler, self._runtime)
+        return PromptEncoder(tokenizer, sandbox), compiler
 
     def _retire(self, name: str, old: Entry | None) -> None:
         self.errors = {other: error for other, error in self.errors.items() if other != name}

@@ -4,59 +4,35 @@ import codecs
 import weakref
 from array import array
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import replace
 from queue import Empty
 from typing import Self
 
-from cogmill.engine.job import Drawn, Event, Job, PromptScores, Score
+from cogmill.engine.job import Drawn, Event, PromptScores, Score
 from cogmill.engine.loop import Engine
 from cogmill.errors import EngineError
+from cogmill.prepare import Request
 from cogmill.result import Chunk, Completion, FinishReason, TokenLogprob
-from cogmill.text.answer.layout import Layout
 from cogmill.text.answer.parser import Parser
 from cogmill.text.answer.stops import Stops
-from cogmill.text.tokenizers.base import Tokenizer
 from cogmill.text.tokenizers.decoder import Decoder
 
 _PATIENCE = 5.0  # seconds between a waiting reader's looks at the engine's health
 _GATHER = 0.1  # seconds for which tokens pile up, for a reader that wants only the whole answer
 
 
-@dataclass(frozen=True)
-class Source:
-    """What a stream needs to know besides its job."""
-
-    model: str
-    tokenizer: Tokenizer
-    prompt_text: str  # for `echo`
-    healed_bytes: int  # the start of the first token that was already in the prompt
-    owner: object  # kept alive, so that `LLM(...).stream(...)` does not lose its engine
-    drops_space: bool = False  # the answer is a text of its own, which SentencePiece begins with a space
-    layout: Layout | None = None  # if the answer may hold thoughts or calls
-
-
 class Stream:
     """An iterator of `Chunk`s. Closing it, or dropping it, cancels the request. One thread at a time may read it."""
 
-    def __init__(self, engine: Engine, job: Job, source: Source) -> None:
-        self._engine, self._job, self._source, self._params = engine, job, source, job.sampling.params
-        special = not self._params.skip_special_tokens
-        self._decoder = Decoder(source.tokenizer, source.healed_bytes, special=special)
-        self._stops = Stops(self._params.stop, source.tokenizer, special=special)
-        self._parser = None
-        if source.layout is not None:
-            # The prompt is in it, so that one seed does not give every turn of a conversation the same ids.
-            salt = array("Q", [job.sampling.seed, *job.tokens] if source.layout.calls else []).tobytes()
-            self._parser = Parser(source.layout, self._decoder.piece, salt)
-        self._drops_space = source.drops_space
-        self._prompt_scores: list[Score] = []
-        self._texts: list[str] = []
-        self._ids: list[int] = []
-        self._logprobs: list[TokenLogprob] = []
-        self._sent_texts = self._sent_ids = self._characters = self._reasoning_tokens = 0
-        self._healed_characters = 0  # the end of the echoed prompt, with which the first new token begins
-        self.seed, self.prompt_tokens, self.completion_tokens = job.sampling.seed, job.prompt_length, 0
-        self.steps, self.times = 0, job.times
+    def __init__(
+        self, engine: Engine, request: Request, notify: Callable[[bool], object] | None, owner: object
+    ) -> None:
+        """`owner` is kept alive, so that `LLM(...).stream(...)` does not lose its engine."""
+        job = request.job()
+        job.notify = notify
+        self._engine, self._job, self._params, self._owner = engine, job, request.params, owner
+        self._transcript = Transcript(request, job.sampling.seed)
+        self.seed, self.prompt_tokens, self.times = job.sampling.seed, request.prompt_tokens, job.times
         self.done = False  # no more chunks will come
         self.completion: Completion | None = None  # set when the answer has ended; never, if it was cancelled
         engine.submit(job)
@@ -66,13 +42,21 @@ class Stream:
     def cached_tokens(self) -> int:
         return self._job.cached_tokens or 0
 
+    @property
+    def completion_tokens(self) -> int:
+        return self._transcript.completion_tokens
+
+    @property
+    def steps(self) -> int:
+        return self._transcript.steps
+
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Chunk:
         while not self.done:
             self._receive(None)
-            if chunk := self._unsent():
+            if chunk := self._transcript.unsent():
                 return chunk
         raise StopIteration
 
@@ -86,7 +70,7 @@ class Stream:
         """All the text that is ready, as one chunk. Waits up to `timeout` seconds for a token if there is none."""
         while not self.done and self._receive(timeout):
             timeout = 0
-        return self._unsent()
+        return self._transcript.unsent()
 
     def wait(self, seconds: float) -> None:
         """Sleep that long, or until the last token is there. Waking a reader for every token slows the engine."""
@@ -106,7 +90,7 @@ class Stream:
         return self.completion
 
     def close(self) -> None:
-        """May be called from any thread."""
+        """Cancel the request. Any thread may do so."""
         self.done = True
         self._cancel()
         self._job.events.put(None)
@@ -126,21 +110,48 @@ class Stream:
 
     def _handle(self, event: Event | None) -> None:
         if isinstance(event, Drawn):
-            if self._params.echo and not self._ids:
-                self._echo()
-            if self._params.max_new_tokens:
-                self._add(event)
-            else:
-                self._finish("length")
+            if completion := self._transcript.add(event):
+                self.completion = replace(completion, cached_tokens=self.cached_tokens)
+                self.close()
         elif isinstance(event, PromptScores):
-            self._prompt_scores[event.start - 1 :] = event.scores
+            self._transcript.prompt_scores[event.start - 1 :] = event.scores
         elif isinstance(event, EngineError):
             self.close()
             raise event
 
-    def _add(self, drawn: Drawn) -> None:
+
+class Transcript:
+    """Makes an answer's text and its parts from its tokens, whether the engine draws them or a cache has them."""
+
+    def __init__(self, request: Request, seed: int) -> None:
+        self._request, self._params, self._seed = request, request.params, seed
+        self._tokenizer, layout = request.served.tokenizer, request.layout
+        special = not self._params.skip_special_tokens
+        self._decoder = Decoder(self._tokenizer, len(request.healed), special=special)
+        self._stops = Stops(self._params.stop, self._tokenizer, special=special)
+        self._parser = None
+        if (layout.thoughts is not None or layout.calls is not None) and not self._params.echo:
+            # The prompt is in it, so that one seed does not give every turn of a conversation the same ids.
+            salt = array("Q", [seed, *request.ids] if layout.calls else []).tobytes()
+            self._parser = Parser(layout, self._decoder.piece, salt)
+        self._drops_space = request.drops_space
+        self._texts: list[str] = []
+        self._ids: list[int] = []
+        self._logprobs: list[TokenLogprob] = []
+        self._sent_texts = self._sent_ids = self._characters = self._reasoning_tokens = 0
+        self._healed_characters = 0  # the end of the echoed prompt, with which the first new token begins
+        self.prompt_scores: list[Score] = []  # of all its tokens but the first. They come before any drawn token
+        self.completion_tokens = self.steps = 0
+
+    def add(self, drawn: Drawn) -> Completion | None:
+        """Take the next token. Gives the whole answer, if that token ends it."""
+        if self._params.echo and not self._ids:
+            self._echo()
+        if self._params.max_new_tokens == 0:
+            return self._completion("length")
         self.completion_tokens += 1
-        self.steps += not drawn.after_draft
+        if not drawn.after_draft:
+            self.steps += 1
         self._ids.append(drawn.token)
         if drawn.score is not None:
             self._logprobs.append(self._logprob(drawn.token, drawn.score, self._characters - self._healed_characters))
@@ -155,10 +166,21 @@ class Stream:
             armed = armed and not (self._params.stop and self._parser.in_calls())  # a stop string never cuts a call
         self._pass(self._stops.push(drawn.token, text, armed=armed))
         if self._stops.stopped:
-            self._finish("stop")
-        elif drawn.finish:
+            return self._completion("stop")
+        if drawn.finish:
             self._pass(self._stops.flush())
-            self._finish(drawn.finish)
+            return self._completion(drawn.finish)
+        return None
+
+    def unsent(self) -> Chunk | None:
+        """What is new since the last call, if it has text or calls."""
+        text, self._sent_texts = "".join(self._texts[self._sent_texts :]), len(self._texts)
+        text, reasoning, content, calls = (text, "", text, []) if self._parser is None else self._parser.new()
+        if not text and not calls:
+            return None
+        start, self._sent_ids = self._sent_ids, len(self._ids)
+        logprobs = None if self._params.logprobs is None else self._logprobs[start:]
+        return Chunk(text, self._ids[start:], logprobs, reasoning, content, calls)
 
     def _pass(self, text: str) -> None:
         self._texts.append(text)
@@ -169,56 +191,45 @@ class Stream:
                 self._reasoning_tokens = self.completion_tokens
 
     def _echo(self) -> None:
-        text, tokenizer = self._source.prompt_text, self._source.tokenizer
-        self._ids += self._job.tokens[: self.prompt_tokens]
+        request, text = self._request, self._request.echoed
+        self._ids += request.ids[: request.prompt_tokens]
         self._texts.append(text)
         self._characters = len(text)
         if self._params.logprobs is None:
             return
         utf8, offset = codecs.getincrementaldecoder("utf-8")(errors="replace"), 0
-        for token, score in zip(self._ids, [None, *self._prompt_scores], strict=True):
+        for token, score in zip(self._ids, [None, *self.prompt_scores], strict=True):
             self._logprobs.append(self._logprob(token, score, offset))
-            spelt = utf8.decode(tokenizer.piece(token))
+            spelt = utf8.decode(self._tokenizer.piece(token))
             # The tokenizer may have added BOS or a space that the text does not have.
             offset += next((len(part) for part in (spelt, spelt.removeprefix(" ")) if text.startswith(part, offset)), 0)
-        if self._source.healed_bytes:
-            self._healed_characters = min(len(text) - offset, self._source.healed_bytes)
+        self._healed_characters = min(len(text) - offset, len(request.healed))
 
     def _logprob(self, token: int, score: Score | None, offset: int) -> TokenLogprob:
         def piece(token: int) -> bytes:
-            return self._source.tokenizer.piece(token).removeprefix(b" " * self._drops_space)
+            whole = self._tokenizer.piece(token)
+            return whole.removeprefix(b" ") if self._drops_space else whole
 
         if score is None:
             return TokenLogprob(token, piece(token), None, offset)
         top = tuple(TokenLogprob(other, piece(other), logprob, offset) for other, logprob in score.top)
         return TokenLogprob(token, piece(token), score.logprob, offset, top)
 
-    def _finish(self, reason: FinishReason) -> None:
+    def _completion(self, reason: FinishReason) -> Completion:
         text = "".join(self._texts)
         reasoning, content, calls = (None, text, []) if self._parser is None else self._parser.end()
-        self.completion = Completion(
+        return Completion(
             text=text,
             token_ids=self._ids,
             finish_reason="tool_calls" if calls and reason == "stop" else reason,
-            seed=self.seed,
-            prompt_tokens=self.prompt_tokens,
+            seed=self._seed,
+            prompt_tokens=self._request.prompt_tokens,
             completion_tokens=self.completion_tokens,
             logprobs=None if self._params.logprobs is None else self._logprobs,
-            model=self._source.model,
+            model=self._request.model,
             steps=self.steps,
-            cached_tokens=self.cached_tokens,
             reasoning=reasoning,
             content=content,
             tool_calls=calls,
             reasoning_tokens=self._reasoning_tokens,
         )
-        self.close()
-
-    def _unsent(self) -> Chunk | None:
-        text, self._sent_texts = "".join(self._texts[self._sent_texts :]), len(self._texts)
-        text, reasoning, content, calls = (text, "", text, []) if self._parser is None else self._parser.new()
-        if not text and not calls:
-            return None
-        start, self._sent_ids = self._sent_ids, len(self._ids)
-        logprobs = None if self._params.logprobs is None else self._logprobs[start:]
-        return Chunk(text, self._ids[start:], logprobs, reasoning, content, calls)

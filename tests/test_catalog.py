@@ -58,7 +58,7 @@ def test_adapters_with_templates_share_one_compiler_whose_process_ends_with_the_
     before = set(psutil.Process().children())
     with pocket.load("gptq-4bit", loras={name: with_template(tmp_path / name, name) for name in "ab"}) as llm:
         params = [Params(regex="a", lora=name) for name in (None, "a", "b")]
-        assert len({llm._prepare(HELLO, one)[0].sampling.constraint for one in params}) == 1
+        assert len({llm.prepare(HELLO, one).constraint() for one in params}) == 1
         assert llm.detokenize(llm.tokenize([{"role": "user", "content": ""}], params=params[2])) == "b"
         assert len(set(psutil.Process().children()) - before) == 2  # the other runs templates
     assert set(psutil.Process().children()) <= before

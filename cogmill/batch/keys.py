@@ -9,34 +9,17 @@ import json
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Protocol
-
-import torch
+from typing import Any
 
 from cogmill.batch.cache import AnswerCache
 from cogmill.batch.earlier import Choices, with_earlier
-from cogmill.formats.peft import WEIGHT_FILES
-from cogmill.options import LoadOptions
+from cogmill.formats.identity import with_side_files
+from cogmill.loaded import LoadedModel
 from cogmill.params import Params, Prompt
 from cogmill.settings import to_json
-from cogmill.sources.locate import ModelFiles
 from cogmill.text.chat.filled import Filled
 from cogmill.text.chat.messages import checked_messages
 
-_SIDE_FILES = (
-    "adapter_config.json",
-    "added_tokens.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    "config.json",
-    "generation_config.json",
-    "quant_config.json",
-    "quantize_config.json",
-    "special_tokens_map.json",
-    "tokenizer.json",
-    "tokenizer.model",
-    "tokenizer_config.json",
-)
 _FORMAT_1_PARAMS = {  # always in the key, defaults included
     *("max_new_tokens", "min_new_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty"),
     *("repetition_range", "presence_penalty", "frequency_penalty", "logit_bias", "seed", "stop", "lora_scale"),
@@ -45,34 +28,6 @@ _FORMAT_1_PARAMS = {  # always in the key, defaults included
 _FORMAT_1_FIELDS = ("role", "content", "name")  # of a message
 # The load options that can change an answer, besides those that show in the files, runtime, device and context.
 KEYED_OPTIONS = {"rope_scale", "rope_alpha", "gpu_layers", "model_type", "cache_bits"}
-
-
-class Loaded(Protocol):
-    """The part of `LLM` that says what was loaded."""
-
-    options: LoadOptions
-    files: ModelFiles
-    runtime: str
-    device: torch.device
-    context_length: int
-
-    def lora_identity(self, lora: str) -> tuple[str, ...]: ...
-
-    def tokenize(self, prompt: Prompt, lora: str | None = None) -> list[int]: ...
-
-    def tool_template(self, lora: str | None = None) -> str | None: ...
-
-
-def adapter_files(path: Path) -> list[Path]:
-    """Those whose digests identify an adapter."""
-    if path.is_dir():
-        return _with_side_files([path / file for file in WEIGHT_FILES], path)
-    return _with_side_files([path], path.parent)
-
-
-def _with_side_files(weights: list[Path], folder: Path) -> list[Path]:
-    beside = [] if weights[0].suffix == ".gguf" else [folder / name for name in _SIDE_FILES]
-    return [file for file in (*weights, *beside) if file.exists()]
 
 
 def digest_of(value: Any) -> bytes:
@@ -90,9 +45,9 @@ def _keyed(prompt: Prompt) -> Any:
 
 
 class Keys:
-    def __init__(self, llm: Loaded, cache: AnswerCache) -> None:
+    def __init__(self, llm: LoadedModel, cache: AnswerCache) -> None:
         def identity(weights: list[Path], folder: Path) -> list[str]:
-            return [cache.digest(file) for file in _with_side_files(weights, folder)]
+            return [cache.digest(file) for file in with_side_files(weights, folder)]
 
         self._llm = llm
         options = llm.options.model_dump(include=KEYED_OPTIONS, exclude_defaults=True)
@@ -114,7 +69,7 @@ class Keys:
         )
         fields |= {n: to_json(fields[n], n) for n in ("json_schema", "tools", "chat_template_kwargs") if n in fields}
         adapter = None if params.lora is None else self._llm.lora_identity(params.lora)
-        if params.tools is not None and (template := self._llm.tool_template(params.lora)) is not None:
+        if params.tools is not None and (template := self._llm.served(params.lora).tokenizer.tool_template) is not None:
             fields["tool_template"] = template  # it may have a file of its own, which format 1 does not read
         if isinstance(prompt, Filled):
             ids = self._llm.tokenize(prompt, params.lora)

@@ -1,19 +1,19 @@
 """Keeping the engine's batch full from a stream of rows, and giving the answers back in their order."""
 
 import os
-from array import array
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from queue import Empty, SimpleQueue
-from typing import Protocol
 
 from cogmill import limits
 from cogmill.batch.cache import AnswerCache
-from cogmill.batch.keys import Keys, Loaded
+from cogmill.batch.keys import Keys
 from cogmill.errors import BusyError, CacheMissError, CogmillError, EngineError, InputError, brief
+from cogmill.loaded import LoadedModel
 from cogmill.params import Params, Prompt
+from cogmill.prepare import Request
 from cogmill.progress import progress as progress_bar
 from cogmill.result import Completion
 from cogmill.stream import Stream
@@ -21,30 +21,12 @@ from cogmill.stream import Stream
 _READ_AHEAD = 8192  # answers that may wait behind a slow one
 
 
-class Generator(Loaded, Protocol):
-    name: str
-    max_batch: int
-
-    @property
-    def healthy(self) -> bool: ...
-
-    def prompt_ids(self, prompt: Prompt, lora: str | None = None, params: Params | None = None) -> list[int]: ...
-
-    def submit(
-        self, prompt: Prompt, params: Params, notify: Callable[[bool], object], ids: Sequence[int] | None
-    ) -> Stream: ...
-
-    def with_thoughts(
-        self, stored: Completion, prompt: Prompt, params: Params, ids: Sequence[int] | None
-    ) -> Completion: ...
-
-
 @dataclass(frozen=True)
 class Row:
     place: str  # how errors name it
-    prompt: Prompt
-    params: Params | CogmillError  # the error, for a row that could not be read
-    ids: Sequence[int] | None = None  # the prompt's, once it has been encoded
+    prompt: Prompt = ""
+    params: Params | None = None
+    error: CogmillError | None = None  # why it has no prompt or no parameters
     n: int | None = None  # answers, in place of the batch's number
 
 
@@ -56,6 +38,7 @@ class Pause:
 class Answer:
     row: Row
     index: int  # among the row's answers
+    request: Request | None  # None if the row was refused
     outcome: Completion | CogmillError | None = None
     key: bytes = b""
 
@@ -68,7 +51,7 @@ class Answer:
 
 
 def run_batch(
-    llm: Generator,
+    llm: LoadedModel,
     rows: Iterable[Row | Pause],
     total: int | None,
     *,
@@ -77,10 +60,12 @@ def run_batch(
     cache: str | os.PathLike[str] | None = None,
     force: bool = False,
     cache_only: bool = False,
+    eager: bool = False,
 ) -> Iterator[Answer]:
     """A row that fails gives answers that hold its error, and the others go on. A failed engine raises.
 
-    A row is taken from `rows` only when the one before has had all its answers started.
+    A row is taken from `rows` only when the one before has had all its answers started. With `eager`, all rows
+    are prepared first, and a bad one raises before anything runs.
     """
     if type(n) is not int or not 1 <= n <= limits.ANSWERS:
         raise InputError(f"n={brief(n)}: should be a whole number from 1 to {limits.ANSWERS}", "n")
@@ -89,41 +74,51 @@ def run_batch(
     if cache is None and (force or cache_only):
         raise InputError(f"{'force' if force else 'cache_only'} needs a cache", "cache")
 
+    llm = llm.snapshot()
+
     def answers() -> Iterator[Answer]:
         with ExitStack() as stack:
             store = None if cache is None else stack.enter_context(closing(AnswerCache(cache)))
             advance = stack.enter_context(progress_bar("Answers", total and total * n, show=progress))
             window = stack.enter_context(closing(_Window(llm, store, advance, force=force, cache_only=cache_only)))
-            yield from window.run(_wanted(llm, rows, n))
+            wanted = _wanted(llm, rows, n)
+            yield from window.run(_all_checked(wanted) if eager else wanted)
 
     return answers()
 
 
-def _wanted(llm: Generator, rows: Iterable[Row | Pause], n: int) -> Iterator[Answer | Pause]:
+def _wanted(llm: LoadedModel, rows: Iterable[Row | Pause], n: int) -> Iterator[Answer | Pause]:
+    """The answers that the rows ask for. A row is prepared once for all of them."""
     for row in rows:
         if isinstance(row, Pause):
             yield row
-        else:
-            encoded = _encoded(llm, row)
-            yield from (Answer(encoded, index) for index in range(row.n or n))
+            continue
+        request, error = None, row.error
+        if error is None and row.params is not None:
+            try:
+                request = llm.prepare(row.prompt, row.params)
+            except (InputError, EngineError) as refusal:  # the second, if the chat template's process was killed
+                if not llm.healthy:
+                    raise
+                error = refusal
+        for index in range(row.n or n):
+            yield Answer(row, index, request and request.for_answer(index), error)
 
 
-def _encoded(llm: Generator, row: Row) -> Row:
-    """Once for all of a row's answers. A bad prompt or adapter gets its error here, before it can get a cache key."""
-    if row.ids is not None or not isinstance(row.params, Params):
-        return row
-    try:
-        return replace(row, ids=array("i", llm.prompt_ids(row.prompt, row.params.lora, row.params)))
-    except (InputError, EngineError) as error:  # the second, if the chat template's process was killed
-        if not llm.healthy:
-            raise
-        return replace(row, params=error)
+def _all_checked(wanted: Iterable[Answer | Pause]) -> Iterator[Answer | Pause]:
+    checked = deque[Answer | Pause]()
+    for answer in wanted:
+        if isinstance(answer, Answer) and answer.request is None:
+            answer.completion()  # which raises its error
+        checked.append(answer)
+    while checked:
+        yield checked.popleft()
 
 
 class _Window:
     def __init__(
         self,
-        llm: Generator,
+        llm: LoadedModel,
         cache: AnswerCache | None,
         advance: Callable[[int], None],
         *,
@@ -160,34 +155,32 @@ class _Window:
 
     def _start(self, answer: Answer) -> bool:
         """Whether the answer is to be passed on. After a cache miss none is, or they would be out of place."""
-        row = answer.row
-        if isinstance(row.params, CogmillError):
-            self._settle(answer, row.params)
+        row, request = answer.row, answer.request
+        if request is None:
+            self._advance(1)
             return not self._missing
 
-        params = row.params.for_answer(answer.index)
         found = None
         if self._keys is not None and self._cache is not None:
-            keys = self._keys.next(row.prompt, params)
+            keys = self._keys.next(row.prompt, request.params)
             answer.key = keys[0]
             found = None if self._force else next(filter(None, map(self._cache.get, keys)), None)
         if found:
-            found = self._llm.with_thoughts(found, row.prompt, params, row.ids)
-            self._settle(answer, replace(found, model=params.lora or self._llm.name))
+            self._settle(answer, replace(found, model=request.model))
         elif self._cache_only:
             self._missing.append(f"{row.place} (answer {answer.index + 1})" if answer.index else row.place)
         else:
-            self._submit(answer, params)
+            self._submit(answer, request)
         return not self._missing
 
-    def _submit(self, answer: Answer, params: Params) -> None:
+    def _submit(self, answer: Answer, request: Request) -> None:
         def notify(last: bool) -> None:
-            if last or params.stop:  # a stop string is found only by reading
+            if last or request.params.stop:  # a stop string is found only by reading
                 self._ready.put(answer)
 
         while True:
             try:
-                self._streams[answer] = self._llm.submit(answer.row.prompt, params, notify, answer.row.ids)
+                self._streams[answer] = self._llm.submit(request, notify)
             except InputError as error:
                 self._settle(answer, error)
             except BusyError:  # other callers fill the queue

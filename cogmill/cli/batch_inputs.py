@@ -69,7 +69,7 @@ class Translator:
                     inputs["lora"] = self._borrow(inputs.pop("replicate_weights"), borrowed)
                 request = self._translated(inputs)
             except (InputError, ModelError) as error:
-                row = Row(place, "", error)
+                row = Row(place, error=error)
             else:
                 self._once(logging.INFO, place, request.note)
                 if any(map(_LIKE_A_LIST.match, request.params.stop)):

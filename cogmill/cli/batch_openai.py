@@ -58,7 +58,7 @@ def answer(llm: LLM, source: RowFile, total: int, write: Write, server: ServerOp
             pending.append(line)
             place, request = f"line {line.number}", line.request
             if isinstance(request, InputError):
-                yield Row(place, "", request)
+                yield Row(place, error=request)
             else:
                 yield from (Row(place, one, seeds.given(one, request.params), n=request.n) for one in request.prompts)
 

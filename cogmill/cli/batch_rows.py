@@ -18,7 +18,6 @@ from cogmill.cli.batch_inputs import Translator, defaults_of, inputs_of
 from cogmill.errors import BusyError, InputError, brief
 from cogmill.inputs.translate import params_of
 from cogmill.llm import LLM
-from cogmill.params import Params
 from cogmill.result import Completion
 from cogmill.serving.options import ServerOptions
 
@@ -158,7 +157,7 @@ def _record(row: FileRow, answer: Answer, names: Mapping[str, str], parts: Mappi
         record["logprobs"] = done.to_openai()["choices"][0]["logprobs"]
     if done.reasoning is not None:
         record[parts["reasoning"]] = done.reasoning
-    has_tools = isinstance(answer.row.params, Params) and answer.row.params.tools is not None
+    has_tools = answer.row.params is not None and answer.row.params.tools is not None
     if has_tools or done.content != done.text:
         record[parts["content"]] = done.content
     if done.tool_calls:

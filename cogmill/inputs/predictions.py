@@ -62,7 +62,7 @@ class Predictions:
         with self._with_adapter(inputs, poll, record) as named:
             request = translate(self.llm, named)
             record.lora = record.lora or request.params.lora
-            with self.llm.submit(request.prompt, request.params) as stream:
+            with self.llm.submit(self.llm.prepare(request.prompt, request.params)) as stream:
                 record.streams.append(stream)
                 print(request.note, file=sys.stderr)
                 constraint = request.params.constraint

@@ -22,7 +22,9 @@ PARAMS = {"seed": 5, "temperature": 1.0, "max_new_tokens": 30}
 @pytest.fixture
 def submitted(llm, monkeypatch):
     prompts, submit = [], llm.submit
-    monkeypatch.setattr(llm, "submit", lambda prompt, *rest: prompts.append(prompt) or submit(prompt, *rest))
+    monkeypatch.setattr(
+        llm, "submit", lambda request, *rest: prompts.append(list(request.ids)) or submit(request, *rest)
+    )
     return prompts
 
 
@@ -48,7 +50,7 @@ def test_the_lazy_form_reads_just_enough_to_fill_the_batch(llm, submitted):
 
 @pytest.mark.parametrize("method", ["batch", "iter_batch"])
 def test_a_prompt_is_encoded_once_for_all_its_answers(llm, method, monkeypatch, tmp_path):
-    tokenizer, texts = llm._served(None).tokenizer, []
+    tokenizer, texts = llm.served().tokenizer, []
     encode = tokenizer.encode
     monkeypatch.setattr(tokenizer, "encode", lambda text: texts.append(text) or encode(text))
     answers = list(getattr(llm, method)([HELLO, STORY], n=3, echo=True, max_new_tokens=0, cache=tmp_path / "c"))
@@ -84,7 +86,7 @@ def test_the_cache_keeps_answers_whole(llm, submitted, tmp_path):
     with pytest.raises(CacheMissError) as failure:
         llm.batch(["new", HELLO, "newer"], **settings, cache_only=True)
     assert failure.value.missing == ["prompts[0]", "prompts[2]"] and submitted == []
-    assert llm.batch([HELLO], **settings, force=True) == first[-1:] and submitted == [HELLO]
+    assert llm.batch([HELLO], **settings, force=True) == first[-1:] and submitted == [llm.tokenize(HELLO)]
 
 
 def test_unseeded_repeats_stay_different_samples(llm, tmp_path):

@@ -10,7 +10,6 @@ import jsonschema
 from cogmill import Params
 from cogmill.grammar import grammars
 from cogmill.grammar.constraints import Compiler, Trials
-from cogmill.stream import Stream
 
 
 def record(**properties):
@@ -43,12 +42,12 @@ def closers(pieces, bias):
 
 
 def stream(llm, prompt, *, lark=None, thoughts=None, triggers=(), banned=(), **params):
-    job, source = llm._prepare(prompt, params := Params.parse(params))
-    grammar = lark and grammars.Grammar(lark, "grammar", forces=True)
-    constraint = grammar and compiler_for(source.tokenizer).compile(grammar, params, job.end_ids, thoughts, triggers)
-    return Stream(
-        llm._engine, replace(job, sampling=replace(job.sampling, constraint=constraint, banned=banned)), source
-    )
+    request = llm.prepare(prompt, params := Params.parse(params))
+    compiler, constraint = compiler_for(request.served.tokenizer), None
+    if lark:
+        grammar = grammars.Grammar(lark, "grammar")
+        constraint = partial(compiler.compile, grammar, params, request.end_ids, thoughts, triggers)
+    return llm.submit(replace(request, constraint=constraint, layout=replace(request.layout, banned=banned)))
 
 
 def lark(schema, before=""):

@@ -1,12 +1,15 @@
 """The pocket model under a template of each family, and a way to put words in its mouth."""
 
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 from unittest.mock import patch
 
 from cogmill import Params
 from cogmill.grammar import grammars
 from cogmill.text.tokenizers.base import any_of, split
 from support import respelt
+from support.constrained import compiler_for
 
 _TURNS = (
     "{% if tools %}<|im_start|>system\nFunctions:\nTOOLS<|im_end|>\n{% endif %}"
@@ -97,14 +100,14 @@ def ids_of(llm, text):
 @contextmanager
 def saying(llm, text):
     """Every answer is this text, and then an end token. It takes the place of the request's grammar."""
-    preparer = llm._catalog[None].preparer
-    plan, tokens = preparer._plan, preparer.tokenizer.special | preparer.tokenizer.added
+    tokenizer, prepare = llm.served().tokenizer, llm.prepare
+    tokens = tokenizer.special | tokenizer.added
     parts = map(grammars.marker, split(text, any_of(tokens), tokens))
-    script = grammars.Grammar(f"start: {' '.join(parts)}", "grammar", forces=True)
+    script = grammars.Grammar(f"start: {' '.join(parts)}", "grammar")
 
     def scripted(*arguments):
-        planned = plan(*arguments)
-        return planned._replace(constraint=preparer._compiler.compile(script, Params(), planned.end_ids))
+        request = prepare(*arguments)
+        return replace(request, constraint=partial(compiler_for(tokenizer).compile, script, Params(), request.end_ids))
 
-    with patch.object(preparer, "_plan", scripted):
+    with patch.object(llm, "prepare", scripted):
         yield

@@ -1,12 +1,10 @@
 """Tools, thoughts and templates through the public API, on the pocket model under each family's template."""
 
 import contextlib
-import dataclasses
 import enum
 import functools
 import json
 import re
-import sqlite3
 
 import jsonschema
 import numpy as np
@@ -128,7 +126,7 @@ def test_the_grammar_admits_a_call_as_the_template_writes_it(model, family):
     written = llm.detokenize(after[len(before) :], special=True)
     ends = [written.find(end) for end in ("<|im_end|>", "<|eot_id|>", "</s>") if end in written]
     ids = ids_of(llm, written := written[: min(ends)])
-    matcher = llm._prepare(ASK, Params(tools=TOOLS))[0].sampling.constraint.later.deep_copy()
+    matcher = llm.prepare(ASK, Params(tools=TOOLS)).constraint().later.deep_copy()
     assert matcher.validate_tokens(ids) == len(ids), written
     with saying(llm, written):
         (call,) = llm.generate(ASK, tools=TOOLS).tool_calls
@@ -138,7 +136,7 @@ def test_the_grammar_admits_a_call_as_the_template_writes_it(model, family):
 @pytest.mark.parametrize("bounds", [{}, {"minLength": 5, "maxLength": 200}, {"maxLength": 100_000}])
 def test_a_string_between_tags_ends_at_the_first_closing_tag(model, bounds):
     llm, tools = model("coder"), [tool("get", {"properties": {"a": {"type": "string", **bounds}}})]
-    matcher = llm._prepare(ASK, Params(tools=tools))[0].sampling.constraint.later
+    matcher = llm.prepare(ASK, Params(tools=tools)).constraint().later
 
     def admits(value):
         ids = ids_of(
@@ -318,21 +316,12 @@ def test_thoughts_that_the_prompt_has_opened(model, family):
         ("small", ASK, "[THINK]a[/THINK]b", {}, ("a", "b")),
     ],
 )
-def test_an_answer_that_was_stored_whole_is_split_as_a_new_one_is(model, family, prompt, said, params, parts):
+def test_a_stored_answer_is_split_as_a_new_one_is(model, family, prompt, said, params, parts, tmp_path):
     with saying(llm := model(family), said):
-        done = llm.generate(prompt, **params)
-    whole = dataclasses.replace(done, reasoning=None, content=done.text, reasoning_tokens=0)
-    split = llm.with_thoughts(whole, prompt, Params.parse(params))
-    assert (split.reasoning, split.content) == parts and dataclasses.astuple(split) == dataclasses.astuple(done)
-
-
-def test_a_batch_splits_the_thoughts_that_the_first_release_stored(model, tmp_path):
-    with saying(llm := model("hermes"), "<think>a</think>b"):
-        (done,) = llm.batch([ASK], seed=0, cache=tmp_path / "answers")
-    with contextlib.closing(sqlite3.connect(tmp_path / "answers")) as db, db:
-        later = "'$.reasoning', '$.reasoning_tokens', '$.content'"
-        db.execute(f"UPDATE answers SET completion = json_remove(completion, {later})")
-    assert llm.batch([ASK], seed=0, cache=tmp_path / "answers", cache_only=True) == [done] and done.reasoning == "a"
+        (done,) = llm.batch([prompt], cache=tmp_path / "answers", **params)
+        (stored,) = llm.batch([prompt], cache=tmp_path / "answers", cache_only=True, **params)
+    assert (stored.reasoning, stored.content) == parts
+    assert (stored, stored.reasoning_tokens) == (done, done.reasoning_tokens)
 
 
 def test_a_constraint_begins_after_the_thoughts(model):

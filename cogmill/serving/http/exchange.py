@@ -79,15 +79,14 @@ class Exchange(Response):
                 with contextlib.suppress(RuntimeError):  # the loop has closed
                     on_loop(self._wake.set)
 
-        request = self._request
+        request, llm = self._request, self._llm
         for given in request.prompts:
             if self._gone:
                 break
             prompt = given.tolist() if isinstance(given, array) else given
-            ids = self._llm.prompt_ids(prompt, request.params.lora, request.params)
+            prepared = llm.prepare(prompt, request.params)
             for answer in range(request.n):
-                params = request.params.for_answer(answer)
-                stream = self._llm.submit(prompt, params, partial(notify, len(self._streams)), ids)
+                stream = llm.submit(prepared.for_answer(answer), partial(notify, len(self._streams)))
                 self._streams.append(stream)
                 if self._gone:
                     return stream.close()

@@ -20,8 +20,8 @@ from ray import serve
 from ray.exceptions import ActorDiedError, RayError
 from ray.serve.exceptions import RayServeException
 
-from cogmill.batch.keys import adapter_files
 from cogmill.errors import CogmillError, InputError
+from cogmill.formats.identity import adapter_files
 from cogmill.llm import LLM
 from cogmill.serving.http.errors import UnavailableError
 from cogmill.serving.http.metrics import Values

@@ -4,15 +4,13 @@ import hashlib
 import math
 import re
 from collections.abc import Callable
-from dataclasses import replace
 from typing import NamedTuple
 
-from cogmill.result import Completion, ToolCall, ToolCallDelta
+from cogmill.result import ToolCall, ToolCallDelta
 from cogmill.text.answer.arguments import read_json, read_tagged, tagged_values
 from cogmill.text.answer.families import SPACE
 from cogmill.text.answer.layout import Calls, Layout
 from cogmill.text.answer.scanner import SIGILS, Reading, Scanner
-from cogmill.text.tokenizers.decoder import Decoder
 
 
 class Sorted(NamedTuple):
@@ -156,21 +154,3 @@ class Parser:
             else:
                 yield from read_json(scanner, arguments.add)
         scanner.take(len(scanner.text))
-
-
-def split_thoughts(done: Completion, layout: Layout, decoder: Decoder) -> Completion:
-    """For an answer that has ended. It is read from its tokens, since a marker may print nothing."""
-    parser, read, reasoning_tokens = Parser(layout, decoder.piece, b""), 0, 0
-    for count, token in enumerate(done.token_ids, 1):
-        text, was_thinking = decoder.push(token), parser.thinking
-        kept = done.text[read : (read := read + len(text))]  # a stop string may have cut it
-        if not text.startswith(kept):  # it was decoded in another way, so its markers cannot be placed
-            return done
-        parser.note(token, text)
-        parser.advance(len(kept))
-        if was_thinking or parser.thinking:
-            reasoning_tokens = count
-    if not reasoning_tokens:
-        return done
-    reasoning, content, _ = parser.end()
-    return replace(done, reasoning=reasoning, content=content, reasoning_tokens=reasoning_tokens)

@@ -48,9 +48,9 @@ def prompts(llm, monkeypatch):
     """Those that the engine is given, as text."""
     seen, submit = [], llm.submit
 
-    def watched(prompt, params, notify, ids):
-        seen.append(llm.detokenize(ids, special=True))
-        return submit(prompt, params, notify, ids)
+    def watched(request, notify):
+        seen.append(llm.detokenize(request.ids, special=True))
+        return submit(request, notify)
 
     monkeypatch.setattr(llm, "submit", watched)
     return seen
