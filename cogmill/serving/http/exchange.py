@@ -79,7 +79,7 @@ class Exchange(Response):
                 with contextlib.suppress(RuntimeError):  # the loop has closed
                     on_loop(self._wake.set)
 
-        request, llm = self._request, self._llm
+        request, llm = self._request, self._llm.snapshot()  # all its prompts get one version of the adapter
         for given in request.prompts:
             if self._gone:
                 break
