@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
-from typing import Self, Unpack
+from typing import Any, Self, Unpack
 
 import torch
 from torch import Tensor
@@ -29,7 +29,7 @@ from cogmill.runtimes.loras import Loras
 from cogmill.sources.locate import locate_adapter, locate_model
 from cogmill.stream import Stream
 from cogmill.text.chat.prompts import checked_ids
-from cogmill.workers import LineWorkers
+from cogmill.workers.pool import Workers
 
 log = logging.getLogger(__name__)
 
@@ -190,7 +190,7 @@ class LoadedModel:
         return preparer.encoder.encode(prompt, preparer.served.vocabulary, context, params)
 
 
-def _release(engine: Engine, processes: Iterable[LineWorkers]) -> None:
+def _release(engine: Engine, processes: Iterable[Workers[Any]]) -> None:
     engine.close()
     for process in processes:
         process.close()

@@ -2,7 +2,6 @@
 
 import json
 import re
-import signal
 import threading
 import time
 from collections.abc import Collection, Sequence
@@ -18,8 +17,9 @@ from cogmill.grammar.lexicon import Lexicon, Mask
 from cogmill.grammar.markers import Markers, Place, Thoughts, Trigger
 from cogmill.params import Params
 from cogmill.text.tokenizers.base import Tokenizer
-from cogmill.workers import LineWorkers
+from cogmill.workers.pool import WorkerError, Workers
 
+_TRIAL_MEBIBYTES = 1024
 _KEPT = 64  # compiled grammars, for each tokenizer
 # Work is counted, and not timed, so that the load on a machine cannot decide which grammars it takes.
 # The engine waits for each mask. The default fuel let one take 33 ms; formats and bounded strings need under 20,000.
@@ -144,25 +144,26 @@ class Constraint:
         return matcher
 
 
-class Trials(LineWorkers):
+class Trials(Workers[None]):
     """Where a new grammar is compiled first."""
 
     def __init__(self) -> None:
-        super().__init__(trial_worker.__file__, most=8)
+        super().__init__(trial_worker.compile_grammar, most=8, mebibytes=_TRIAL_MEBIBYTES)
 
     def check(self, grammar: Grammar) -> None:
-        seconds, mebibytes = limits.GRAMMAR_SECONDS, trial_worker.MEMORY_BYTES // 2**20
-        status = self.ask(json.dumps([LLMatcher.grammar_from_lark(_NO_FORCING + grammar.lark), seconds]).encode())
-        if status == -signal.SIGPROF:
-            raise refusal(grammar.param, f"compiling it takes more than {seconds} seconds, which is the limit")
-        if status in (-signal.SIGSEGV, -signal.SIGBUS):
-            raise refusal(grammar.param, "its rules or $refs lead through too many others")
-        if status == -signal.SIGABRT:
-            raise refusal(grammar.param, f"compiling it takes more than {mebibytes:,} MiB")
-        if isinstance(status, int):
-            raise EngineError(
-                f"the process that tries grammars ended with status {status}; the next request starts another"
-            )
+        seconds = limits.GRAMMAR_SECONDS
+        try:
+            self.call(LLMatcher.grammar_from_lark(_NO_FORCING + grammar.lark), cpu_seconds=seconds)
+        except WorkerError as error:
+            if error.timed_out:
+                reason = f"compiling it takes more than {seconds} seconds, which is the limit"
+            elif error.out_of_stack:
+                reason = "its rules or $refs lead through too many others"
+            elif error.out_of_memory:
+                reason = f"compiling it takes more than {_TRIAL_MEBIBYTES:,} MiB"
+            else:
+                raise EngineError(f"the process that tries grammars {error}; the next request starts another") from None
+            raise refusal(grammar.param, reason) from None
 
 
 class Compiler:

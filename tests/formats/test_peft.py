@@ -11,7 +11,7 @@ from support import oracle, pocket
 from support.pocket import POCKET
 
 from cogmill import LLM, ModelError
-from cogmill.formats import patterns
+from cogmill.formats import pattern_worker, patterns
 
 IDS = pocket.expected("fp16")[0][:24]
 PLAIN = ["Gaussian", "eva", "orthogonal", "mica", "nora"]
@@ -81,7 +81,7 @@ def test_a_pattern_cannot_hang_the_load(tmp_path, monkeypatch, key, pattern, lim
 
 def test_a_slow_pattern_gives_way_to_other_adapters_and_to_the_engine(tmp_path, monkeypatch):
     def matchers():
-        return [child for child in psutil.Process().children() if patterns.__file__ in child.cmdline()]
+        return [child for child in psutil.Process().children() if pattern_worker.__file__ in child.cmdline()]
 
     monkeypatch.setattr(patterns, "CPU_SECONDS", 60)
     monkeypatch.setattr(patterns, "WALL_SECONDS", 60)

@@ -1,15 +1,11 @@
 """From a body's bytes to a request, without holding up the server.
 
 `json.loads` keeps the GIL until it returns, which for millions of small values is seconds. A thread would not help, so
-a large body is parsed by a process that runs this module, and only what has been checked comes back.
+a large body is parsed by a worker, and only what has been checked comes back.
 """
 
 import asyncio
 import json
-import os
-import pickle
-import subprocess
-import sys
 from array import array
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -22,6 +18,7 @@ from cogmill.params import Prompt
 from cogmill.serving.http.dialect import ApiRequest, R
 from cogmill.text.chat.messages import checked_messages
 from cogmill.text.chat.prompts import is_chat
+from cogmill.workers.pool import WorkerError, call_once
 
 T = TypeVar("T")
 
@@ -55,30 +52,23 @@ def _parse_here(body: bytearray, read: Callable[[Any], T]) -> T:
 
 
 def _parse_apart(body: bytearray, read: Callable[[Any], T]) -> T:
-    process = subprocess.run(
-        [sys.executable, "-P", "-c", f"import {__name__} as bodies; bodies.main()"],
-        input=pickle.dumps((body, read)),
-        stdout=subprocess.PIPE,
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
-        start_new_session=True,  # Ctrl-C lets running requests finish
-        check=False,
-    )
-    if process.returncode:
-        raise EngineError(f"the process that parses large bodies ended with status {process.returncode}")
-    outcome: T | InputError = pickle.loads(process.stdout)
+    try:
+        outcome: T | InputError = call_once(_parse_in_worker, body, read)
+    except WorkerError as error:
+        raise EngineError(f"the process that parses large bodies {error}") from None
     if isinstance(outcome, InputError):
         raise outcome
     return outcome
 
 
-def main() -> None:
+def _parse_in_worker(body: bytearray, read: Callable[[Any], Any]) -> Any:
     try:
-        outcome = _parse_here(*pickle.load(sys.stdin.buffer))
-        if isinstance(outcome, ApiRequest):
-            outcome = replace(outcome, prompts=[_compact(prompt) for prompt in outcome.prompts])
+        request = _parse_here(body, read)
+        if isinstance(request, ApiRequest):
+            return replace(request, prompts=[_compact(prompt) for prompt in request.prompts])
     except InputError as error:
-        outcome = error
-    pickle.dump(outcome, sys.stdout.buffer)
+        return error
+    return request
 
 
 def _compact(prompt: Prompt) -> Prompt:

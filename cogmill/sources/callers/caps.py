@@ -12,7 +12,7 @@ MEMBERS = 256
 DEPTH = 16  # of a member's path
 TEXT_BYTES = 4 * 2**20  # a config, a template, a list of tensors or of a repository's files
 PICKLE_SECONDS = 5
-PICKLE_MEMORY_BYTES = 256 * 2**20
+PICKLE_MEBIBYTES = 256
 RANK = 256
 CACHE_BYTES = 16 * 2**30
 

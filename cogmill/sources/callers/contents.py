@@ -1,8 +1,6 @@
 """Which of a caller's files are kept, and what is checked before the loader sees them."""
 
 import json
-import subprocess
-import sys
 from collections.abc import Callable, Collection
 from itertools import accumulate
 from pathlib import Path
@@ -15,6 +13,7 @@ from cogmill.formats.peft import WEIGHT_FILES
 from cogmill.sources import side_files
 from cogmill.sources.callers import caps, pickle_index
 from cogmill.sources.callers.pickle_index import WIDTHS, Place
+from cogmill.workers.pool import WorkerError, call_once
 
 CONFIG = "adapter_config.json"
 
@@ -69,15 +68,14 @@ def make_safetensors(folder: Path, reserve: Callable[[int], None]) -> None:
 
 def _places(file: Path) -> dict[str, Place]:
     """Widest first, which keeps each one aligned."""
-    arguments = (pickle_index.__file__, file, caps.PICKLE_SECONDS, caps.PICKLE_MEMORY_BYTES)
-    child = subprocess.run([sys.executable, "-I", "-S", *map(str, arguments)], capture_output=True, check=False)
-    if child.returncode:
-        raise ModelError(
-            f"{file} could not be read within the limits of {caps.PICKLE_SECONDS} s of CPU "
-            f"and {caps.PICKLE_MEMORY_BYTES:,} bytes of memory"
-        )
-    caps.check(len(child.stdout), caps.TEXT_BYTES, "bytes in its list of tensors", str(file))
-    if isinstance(index := json.loads(child.stdout), str):
+    seconds, mebibytes = caps.PICKLE_SECONDS, caps.PICKLE_MEBIBYTES
+    try:
+        text = call_once(pickle_index.index_json, str(file), mebibytes=mebibytes, cpu_seconds=seconds)
+    except WorkerError:
+        message = f"{file} could not be read within the limits of {seconds} s of CPU and {mebibytes} MiB of memory"
+        raise ModelError(message) from None
+    caps.check(len(text), caps.TEXT_BYTES, "bytes in its list of tensors", str(file))
+    if isinstance(index := json.loads(text), str):
         raise ModelError(f"{file} {index}")
     places = {name: Place(*fields) for name, fields in index.items()}
     return dict(sorted(places.items(), key=lambda item: -WIDTHS[item[1].dtype]))

@@ -1,4 +1,4 @@
-"""Where the tensors lie in a file from `torch.save`. This runs as a process of its own, and imports nothing of ours.
+"""Where the tensors lie in a file from `torch.save`. This runs in a worker, and imports nothing of cogmill.
 
 `weights_only` keeps a pickle from running code, but a few bytes of one can still take all the memory, or hold the GIL
 for ever. Here both are capped, and the only names that a pickle can call make records of numbers.
@@ -7,9 +7,7 @@ for ever. Here both are capped, and the only names that a pickle can call make r
 import json
 import math
 import pickle
-import resource
 import struct
-import sys
 import zipfile
 from collections import OrderedDict
 from pathlib import Path
@@ -97,8 +95,6 @@ def _index(path: str) -> dict[str, Place] | str:
         return "is damaged, or is not a dict of tensors from torch.save of PyTorch 1.6 or later"
 
 
-if __name__ == "__main__":
-    for kind, limit in ((resource.RLIMIT_CPU, int(sys.argv[2])), (resource.RLIMIT_AS, int(sys.argv[3]))):
-        resource.setrlimit(kind, (limit, limit))
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    print(json.dumps(_index(sys.argv[1])))
+def index_json(path: str) -> str:
+    """Only JSON leaves the worker, and none of the objects that the pickle made."""
+    return json.dumps(_index(path))

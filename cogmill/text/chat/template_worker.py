@@ -1,15 +1,12 @@
-"""The process in which chat templates run: one JSON request a line in, one reply a line out.
+"""The worker in which chat templates run.
 
 Jinja's sandbox keeps a template away from Python's objects, but not from time and memory: `'a'.center(10**10)` and
-nested loops pass it. Limits on a process cover every such case. It is run as a script and imports nothing of cogmill.
+nested loops pass it. Limits on a process cover every such case. This file imports nothing of cogmill.
 """
 
 import contextlib
 import gc
 import json
-import resource
-import signal
-import sys
 from datetime import datetime
 from functools import lru_cache
 from typing import Any, NoReturn
@@ -18,8 +15,6 @@ from jinja2 import Template, TemplateError, nodes
 from jinja2.ext import Extension
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
-
-CPU_SECONDS = 3
 
 
 class _Generation(Extension):
@@ -67,21 +62,11 @@ def _render_with_room(request: dict[str, Any]) -> str:
     return _render(**request)
 
 
-def main(mebibytes: int) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent; this process ends when its input does
-    with contextlib.suppress(ValueError, OSError):  # macOS has no such limit, and a lower one may be in force
-        resource.setrlimit(resource.RLIMIT_AS, (mebibytes * 2**20, mebibytes * 2**20))
-    for line in sys.stdin.buffer:
-        signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)  # its signal ends the process, even inside C code
-        try:
-            reply = {"text": _render_with_room(json.loads(line))}
-        except MemoryError:
-            reply = {"error": f"it needed more than {mebibytes} MiB"}
-        except Exception as error:
-            reply = {"error": str(error)[:500]}
-        signal.setitimer(signal.ITIMER_PROF, 0)
-        print(json.dumps(reply), flush=True)
-
-
-if __name__ == "__main__":
-    main(int(sys.argv[1]))
+def render(request: str, mebibytes: int) -> dict[str, str]:
+    """The `text`, or an `error`. The request is JSON, so that a template meets no object but plain data."""
+    try:
+        return {"text": _render_with_room(json.loads(request))}
+    except MemoryError:
+        return {"error": f"it needed more than {mebibytes} MiB"}
+    except Exception as error:
+        return {"error": str(error)[:500]}
