@@ -46,7 +46,7 @@ static void attend_head(const float *query, const void *cache, const float *scal
 void attend(const float *queries, const void *cache, const float *scales, const int32_t *positions,
             const int32_t *table, float *out, int64_t rows, int64_t heads, int64_t kv_heads, int64_t size,
             int64_t table_width, int64_t page, int64_t window, double scale, double cap) {
-#pragma omp parallel for collapse(2) schedule(dynamic)
+#pragma omp for collapse(2) schedule(dynamic) nowait
     for (int64_t row = 0; row < rows; row++) {
         for (int64_t head = 0; head < heads; head++) {
             int64_t newest = positions[row], oldest = window && newest >= window ? newest - window + 1 : 0;

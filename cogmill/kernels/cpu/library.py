@@ -5,10 +5,14 @@ import hashlib
 import logging
 import os
 import re
+import struct
 import subprocess
 import tempfile
+from collections.abc import Callable
+from contextvars import ContextVar
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -21,16 +25,46 @@ _SOURCES = Path(__file__).parent
 _FLAGS = ("-O3", "-march=native", "-ffp-contract=off", "-fopenmp", "-fPIC")
 
 
-def call(function: str, /, **arguments: Tensor | int | float | None) -> None:
-    """By the names in the C source. A tensor is its address, an integer int64_t, a float double, and None 0 or NULL."""
-    values: list[object] = []
-    for name in _parameters(function):
-        if isinstance(value := arguments[name], Tensor):  # it stays in the dict, which may be all that keeps it alive
-            assert value.is_contiguous()
-            value = value.data_ptr()
-        values.append(ctypes.c_double(value) if isinstance(value, float) else ctypes.c_int64(value or 0))
-    assert len(values) == len(arguments)
-    getattr(library(), function)(*values)
+Argument: TypeAlias = Tensor | int | float | None
+
+
+class Call(NamedTuple):
+    words: bytes  # as team.h describes them
+    tensors: list[Tensor]  # whose addresses they hold
+
+
+class _Kernel(NamedTuple):
+    declaration: str
+    parameters: dict[str, str]  # the member of a `Word` that each takes
+
+
+# While it is set, it hears of each call that this thread makes.
+listener: ContextVar[Callable[[Call], None] | None] = ContextVar("listener", default=None)
+
+
+def call(function: str, /, **arguments: Argument) -> None:
+    """Run a kernel, with its arguments by their names in the C source. None is 0 or NULL."""
+    parameters, layout = _kernels()[function].parameters, _layout(function)
+    assert len(arguments) == len(parameters)
+    entry = ctypes.cast(getattr(library(), f"enter_{function}"), ctypes.c_void_p).value
+    words = layout.pack(len(parameters), entry, *(_word(arguments[name]) for name in parameters))
+    run(words)
+    if (listen := listener.get()) is not None:
+        listen(Call(words, [value for value in arguments.values() if isinstance(value, Tensor)]))
+
+
+def run(words: bytes) -> None:
+    """Run calls, one after another, on one team of threads."""
+    loaded = library()
+    assert loaded is not None
+    loaded.run_calls(words, ctypes.c_int64(len(words) // 8))
+
+
+def _word(value: Argument) -> int | float:
+    if isinstance(value, Tensor):
+        assert value.is_contiguous()
+        return value.data_ptr()
+    return value or 0
 
 
 def only_plane(planes: Tensor) -> tuple[int, int]:
@@ -41,10 +75,33 @@ def only_plane(planes: Tensor) -> tuple[int, int]:
 
 
 @cache
-def _parameters(function: str) -> list[str]:
-    sources = "".join(source.read_text() for source in _SOURCES.glob("*.c"))
-    (declared,) = re.findall(rf"^void {function}(\(.*?\))", sources, re.MULTILINE | re.DOTALL)
-    return re.findall(r"(\w+)[,)]", declared)
+def _kernels() -> dict[str, _Kernel]:
+    """A kernel is a C function whose line starts with `void`. It takes pointers, int64_t and double."""
+    sources = "".join(source.read_text() for source in sorted(_SOURCES.glob("*.c")))
+    assert sources.count("omp parallel") <= 1, "only team.c starts threads: see team.h"
+    kernels = {}
+    for found in re.finditer(r"^void (\w+)\((.*?)\)", sources, re.MULTILINE | re.DOTALL):
+        parameters = {}
+        for parameter in found[2].split(","):
+            kind, *_, name = re.findall(r"\w+", parameter)
+            parameters[name] = "pointer" if "*" in parameter else {"int64_t": "integer", "double": "real"}[kind]
+        kernels[found[1]] = _Kernel(found[0], parameters)
+    return kernels
+
+
+@cache
+def _layout(function: str) -> struct.Struct:
+    members = _kernels()[function].parameters.values()
+    return struct.Struct("qq" + "".join("d" if member == "real" else "q" for member in members))
+
+
+def _entries() -> str:
+    """C source with an entry for each kernel, which takes its arguments from a run of words."""
+    lines = ['#include "team.h"']
+    for name, kernel in _kernels().items():
+        arguments = ", ".join(f"words[{n}].{member}" for n, member in enumerate(kernel.parameters.values()))
+        lines += [f"{kernel.declaration};", f"void enter_{name}(const Word *words) {{ {name}({arguments}); }}"]
+    return "\n".join(lines)
 
 
 @cache
@@ -65,12 +122,13 @@ def _built() -> Path:
 
     macros = sorted(run(*_FLAGS, "-dM", "-E", "-xc", os.devnull).splitlines())  # they name compiler and processor
     texts = [source.read_bytes() for source in sorted(_SOURCES.glob("*.[ch]"))]
-    digest = hashlib.sha256(b"".join([*macros, repr(_FLAGS).encode(), *texts])).hexdigest()
+    digest = hashlib.sha256(b"".join([*macros, repr(_FLAGS).encode(), _entries().encode(), *texts])).hexdigest()
     built = cache_home().absolute() / f"kernels-{digest[:16]}.so"
     if not built.exists():
         built.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=built.parent) as scratch:
-            run(*_FLAGS, "-c", *_SOURCES.glob("*.c"), folder=scratch)
+            Path(scratch, "entries.c").write_text(_entries())
+            run(*_FLAGS, "-I", _SOURCES, "-c", *_SOURCES.glob("*.c"), "entries.c", folder=scratch)
             # Linked with no OpenMP of its own, so that it shares PyTorch's threads and does not fight them.
             run("-shared", *Path(scratch).glob("*.o"), "-lm", "-o", "kernels.so", folder=scratch)
             Path(scratch, "kernels.so").replace(built)

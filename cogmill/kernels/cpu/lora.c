@@ -61,7 +61,6 @@ void add_lora(float *y, const float *x, const char *pool, const int32_t *places,
               int64_t site, int64_t rows, int64_t inputs, int64_t columns, int64_t parts, int64_t stride,
               int64_t second, int64_t third) {
     const int64_t starts[] = {0, second, third, columns};
-#pragma omp parallel
     {
 #pragma omp for collapse(2) schedule(static, 1)
         for (int64_t part = 0; part < parts; part++) {

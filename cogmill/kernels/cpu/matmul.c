@@ -106,7 +106,7 @@ INLINE void tile(int kind, Reader from, const float *x, float *y, int64_t rows, 
 void multiply(const float *x, const char *codes, const float *scales, float *y, int64_t kind, int64_t rows,
               int64_t inputs, int64_t outputs, int64_t unit) {
     const int64_t chunks = (rows + CHUNK - 1) / CHUNK, tile_bytes = inputs / inputs_in_line(kind) * bytes_in_line(kind);
-#pragma omp parallel for collapse(2) schedule(static)
+#pragma omp for collapse(2) schedule(static) nowait
     for (int64_t chunk = 0; chunk < chunks; chunk++) {
         for (int64_t n = 0; n < outputs / TILE; n++) {
             const int64_t row = rows * chunk / chunks, count = rows * (chunk + 1) / chunks - row;

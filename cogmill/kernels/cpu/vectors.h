@@ -8,6 +8,8 @@
 #include <math.h>
 #include <stdint.h>
 
+#include "team.h"
+
 #if defined(__AVX512F__)
 #include <immintrin.h>
 enum { LANES = 16, REGISTERS = 32 };
@@ -66,8 +68,6 @@ INLINE float dot(const float *a, const float *b, int64_t count) {
     for (; i < count; i++) sum += a[i] * b[i];
     return sum;
 }
-
-#define EACH_ROW _Pragma("omp parallel for schedule(static) if (rows > 1)") for (int64_t row = 0; row < rows; row++)
 
 INLINE float inverse_rms(const float *x, int64_t count, double eps) {
     return 1 / sqrtf(dot(x, x, count) / count + eps);

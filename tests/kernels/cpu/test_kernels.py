@@ -187,6 +187,7 @@ def test_with_no_compiler_the_references_give_the_same_answers(monkeypatch, capl
 def test_a_library_is_built_once_for_each_text_and_a_fault_is_named(tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(library, "_SOURCES", tmp_path)
+    monkeypatch.setattr(library, "_entries", str)
     load = library.library.__wrapped__
     (tmp_path / "answer.c").write_text('#include "value.h"\nint answer(void) { return VALUE; }')
     for value in (1, 2):
