@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from cogmill import LLM, Params, hardware
-from cogmill.formats.checkpoint import Checkpoint
+from cogmill.formats.containers import open_checkpoint
 from cogmill.formats.quantized import dense
 from cogmill.runtimes.outside import exllama
 from cogmill.sources.locate import ModelFiles
@@ -118,7 +118,10 @@ def in_transformers(folder: Path, files: Sequence[Path], dtype: torch.dtype) -> 
     """The model, on the dequantized weights."""
     import transformers
 
-    checkpoint, config = Checkpoint(folder, files), transformers.AutoConfig.from_pretrained(folder).get_text_config()
+    checkpoint, config = (
+        open_checkpoint(folder, files),
+        transformers.AutoConfig.from_pretrained(folder).get_text_config(),
+    )
     vars(config).pop("quantization_config", None)
     weights = {
         name: checkpoint.tensors.read(name) for name in checkpoint.tensors if name.endswith((".weight", ".bias"))
@@ -186,7 +189,10 @@ class ExLlamaV2(_ExLlamas):
 class ExLlama(_ExLlamas):
     def __init__(self, subject: Subject) -> None:
         super().__init__(subject)
-        checkpoint, self._library = Checkpoint(subject.files.folder, subject.files.weights), exllama.import_library()
+        checkpoint, self._library = (
+            open_checkpoint(subject.files.folder, subject.files.weights),
+            exllama.import_library(),
+        )
         exllama.check_checkpoint(checkpoint, subject.files.folder)
         config = exllama.library_config(self._library, checkpoint.config, subject.files.weights[0], CONTEXT)
         config.max_input_len, config.rotary_embedding_base = CONTEXT, checkpoint.config.rope.rope_theta
@@ -256,6 +262,6 @@ def peers_for(subject: Subject) -> list[str]:
         return ["llama-cpp-python"]
     if subject.device == "cpu":
         return ["transformers"]
-    checkpoint = Checkpoint(subject.files.folder, subject.files.weights)
+    checkpoint = open_checkpoint(subject.files.folder, subject.files.weights)
     able = {"gptq": ["exllamav2", "exllama"], "exl2": ["exllamav2"], "plain": ["exllamav2"]}
     return [] if checkpoint.config.mixture else able.get(checkpoint.layout, [])

@@ -11,7 +11,7 @@ import torch
 from cogmill import hardware
 from cogmill.errors import CogmillError, InputError, ModelError
 from cogmill.formats import ggml, gguf
-from cogmill.formats.checkpoint import Checkpoint
+from cogmill.formats.containers import open_checkpoint
 from cogmill.formats.peft import Adapter
 from cogmill.formats.quantizers import layout_of, title
 from cogmill.formats.quantizers.settings import read_settings
@@ -79,7 +79,7 @@ def run(options: LoadOptions) -> Report:
 def _native(
     files: ModelFiles, options: LoadOptions, device: torch.device, report: Report, *, whole: bool
 ) -> AdapterCheck:
-    checkpoint = Checkpoint(files.folder, files.weights)
+    checkpoint = open_checkpoint(files.folder, files.weights)
     config, backend = checkpoint.config, backend_for(device, checkpoint.stored_dtype)
     context = options.max_seq_len or natural_length(config.rope, options.rope_scale)
     stored = title(checkpoint.layout, checkpoint.settings)

@@ -1,4 +1,4 @@
-"""The architectures that the native runtime knows. One that is made of known parts is one record here."""
+"""The architectures that the native runtime knows. An architecture made of known parts is one record here."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -225,6 +225,6 @@ def architecture_of(content: dict[str, Any]) -> str:
 
 
 def native_architecture(content: dict[str, Any]) -> Architecture | None:
-    """That of the model, or of the language model in a multimodal one."""
+    """The architecture of the model, or of the language model in a multimodal one."""
     name = architecture_of(content)
     return ARCHITECTURES.get(_MULTIMODAL.get(name, name))

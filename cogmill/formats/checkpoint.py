@@ -1,29 +1,25 @@
-"""A model's tensors, checked against its config from the headers alone."""
+"""A model's config and its tensors, checked against each other from the headers alone."""
 
-import logging
-from collections.abc import Sequence
+from collections.abc import Callable
 from functools import cached_property
-from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from cogmill.formats.config import EMBEDDING, HEAD, read_config
+from cogmill.formats.config import EMBEDDING, HEAD, ModelConfig
 from cogmill.formats.quantized import Matrix, Outline, Quantized
 from cogmill.formats.quantizers import layout_of, plain, quantizer_of
-from cogmill.formats.quantizers.settings import read_settings
+from cogmill.formats.quantizers.settings import QuantizationConfig
 from cogmill.formats.tensors import FLOATS, Tensors
-
-log = logging.getLogger(__name__)
 
 _LEFTOVERS = (".inv_freq", ".cos_cached", ".sin_cached")
 
 
 class Checkpoint:
-    def __init__(self, folder: Path, files: Sequence[Path]) -> None:
-        self.settings = read_settings(folder)
-        self.config = read_config(folder)
-        self._files = files
+    """Tensors go by transformers' names, whichever container they came in. `containers.py` has the readers."""
+
+    def __init__(self, config: ModelConfig, settings: QuantizationConfig, open_tensors: Callable[[], Tensors]) -> None:
+        self.config, self.settings, self._open_tensors = config, settings, open_tensors
         self.layout = layout_of(self.tensors)
         self.shapes = self.config.matrices()
         # A fused matrix is read as the projections that it holds. EXL2's converter has already split it.
@@ -40,12 +36,10 @@ class Checkpoint:
             if module != HEAD or not self.tied
         }
         self.outlines = self._check()  # by stored module; a tied head has none
-        if self.settings.act_order and not any(name.endswith(".g_idx") for name in self.tensors):
-            log.warning("%s: the config says desc_act, but there is no g_idx; taking the groups as consecutive", folder)
 
     @cached_property
     def tensors(self) -> Tensors:
-        return Tensors(self._files, self.config.tensor_name)
+        return self._open_tensors()
 
     def close(self) -> None:
         """Let go of the files. Whatever next needs a tensor opens them again."""
@@ -73,7 +67,7 @@ class Checkpoint:
         return self._quantizers[module].read(self.tensors, module, *self._stored[module], self.settings, device)
 
     def expert(self, module: str, device: torch.device) -> Matrix:
-        """One of an expert's matrices."""
+        """A matrix of an expert, which may have no bias."""
         if self.bias(module) is not None:
             raise self.tensors.fault(f"{module}.bias", "is not zero, and experts with biases are not supported")
         return self.matrix(module, device)
@@ -84,7 +78,7 @@ class Checkpoint:
         return weight.float() + offset if offset and module != EMBEDDING else weight
 
     def bias(self, module: str) -> Tensor | None:
-        """float32, or None where it is absent or all zeros, as old quantizers wrote it."""
+        """The bias in float32, or None where it is absent or all zeros, as old quantizers wrote it."""
         stored, outputs = self._parts.get(module, (module, None))
         if f"{stored}.bias" not in self.tensors or not (bias := self.tensors.read(f"{stored}.bias").float()).any():
             return None
@@ -96,7 +90,7 @@ class Checkpoint:
             self.outlines[module] = quantizer.check_indices(self.tensors, module, *self._stored[module], self.settings)
 
     def _check(self) -> dict[str, Outline]:
-        """Every tensor is there with the right shape, and none is left over."""
+        """Check that every tensor is there with the right shape, and that none is left over."""
         tensors, config = self.tensors, self.config
         tensors.expect(f"{EMBEDDING}.weight", FLOATS, config.vocabulary, config.hidden)
         known = {f"{EMBEDDING}.weight"}
@@ -114,5 +108,5 @@ class Checkpoint:
         for name in tensors:
             if name not in known and not name.endswith(_LEFTOVERS):
                 kind = config.architecture.name
-                raise tensors.fault(name, f"has no place in the {kind} model that config.json describes")
+                raise tensors.fault(name, f"has no place in the {kind} model that the config describes")
         return outlines

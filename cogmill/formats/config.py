@@ -14,7 +14,7 @@ from cogmill.formats.config_keys import CommonKeys, Factor, MixtureConfig, RareK
 from cogmill.formats.files import read_json, validated
 
 EMBEDDING, FINAL_NORM, HEAD = "model.embed_tokens", "model.norm", "lm_head"
-# No window; as many as there are query heads; no caps.
+# Here null is a value: no window, as many key-value heads as query heads, and no soft caps.
 _MEANINGFUL_NULLS = ("sliding_window", "num_key_value_heads", "attn_logit_softcapping", "final_logit_softcapping")
 _ROUTED = re.compile(r"\.(?:mlp|block_sparse_moe)\.(?:experts|gate|shared_expert_gate)\b")
 _VISION = re.compile(r"(?:\w+\.)*?(?:vision_tower|multi_modal_projector)\.")
@@ -50,13 +50,13 @@ class RopeConfig(BaseModel):
         return self.original_max_position_embeddings or self.max_position_embeddings
 
 
-class _Stretched(BaseModel):
+class _ScaledLength(BaseModel):
     """Vicuna and LongChat keep their base's `max_position_embeddings`, and give the scaled length here."""
 
     max_sequence_length: Size | None = None
 
 
-class _Partial(BaseModel):
+class _PartialRotary(BaseModel):
     partial_rotary_factor: float = Field(default=1, gt=0, le=1)
 
 
@@ -125,11 +125,12 @@ class ModelConfig:
                 shapes, start = self.projections(layer), 0
                 outputs = found[in_layer(layer, name)] = {}
                 for part in (in_layer(layer, part) for part in parts):
-                    outputs[part] = range(start, start := start + shapes[part][1])
+                    outputs[part] = range(start, start + shapes[part][1])
+                    start = outputs[part].stop
         return found
 
     def matrices(self) -> dict[str, tuple[int, int]]:
-        """Every projection and the head."""
+        """Every projection and the head, as module name: (inputs, outputs)."""
         shapes = {name: shape for layer in range(self.layers) for name, shape in self.projections(layer).items()}
         return shapes | {HEAD: (self.hidden, self.vocabulary)}
 
@@ -163,7 +164,11 @@ def text_only(name: str) -> str | None:
 
 def read_config(folder: Path) -> ModelConfig:
     path = folder / "config.json"
-    content = read_json(path)
+    return parse_config(read_json(path), path)
+
+
+def parse_config(content: dict[str, Any], path: Path) -> ModelConfig:
+    """`content` has the keys of a config.json, and errors name `path`."""
     if (architecture := native_architecture(content)) is None:
         raise ModelError(
             f"{path}: the architecture {brief(architecture_of(content))} is not supported by the native runtime, "
@@ -178,7 +183,8 @@ def read_config(folder: Path) -> ModelConfig:
     rare = validated(RareKeys, {key: content[key] for key in architecture.defaults}, path)
     heads, kv_heads = file.num_attention_heads, file.num_key_value_heads or file.num_attention_heads
     head_dim = file.head_dim or file.hidden_size // heads
-    activation = content.get(key := _ACTIVATION_KEYS[architecture.activation], architecture.activation)
+    key = _ACTIVATION_KEYS[architecture.activation]
+    activation = content.get(key, architecture.activation)
     if ("silu" if activation == "swish" else activation) != architecture.activation:
         raise ModelError(f"{path}: {key}={brief(activation)}: should be {architecture.activation!r}")
     if heads % kv_heads:
@@ -254,7 +260,7 @@ def read_rope(content: dict[str, Any], head_dim: int, path: Path) -> RopeConfig:
         raise ModelError(f"{path}: llama3 RoPE needs a low_freq_factor below its high_freq_factor")
     if rope.kind == "longrope" and not len(rope.short_factor) == len(rope.long_factor) == head_dim // 2:
         raise ModelError(f"{path}: longrope needs {head_dim // 2} values in short_factor and in long_factor")
-    if rope.kind == "linear" and (stretched := validated(_Stretched, content, path).max_sequence_length):
+    if rope.kind == "linear" and (stretched := validated(_ScaledLength, content, path).max_sequence_length):
         return rope.model_copy(update={"max_position_embeddings": max(rope.max_position_embeddings, stretched)})
     return rope
 
@@ -276,9 +282,10 @@ def _ropes(
     if not isinstance(given := content.get(key) or {}, dict):
         raise ModelError(f"{path}: {key} should be an object, not {brief(given)}")
     kinds = {name: str(given[name]) for name in ("rope_type", "type") if given.get(name)}
-    nested, size = given | {name: architecture.rope_aliases.get(kind, kind) for name, kind in kinds.items()}, head_dim
+    nested = given | {name: architecture.rope_aliases.get(kind, kind) for name, kind in kinds.items()}
+    size = head_dim
     if "partial_rotary_factor" in architecture.defaults:
-        share = validated(_Partial, content | nested, path).partial_rotary_factor
+        share = validated(_PartialRotary, content | nested, path).partial_rotary_factor
         if (size := int(head_dim * share)) % 2 or size < 4:
             raise ModelError(f"{path}: partial_rotary_factor={share} turns {size} channels; it should be even, from 4")
         nested["partial_rotary_factor"] = 1  # of `size`

@@ -32,7 +32,7 @@ class CommonKeys(BaseModel):
 
 
 class RareKeys(BaseModel):
-    """Each is read only for an architecture that has a default for it. The values here are for the others."""
+    """Keys that are read only for an architecture with a default for them. The values here serve the others."""
 
     model_config = ConfigDict(allow_inf_nan=False)
 

@@ -63,7 +63,7 @@ def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
 
 
 def validated(record: type[Record], content: dict[str, Any], path: Path) -> Record:
-    """`content` as a record. Nulls count as absent, as they do in transformers' and PEFT's configs."""
+    """Validate `content` as a record. Nulls count as absent, as they do in transformers' and PEFT's configs."""
     try:
         return record.model_validate({key: value for key, value in content.items() if value is not None})
     except ValidationError as error:

@@ -46,7 +46,7 @@ class GgufHeader:
 
     @property
     def bytes_per_token(self) -> int:
-        """Of a float16 KV cache."""
+        """The bytes that a token takes in a float16 KV cache."""
         heads = self.number("attention.head_count_kv") or self.number("attention.head_count") or 1
         return max(1, (self.number("block_count") or 1) * heads * self.head_size * 4)
 
@@ -80,7 +80,7 @@ def _check_settings(header: GgufHeader, path: Path) -> None:
         if not key.startswith(prefix) or isinstance(value, str) or name.endswith("context_length"):
             continue
         if name.endswith(("_count", "_count_kv", "_length")):
-            least, most = int(name == "block_count"), _MOST.get(name, _LARGEST_SIZE)
+            least, most = 1 if name == "block_count" else 0, _MOST.get(name, _LARGEST_SIZE)
         elif name.endswith("epsilon"):
             least, most = 0, 1
         else:

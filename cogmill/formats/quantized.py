@@ -42,7 +42,7 @@ class Quantized:
         )
 
     def dequantize(self) -> Tensor:
-        """float16 [N, K], in natural order, like `nn.Linear.weight`."""
+        """The weights as float16 [N, K], in natural order, like `nn.Linear.weight`."""
         group = torch.repeat_interleave(self.sizes).to(self.codes.device)
         values = fp8_values(self.codes) if self.fp8 else self.codes.half() - self.zeros[group]
         stored = values.mul_(self.scales[group])
@@ -71,7 +71,7 @@ def dense(matrix: Matrix) -> Tensor:
 
 
 def fp8_values(codes: Tensor) -> Tensor:
-    """float16 from uint8: each code's value as a float8_e4m3fn, over FP8_UNIT.
+    """Turn uint8 into float16: each code's value as a float8_e4m3fn, over FP8_UNIT.
 
     That is the code's own bits, moved apart to make room for a fifth bit of exponent. Subnormals come out right too.
     """
@@ -79,7 +79,7 @@ def fp8_values(codes: Tensor) -> Tensor:
 
 
 def unpack(words: Tensor, bits: int) -> Tensor:
-    """uint8 [R * 32 / bits, N] from int32 [R, N], each column of which is a little-endian stream of bits."""
+    """Unpack int32 [R, N], whose columns are little-endian streams of bits, to uint8 [R * 32 / bits, N]."""
     period = bits // math.gcd(bits, 32)  # words after which a value starts on a word boundary again
     count = period * 32 // bits
     rows, columns = words.shape

@@ -31,7 +31,7 @@ _DTYPE_NAMES = {
 
 
 @dataclass(frozen=True)
-class Entry:
+class TensorInfo:
     """What a header says about a tensor."""
 
     file: Path
@@ -44,7 +44,7 @@ class Tensors:
     def __init__(self, files: Sequence[Path], rename: Callable[[str], str | None] = str) -> None:
         """`rename` gives the name that a tensor goes by, or None to leave it out."""
         self.files = list(files)
-        self._entries: dict[str, Entry] = {}
+        self._entries: dict[str, TensorInfo] = {}
         for file in files:
             for stored, entry in _entries(file):
                 if (name := rename(stored)) is None:
@@ -59,20 +59,20 @@ class Tensors:
     def __iter__(self) -> Iterator[str]:
         return iter(self._entries)
 
-    def __getitem__(self, name: str) -> Entry:
+    def __getitem__(self, name: str) -> TensorInfo:
         if name not in self._entries:
             raise ModelError(f"{', '.join(map(str, self.files))}: the tensor {name} is missing")
         return self._entries[name]
 
     def expect(self, name: str, dtypes: Sequence[str], *shape: int | None) -> tuple[int, ...]:
-        """The shape of a tensor, once its type and shape are as given. None stands for any size but 0."""
+        """Check the type and shape of a tensor, and return the shape. None stands for any size but 0."""
         entry = self[name]
         if entry.dtype not in dtypes:
             raise self.fault(name, f"has the type {entry.dtype}; expected {' or '.join(dtypes)}")
         sizes_fit = all(size == (want or size) and size > 0 for size, want in zip(entry.shape, shape, strict=False))
         if len(entry.shape) != len(shape) or not sizes_fit:
             wanted = ", ".join(str(size or "any") for size in shape)
-            raise self.fault(name, f"has the shape {list(entry.shape)}; the model's config.json calls for [{wanted}]")
+            raise self.fault(name, f"has the shape {list(entry.shape)}; the model's config calls for [{wanted}]")
         return entry.shape
 
     def read(self, name: str) -> Tensor:
@@ -82,7 +82,7 @@ class Tensors:
         return ModelError(f"{self[name].file}: {name} {what}")
 
 
-def _entries(file: Path) -> list[tuple[str, Entry]]:
+def _entries(file: Path) -> list[tuple[str, TensorInfo]]:
     kind = kind_of(file)
     if kind == "safetensors":
         return _safetensors(file)
@@ -91,7 +91,7 @@ def _entries(file: Path) -> list[tuple[str, Entry]]:
     raise ModelError(f"{file} is a {kind.upper()} file, but this runtime reads safetensors and PyTorch files")
 
 
-def _safetensors(file: Path) -> list[tuple[str, Entry]]:
+def _safetensors(file: Path) -> list[tuple[str, TensorInfo]]:
     try:
         # A map of the file would count against the host's memory, and fail for a file that is larger.
         handle = safe_open(file, "pt", backend="pread")
@@ -101,11 +101,11 @@ def _safetensors(file: Path) -> list[tuple[str, Entry]]:
     for name in handle.keys():  # noqa: SIM118 - not a dict
         header = handle.get_slice(name)
         dtype = _DTYPE_NAMES.get(header.get_dtype(), header.get_dtype())
-        entries.append((name, Entry(file, dtype, tuple(header.get_shape()), partial(handle.get_tensor, name))))
+        entries.append((name, TensorInfo(file, dtype, tuple(header.get_shape()), partial(handle.get_tensor, name))))
     return entries
 
 
-def _pickled(file: Path) -> list[tuple[str, Entry]]:
+def _pickled(file: Path) -> list[tuple[str, TensorInfo]]:
     try:
         content = torch.load(file, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
     except pickle.UnpicklingError:
@@ -121,6 +121,6 @@ def _pickled(file: Path) -> list[tuple[str, Entry]]:
     ):
         raise ModelError(f"{file} should hold tensors by name and nothing else")
     return [
-        (name, Entry(file, str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape), tensor.detach))
+        (name, TensorInfo(file, str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape), tensor.detach))
         for name, tensor in content.items()
     ]

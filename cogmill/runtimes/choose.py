@@ -9,7 +9,7 @@ import torch
 
 from cogmill.errors import InputError, ModelError
 from cogmill.formats.architectures import ALWAYS_NATIVE, architecture_of, native_architecture
-from cogmill.formats.checkpoint import Checkpoint
+from cogmill.formats.containers import open_checkpoint
 from cogmill.formats.files import read_json
 from cogmill.formats.quantizers import layout_of
 from cogmill.formats.quantizers.settings import read_settings
@@ -107,7 +107,7 @@ def left_to_exllamav2(files: ModelFiles) -> str | None:
     if architecture_of(content) in ALWAYS_NATIVE or not _suits_exllamav2(files):
         return None
     try:
-        Checkpoint(files.folder, files.weights)
+        open_checkpoint(files.folder, files.weights)
     except ModelError as error:
         return str(error)
     return None

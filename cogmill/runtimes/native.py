@@ -15,6 +15,7 @@ from cogmill.engine.sampler import Sampler
 from cogmill.engine.scheduler import Drafter, Step
 from cogmill.errors import InputError, ModelError, brief
 from cogmill.formats.checkpoint import Checkpoint
+from cogmill.formats.containers import open_checkpoint
 from cogmill.formats.peft import Adapter
 from cogmill.kernels.backend import Backend, backend_for
 from cogmill.kernels.comparison import Verdict
@@ -43,7 +44,7 @@ class NativeRuntime:
     served: Mapping[str | None, ServedModel]
 
     def __init__(self, files: ModelFiles, loras: Loras, options: LoadOptions, device: torch.device) -> None:
-        checkpoint = Checkpoint(files.folder, files.weights)
+        checkpoint = open_checkpoint(files.folder, files.weights)
         config, tokenizer = checkpoint.config, load_tokenizer(files.folder)
         adapters = loras.load(lambda path: read_adapter(path, checkpoint, tokenizer, files.folder))
         draft = _draft_checkpoint(options, tokenizer)
@@ -192,7 +193,7 @@ def _draft_checkpoint(options: LoadOptions, tokenizer: Tokenizer) -> Checkpoint 
             f"draft_model={files.name!r} has another tokenizer: its token {token} is {brief(theirs)}, "
             f"and the model's is {brief(ours)}"
         )
-    return Checkpoint(files.folder, files.weights)
+    return open_checkpoint(files.folder, files.weights)
 
 
 @contextlib.contextmanager

@@ -112,9 +112,9 @@ def test_a_missing_or_all_zero_g_idx_means_consecutive_groups(folder, config):
 
 def test_projections_quantized_differently_from_their_neighbours(folder):
     """gptqmodel's `dynamic` may leave one of q, k and v as it was."""
-    from cogmill.formats.checkpoint import Checkpoint
+    from cogmill.formats.containers import open_checkpoint
 
-    source = Checkpoint(POCKET / "gptq-4bit", [POCKET / "gptq-4bit/model.safetensors"])
+    source = open_checkpoint(POCKET / "gptq-4bit", [POCKET / "gptq-4bit/model.safetensors"])
     for module in ("model.layers.0.self_attn.k_proj", "model.layers.1.mlp.up_proj"):
         plain = {f"{module}.weight": source.matrix(module, torch.device("cpu")).dequantize()}
         pocket.edit_tensors(

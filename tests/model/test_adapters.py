@@ -47,11 +47,11 @@ def test_matches_peft_beside_the_base_and_another_adapter(tmp_path, device, kind
 
 @pytest.mark.parametrize("model", ["gptq-4bit", "exl2-2.8bpw"])
 def test_dora_on_reordered_quantized_weights(tmp_path, device, model):
-    from cogmill.formats.checkpoint import Checkpoint
+    from cogmill.formats.containers import open_checkpoint
     from cogmill.formats.quantized import dense
 
     checkpoint, base = (
-        Checkpoint(POCKET / model, list((POCKET / model).glob("*.safetensors"))),
+        open_checkpoint(POCKET / model, list((POCKET / model).glob("*.safetensors"))),
         oracle.load(POCKET / "fp16"),
     )
     weights = {

@@ -10,7 +10,7 @@ from support import families, oracle, pocket
 from bench.families import LONGROPE
 from bench.synthetic import gptq_matrix
 from cogmill import LLM, ModelError
-from cogmill.formats.checkpoint import Checkpoint
+from cogmill.formats.containers import open_checkpoint
 from cogmill.formats.quantized import dense
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -122,7 +122,7 @@ def test_gptq_with_act_order(tmp_path, device, case):
     """Every matrix but the head, routers included. transformers is given them dequantized."""
     families.write(folder := tmp_path / "gptq", case, intermediate_size=224)
     families.write(plain := tmp_path / "plain", case, intermediate_size=224)
-    modules = Checkpoint(folder, [folder / "model.safetensors"]).outlines
+    modules = open_checkpoint(folder, [folder / "model.safetensors"]).outlines
     modules = {name: one for name, one in modules.items() if name != "lm_head" and one.outputs % 8 == 0}
 
     def quantize(tensors):
@@ -134,7 +134,7 @@ def test_gptq_with_act_order(tmp_path, device, case):
             tensors |= {f"{module}.{suffix}": tensor for suffix, tensor in parts.items()}
 
     pocket.edit_tensors(folder, quantize)
-    checkpoint = Checkpoint(folder, [folder / "model.safetensors"])
+    checkpoint = open_checkpoint(folder, [folder / "model.safetensors"])
     weights = {f"{module}.weight": dense(checkpoint.matrix(module, CPU)) for module in modules}
     pocket.edit_tensors(
         plain, lambda tensors: {k: weights[k] if k in weights else checkpoint.tensors.read(k) for k in tensors}

@@ -10,7 +10,7 @@ from support import pocket, second_device
 from bench.cases import storages
 from bench.synthetic import Shape, write_model
 from cogmill import LLM
-from cogmill.formats.checkpoint import Checkpoint
+from cogmill.formats.containers import open_checkpoint
 from cogmill.formats.tensors import Tensors
 from cogmill.kernels.backend import cpu_backend, reference_backend
 from cogmill.model.loading import load_model, weight_bytes
@@ -27,7 +27,7 @@ def tied(folder, vocabulary):
 @pytest.mark.parametrize("layout", ["cpu", "gpu"])
 def test_the_size_of_the_weights_is_known_before_they_are_read(tmp_path, model, layout):
     folder = pocket.POCKET / model if model in pocket.MODELS else tied(tmp_path, model)
-    checkpoint = Checkpoint(folder, list(folder.glob("*.safetensors")))
+    checkpoint = open_checkpoint(folder, list(folder.glob("*.safetensors")))
     backend = cpu_backend() if layout == "cpu" else reference_backend(torch.device("cpu"), torch.half, "")
     checkpoint.check_indices()
     held = sum(dict(storages(load_model(checkpoint, [], backend, lambda _: None))).values())
@@ -37,7 +37,7 @@ def test_the_size_of_the_weights_is_known_before_they_are_read(tmp_path, model, 
 
 def test_a_gpu_holds_a_tied_embedding_once_whatever_its_size(tmp_path):
     """Gemma 3's vocabulary is not whole tiles, and its embedding is a fifth of a quantized model."""
-    checkpoint = Checkpoint(tied(tmp_path, 20000), [file := tmp_path / "model.safetensors"])
+    checkpoint = open_checkpoint(tied(tmp_path, 20000), [file := tmp_path / "model.safetensors"])
     model = load_model(checkpoint, [], reference_backend(torch.device("cpu"), torch.half, ""), lambda _: None)
     assert sum(dict(storages(model)).values()) < 1.1 * file.stat().st_size
 
@@ -72,5 +72,5 @@ def test_the_loader_holds_few_of_the_files_tensors_at_once(monkeypatch):
     monkeypatch.setattr(Tensors, "read", watched)
     with second_device.installed(monkeypatch):
         backend = reference_backend(second_device.CARD, torch.half, "")
-        load_model(Checkpoint(folder, [folder / "model.safetensors"]), [], backend, lambda _: None)
+        load_model(open_checkpoint(folder, [folder / "model.safetensors"]), [], backend, lambda _: None)
     assert len(alive) > 60 and most[0] <= 5

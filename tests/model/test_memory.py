@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import pocket
 
-from cogmill.formats.checkpoint import Checkpoint
 from cogmill.formats.config import read_config
+from cogmill.formats.containers import open_checkpoint
 from cogmill.model import graphs, memory
 from cogmill.options import LoadOptions
 
@@ -18,7 +18,7 @@ from cogmill.options import LoadOptions
 @pytest.mark.parametrize("speculation", ["off", "auto", 7, 15])
 def test_a_gpu_leaves_room_for_every_tensor_as_wide_as_the_vocabulary(max_batch, speculation):
     folder, options = pocket.POCKET / "fp16", LoadOptions(max_batch=max_batch, speculation=speculation)
-    config = Checkpoint(folder, list(folder.glob("*.safetensors"))).config
+    config = open_checkpoint(folder, list(folder.glob("*.safetensors"))).config
     narrow, wide = (
         memory.working_bytes(replace(config, vocabulary=size), options, torch.device("cuda")) for size in (1, 2)
     )

@@ -12,8 +12,8 @@ from transformers import LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from cogmill import ModelError
-from cogmill.formats.checkpoint import Checkpoint
 from cogmill.formats.config import read_rope
+from cogmill.formats.containers import open_checkpoint
 from cogmill.formats.peft import Adapter
 from cogmill.formats.quantizers.settings import QuantizationConfig
 from cogmill.options import LoadOptions
@@ -23,7 +23,7 @@ from cogmill.sources.locate import locate_model
 
 
 def checkpoint(folder):
-    return Checkpoint(folder, list(folder.glob("*.safetensors")))
+    return open_checkpoint(folder, list(folder.glob("*.safetensors")))
 
 
 def test_auto_prefers_native_and_falls_back_on_cuda(tmp_path):

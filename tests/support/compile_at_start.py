@@ -11,7 +11,7 @@ import triton
 from triton.runtime.jit import JITFunction
 
 from bench.synthetic import write_adapter, write_model
-from cogmill.formats.checkpoint import Checkpoint
+from cogmill.formats.containers import open_checkpoint
 from cogmill.formats.peft import Adapter
 from cogmill.formats.tensors import Tensors
 from cogmill.kernels import card
@@ -45,7 +45,7 @@ def main(scratch):
     folder = write_model(scratch / "gptq", replace(SHAPE, layers=2, experts=2, top_k=1, dense_layers=1), "gptq")
     edit_tensors(folder, plain_downs)
     checkpoint, backend = (
-        Checkpoint(folder, [folder / "model.safetensors"]),
+        open_checkpoint(folder, [folder / "model.safetensors"]),
         triton_backend(torch.device("cpu"), torch.half),
     )
     adapter = Adapter(write_adapter(scratch / "lora", folder, 64), checkpoint.shapes, {})

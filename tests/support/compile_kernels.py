@@ -23,7 +23,7 @@ from cogmill.engine.job import Job
 from cogmill.engine.sampler import MaskedRow, Sampler
 from cogmill.engine.sampling import Sampling
 from cogmill.engine.scheduler import Capacity, Scheduler
-from cogmill.formats.checkpoint import Checkpoint
+from cogmill.formats.containers import open_checkpoint
 from cogmill.formats.peft import Adapter
 from cogmill.formats.tensors import Tensors
 from cogmill.kernels import card
@@ -62,7 +62,7 @@ class Driver:
 
 
 def run_steps(folder, adapter, prompts, prompt_output=None):
-    checkpoint, cpu = Checkpoint(folder, [folder / "model.safetensors"]), torch.device("cpu")
+    checkpoint, cpu = open_checkpoint(folder, [folder / "model.safetensors"]), torch.device("cpu")
     config, capacity = checkpoint.config, Capacity(1024, 32, 64, 2048, 2048)
     adapters = [Adapter(adapter, checkpoint.shapes, config.norms())] if adapter else []
     backend = triton_backend(cpu, checkpoint.stored_dtype)

@@ -11,7 +11,7 @@ from cogmill.formats.tensors import Tensors
 
 
 class Quantizer(Protocol):
-    """What each file provides."""
+    """The names that the file of each format defines."""
 
     @property
     def SUFFIXES(self) -> tuple[str, ...]:
@@ -21,12 +21,12 @@ class Quantizer(Protocol):
         """Whether the module is in this format, given that it is in none of those before it in `QUANTIZERS`."""
 
     def check(self, tensors: Tensors, module: str, inputs: int, outputs: int) -> Outline:
-        """That the module's headers agree with each other and with the model's shape."""
+        """Check that the module's headers agree with each other and with the model's shape."""
 
     def check_indices(
         self, tensors: Tensors, module: str, inputs: int, outputs: int, settings: QuantizationConfig
     ) -> Outline:
-        """The same, and its group tables and permutations too, which are small. No weights are read."""
+        """Check the headers, and also the group tables and permutations, which are small. No weights are read."""
 
     def read(
         self,
@@ -66,7 +66,7 @@ def quantizer_of(tensors: Tensors, module: str) -> Quantizer | None:
 
 
 def title(layout: str, settings: QuantizationConfig) -> str:
-    """A format as people know it."""
+    """The name by which people know a format."""
     name = {"plain": "unquantized", "compressed-tensors": layout}.get(layout, layout.upper())
     tool = {"auto-round": "AutoRound", "compressed-tensors": "compressed-tensors"}.get(settings.method or "")
     return f"{name} ({tool})" if tool and tool != name else name

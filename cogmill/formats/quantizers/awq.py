@@ -17,7 +17,7 @@ SUFFIXES = ("qweight", "qzeros", "scales")
 
 
 def holds(tensors: Tensors, module: str) -> bool:
-    """The names are GPTQ's, whose `qweight` has a column for each scale."""
+    """AWQ's tensors have GPTQ's names, but GPTQ's `qweight` has a column for each scale."""
     if f"{module}.qweight" not in tensors or f"{module}.scales" not in tensors or f"{module}.g_idx" in tensors:
         return False
     return tuple(8 * size for size in tensors[f"{module}.qweight"].shape[1:]) == tensors[f"{module}.scales"].shape[1:]
@@ -52,6 +52,6 @@ def _group_of_each_input(tensors: Tensors, module: str, inputs: int, settings: Q
 
 
 def _nibbles(words: Tensor) -> Tensor:
-    """uint8 [R, N] from int32 [R, N / 8]. Byte 2 p + q of a word holds its columns p + 4 q and p + 4 q + 2."""
+    """Unpack int32 [R, N / 8] to uint8 [R, N]. Byte 2 p + q of a word holds its columns p + 4 q and p + 4 q + 2."""
     by_parity = words.contiguous().view(torch.uint8).view(len(words), -1, 2, 2).transpose(2, 3)
     return torch.stack([by_parity & 15, by_parity >> 4], 3).flatten(1)

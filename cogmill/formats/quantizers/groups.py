@@ -10,7 +10,7 @@ INDICES = ("int32", "int64", "int16")
 
 
 def grouped(codes: Tensor, scales: Tensor, zeros: Tensor, bits: int, group: Tensor) -> Quantized:
-    """From codes [K, N] in natural order, and the group of each input."""
+    """Build a matrix from codes [K, N] in natural order, and the group of each input."""
     order = torch.argsort(group, stable=True)
     return Quantized(
         codes=codes if torch.equal(group[order], group) else codes[order.to(codes.device)],

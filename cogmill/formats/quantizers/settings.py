@@ -26,7 +26,7 @@ _COMPRESSED_FORMATS = ("pack-quantized", "float-quantized", "naive-quantized")
 
 @dataclass(frozen=True)
 class QuantizationConfig:
-    """What the tensors cannot tell. Widths and groups are read from their shapes, matrix by matrix."""
+    """The settings that the tensors cannot tell. Widths and groups are read from their shapes, matrix by matrix."""
 
     format: str | None = None  # of a `qweight`: `gptq`, `gptq_v2` or AWQ's `gemm`, if the config says
     group_size: int | None = None
@@ -52,7 +52,7 @@ class _Section:
         return ModelError(f"{self.path}: {self.prefix}{key}={brief(self.content.get(key))} is not supported; {advice}")
 
     def accept(self, **accepted: tuple[str, ...]) -> None:
-        """Each key is unused, or has one of its values."""
+        """Refuse each key that is set to anything but one of its values."""
         for key, values in accepted.items():
             if self.text(key) not in (None, *values):
                 raise self.refusal(key, f"it should be {' or '.join(values)}" if values else "use a model without it")

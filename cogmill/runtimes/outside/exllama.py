@@ -16,6 +16,7 @@ from cogmill.errors import ModelError
 from cogmill.formats.architectures import Modules
 from cogmill.formats.checkpoint import Checkpoint
 from cogmill.formats.config import EMBEDDING, HEAD, ModelConfig
+from cogmill.formats.containers import open_checkpoint
 from cogmill.model.rope import natural_length, warn_if_unscaled
 from cogmill.options import LoadOptions
 from cogmill.runtimes.loras import Loras
@@ -38,7 +39,7 @@ _in_use = threading.Lock()
 
 class ExLlamaRuntime(SerialRuntime):
     def __init__(self, files: ModelFiles, loras: Loras, options: LoadOptions, device: torch.device) -> None:
-        checkpoint, tokenizer = Checkpoint(files.folder, files.weights), load_tokenizer(files.folder)
+        checkpoint, tokenizer = open_checkpoint(files.folder, files.weights), load_tokenizer(files.folder)
         check_checkpoint(checkpoint, files.folder)
         shape, natural = checkpoint.config, natural_length(checkpoint.config.rope, options.rope_scale)
         context = options.max_seq_len or natural

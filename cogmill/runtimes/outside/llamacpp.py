@@ -144,7 +144,7 @@ class GgufTokenizer(Tokenizer):
         cuts = [*(match.start() + 1 for match in starts.finditer(text)), len(text)]
         ids = self._encode(text[: cuts[0]], special=False)
         ids += [n for start, stop in pairwise(cuts) for n in self._continued(text[start:stop])]
-        return replaced(ids, self._reached(ids, text, markers, self._continued))
+        return replaced(ids, self._spelt_out(ids, text, markers, self._continued))
 
     def _continued(self, text: str) -> list[int]:
         """Without the space that a text gets at its start."""

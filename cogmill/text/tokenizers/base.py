@@ -9,11 +9,11 @@ from typing import NamedTuple, Self
 
 MAX_TOKENS = 2**24
 NO_MARKERS: frozenset[str] = frozenset()
-MARKER_SETS = 16  # for which a tokenizer keeps what it has prepared. Each caller's template may have another
+MARKER_SETS = 16  # a tokenizer stays prepared for so many sets of markers; each caller's template may have its own
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
-class Added(NamedTuple):
+class AddedToken(NamedTuple):
     """A token that is matched by its spelling before the rest of the text is cut up."""
 
     spelling: str
@@ -38,17 +38,17 @@ class Tokenizer(ABC):
 
     @abstractmethod
     def encode_parts(self, parts: Sequence[str | int], markers: frozenset[str] = NO_MARKERS) -> list[int]:
-        """Ids for plain texts with special tokens between them. A text stays text, whatever it spells.
+        """Encode plain texts with special tokens between them. A text stays text, whatever it spells.
 
         `markers` are added tokens that count as special for this call.
         """
 
     def encode(self, text: str) -> list[int]:
-        """Ids for a text in which special tokens may be spelt out. No BOS is added."""
+        """Encode a text in which special tokens may be spelt out. No BOS is added."""
         return self.encode_parts(self.split(text))
 
     def split(self, text: str) -> list[str | int]:
-        """Texts and special tokens, in their order."""
+        """Split a text into plain texts and the special tokens that it spells."""
         return split(text, self.special_pattern, self.special)
 
     def decode(self, ids: Iterable[int], *, special: bool = False) -> str:
@@ -67,7 +67,7 @@ class Tokenizer(ABC):
         return [n for n, piece in enumerate(self.pieces) if piece.startswith(start) and n not in special]
 
     def with_template(self, template: str | None) -> Self:
-        """This vocabulary, shared, under another chat template. With no other template, it is this very tokenizer."""
+        """A tokenizer with this vocabulary and another chat template, or this one if the template is not new."""
         if not template or template == self.chat_template:
             return self
         other = copy.copy(self)
@@ -86,12 +86,12 @@ class Tokenizer(ABC):
     def longest_piece(self) -> int:
         return max(map(len, self.pieces))
 
-    def _reached(
+    def _spelt_out(
         self, ids: Iterable[int], text: str, markers: frozenset[str], letter: Callable[[str], list[int]]
     ) -> dict[int, list[int]]:
         """The special tokens and markers that a library made of plain `text`, each with the ids of its letters.
 
-        One that is also in the ordinary vocabulary can be reached like any word.
+        A special token that is also in the ordinary vocabulary can come out of merges, like any word.
         """
         found = set(ids)
         spellings = {n: marker for marker in markers if (n := self.added[marker]) in found}
@@ -100,7 +100,7 @@ class Tokenizer(ABC):
 
 
 def any_of(spellings: Iterable[str]) -> re.Pattern[str]:
-    """Matches the longest of them, as its one group."""
+    """A pattern that matches the longest of the spellings, as its one group."""
     ordered = sorted(filter(None, spellings), key=len, reverse=True)
     return re.compile(f"({'|'.join(map(re.escape, ordered)) or '(?!)'})")
 

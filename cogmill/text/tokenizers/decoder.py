@@ -6,7 +6,7 @@ from cogmill.text.tokenizers.base import Tokenizer
 
 
 class Decoder:
-    """Gives whole characters only. The bytes of one that is never completed are dropped; invalid ones become U+FFFD."""
+    """A decoder gives whole characters only. It drops an unfinished one, and turns invalid bytes into U+FFFD."""
 
     def __init__(self, tokenizer: Tokenizer, skip: int = 0, *, special: bool = False) -> None:
         """`skip` bytes are left out at the start. `special` prints special tokens."""

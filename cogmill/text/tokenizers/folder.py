@@ -5,7 +5,7 @@ from typing import Any
 
 from cogmill.errors import ModelError, brief
 from cogmill.formats.files import read_json, read_text
-from cogmill.text.tokenizers.base import MAX_TOKENS, Added, Tokenizer
+from cogmill.text.tokenizers.base import MAX_TOKENS, AddedToken, Tokenizer
 from cogmill.text.tokenizers.tokenizer_json import MATCHING, JsonTokenizer
 from cogmill.text.tokenizers.tokenizer_model import SentencePieceTokenizer
 
@@ -78,15 +78,15 @@ def _spelling(token: Any, path: Path) -> str:
     return spelling
 
 
-def _added_tokens(folder: Path, config: dict[str, Any], named: set[str]) -> dict[int, Added]:
+def _added_tokens(folder: Path, config: dict[str, Any], named: set[str]) -> dict[int, AddedToken]:
     """The tokens that the configs list, by id. The tokenizer's own file may lack them."""
     try:
         listed = read_json(folder / "added_tokens.json", optional=True)
-        added = {int(n): Added(spelling, spelling in named, {}) for spelling, n in listed.items()}
+        added = {int(n): AddedToken(spelling, spelling in named, {}) for spelling, n in listed.items()}
         for n, token in (config.get("added_tokens_decoder") or {}).items():
             special = bool(token.get("special")) or token["content"] in named
             matching = {key: bool(token[key]) for key in MATCHING if key in token}
-            added[int(n)] = Added(str(token["content"]), special, matching)
+            added[int(n)] = AddedToken(str(token["content"]), special, matching)
         if not all(0 <= n < MAX_TOKENS and token.spelling for n, token in added.items()):
             raise ValueError("an id is out of range, or a token is empty")
     except (AttributeError, KeyError, TypeError, ValueError) as error:
@@ -95,7 +95,7 @@ def _added_tokens(folder: Path, config: dict[str, Any], named: set[str]) -> dict
 
 
 def _token_ids(folder: Path, key: str, size: int, files: tuple[str, ...]) -> list[int]:
-    """Those in the first of the files that has any. The other's may be stale."""
+    """The ids under `key` in the first of the files that has any. A later file's may be stale."""
     ids: list[int] = []
     for name in files:
         value = read_json(folder / name, optional=True).get(key)
@@ -110,14 +110,15 @@ def _chat_template(folder: Path, config: dict[str, Any], name: str = "default") 
     file = folder / ("chat_template.jinja" if name == "default" else f"additional_chat_templates/{name}.jinja")
     if file.exists():
         return read_text(file)
-    template = config.get("chat_template") or read_json(folder / "chat_template.json", optional=True).get(
-        "chat_template"
-    )
-    if isinstance(template, list):  # several, by name
-        named = (one.get("template") for one in template if isinstance(one, dict) and one.get("name") == name)
-        template = next(named, 0 if name == "default" else None)
-    elif name != "default":
-        return None
+    given = config.get("chat_template") or read_json(folder / "chat_template.json", optional=True).get("chat_template")
+    fault = f"{folder / 'tokenizer_config.json'}: chat_template should be text, or a list with a default"
+    if isinstance(given, list):  # several, by name
+        named = [one.get("template") for one in given if isinstance(one, dict) and one.get("name") == name]
+        if not named and name == "default":
+            raise ModelError(fault)
+        template = named[0] if named else None
+    else:
+        template = given if name == "default" else None
     if template is not None and not isinstance(template, str):
-        raise ModelError(f"{folder / 'tokenizer_config.json'}: chat_template should be text, or a list with a default")
+        raise ModelError(fault)
     return template

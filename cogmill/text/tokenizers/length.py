@@ -20,7 +20,7 @@ def too_long(tokens: int | str, context: int) -> ContextLengthError:
 
 
 def refuse_if_far_past(context: int, text: str, encode: Callable[[str], list[int]], tokenizer: Tokenizer) -> None:
-    """Counts slice by slice, and errs on the low side: a text that passes may still be too long.
+    """Count tokens slice by slice. The count errs on the low side, so a text that passes may still be too long.
 
     A cut changes the tokens beside it, so those are not counted, and the bound has a margin besides.
     """

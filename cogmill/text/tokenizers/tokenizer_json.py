@@ -15,7 +15,7 @@ from cogmill.text.tokenizers.base import (
     MARKER_SETS,
     MAX_TOKENS,
     NO_MARKERS,
-    Added,
+    AddedToken,
     Tokenizer,
     replaced,
     sentencepiece_bytes,
@@ -32,7 +32,7 @@ class _Pipeline(NamedTuple):
 
 
 class JsonTokenizer(Tokenizer):
-    def __init__(self, path: Path, named_special: set[str], listed: Mapping[int, Added] | None = None) -> None:
+    def __init__(self, path: Path, named_special: set[str], listed: Mapping[int, AddedToken] | None = None) -> None:
         """`named_special` are the tokens that the folder's configs give a role, and `listed` those that they add."""
         self._library = library = _read(path)
         listed = listed or {}
@@ -75,7 +75,7 @@ class JsonTokenizer(Tokenizer):
         text = "".join(part if isinstance(part, str) else aliases[part] for part in parts)
         (encoding,) = library.encode_batch_fast([text], add_special_tokens=False)  # this form frees the GIL
         ids = encoding.ids
-        reached = self._reached(ids, text, markers, lambda letter: [t.id for t in library.model.tokenize(letter)])
+        reached = self._spelt_out(ids, text, markers, lambda letter: [t.id for t in library.model.tokenize(letter)])
         return replaced(ids, reached | real_ids)
 
     def _pipeline(self, markers: frozenset[str]) -> _Pipeline:

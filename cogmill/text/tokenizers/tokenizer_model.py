@@ -60,9 +60,9 @@ class SentencePieceTokenizer(Tokenizer):
                     continue
                 spaced = self._legacy or not (ids or part.startswith(" "))
                 new = (self._library if spaced else self._spaceless).encode(part)
-                ids += replaced(new, self._reached(new, part, markers, self._spaceless.encode))
+                ids += replaced(new, self._spelt_out(new, part, markers, self._spaceless.encode))
         return ids
 
     def _pattern(self, markers: frozenset[str]) -> re.Pattern[str]:
-        """Matches the added tokens that count wherever they stand."""
+        """A pattern for the added tokens that count wherever they stand."""
         return any_of(self._listed.keys() - markers - self.special.keys())

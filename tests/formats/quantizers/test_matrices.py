@@ -6,7 +6,7 @@ from safetensors.torch import load_file
 from support.pocket import FIXTURES, POCKET, gptq_layer
 
 from bench.synthetic import pack_rows
-from cogmill.formats.checkpoint import Checkpoint
+from cogmill.formats.containers import open_checkpoint
 from cogmill.formats.quantized import unpack
 from cogmill.formats.quantizers import gptq
 
@@ -22,7 +22,9 @@ def test_gptq_layers_dequantize_as_gptqmodel_does(tmp_path, folder, device):
 @pytest.mark.parametrize("model", ["exl2-2.8bpw", "exl2-6.5bpw"])
 def test_exl2_dequantizes_as_exllamav2_does(model, device):
     module = "model.layers.0.self_attn.k_proj"
-    matrix = Checkpoint(POCKET / model, [POCKET / model / "output.safetensors"]).matrix(module, torch.device(device))
+    matrix = open_checkpoint(POCKET / model, [POCKET / model / "output.safetensors"]).matrix(
+        module, torch.device(device)
+    )
     assert torch.equal(
         matrix.dequantize().cpu(), load_file(POCKET / f"expected/{model}.safetensors")[f"{module}.weight"]
     )

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 from bench.cases import storages
 from bench.synthetic import QUANTIZATION_CONFIGS, Shape, write_model
-from cogmill.formats.checkpoint import Checkpoint
+from cogmill.formats.containers import open_checkpoint
 from cogmill.kernels.backend import cpu_backend, reference_backend
 from cogmill.model.loading import load_model, weight_bytes
 
@@ -39,7 +39,7 @@ class Peaks(TorchDispatchMode):
 
 
 def opened(folder):
-    checkpoint = Checkpoint(folder, list(folder.glob("*.safetensors")))
+    checkpoint = open_checkpoint(folder, list(folder.glob("*.safetensors")))
     checkpoint.check_indices()
     return checkpoint, checkpoint.tensors.files[0].stat().st_size
 
