@@ -10,6 +10,9 @@ from support import pocket
 
 from cogmill import LLM, ModelError
 from cogmill.formats import gguf
+from cogmill.formats.config import read_config
+from cogmill.formats.quantizers.settings import read_settings
+from cogmill.text.tokenizers.folder import load_tokenizer
 
 IDS = pocket.expected("fp16")[0][:8]
 JUNK = [
@@ -34,14 +37,27 @@ JUNK = [
 ]
 
 
-def outcome(folder, lora=None):
+def outcome(folder):
     """The logits, or None for a refusal."""
     try:
-        with LLM(folder, loras={"a": lora} if lora else {}, device="cpu", max_batch=1) as llm:
+        with LLM(folder, device="cpu", max_batch=1, speculation="off") as llm:
             llm.generate("a", max_new_tokens=1)
-            return llm.logits(IDS, lora and "a")
+            return llm.logits(IDS)
     except ModelError as error:
-        assert re.search(rf"{re.escape(str(lora or folder))}(/[\w.]+|:)", str(error)), error
+        return refusal(error, folder)
+
+
+def refusal(error, folder):
+    assert re.search(rf"{re.escape(str(folder))}(/[\w.]+|:)", str(error)), error
+
+
+def reading(folder):
+    """All that a load takes from the folder's configs, or None for a refusal."""
+    try:
+        tokenizer = load_tokenizer(folder)
+        told = {name: value for name, value in vars(tokenizer).items() if not name.startswith("_")}
+        return read_config(folder), read_settings(folder), told
+    except ModelError:
         return None
 
 
@@ -49,15 +65,9 @@ def outcome(folder, lora=None):
 MEANINGFUL = {"rms_norm_eps", "rope_theta", "rope_parameters", "lora_alpha", "alpha_pattern", "use_rslora"}
 
 
-@pytest.mark.parametrize(
-    "name",
-    ["config.json", "quantize_config.json", "tokenizer_config.json", "generation_config.json", "adapter_config.json"],
-)
-def test_configs(tmp_path, name):
-    model = pocket.copy("gptq-4bit", tmp_path)
-    lora = pocket.copy("lora-robot", tmp_path) if name.startswith("adapter") else None
-    path, rng = (lora or model) / name, random.Random(name)
-    original, want, refused = path.read_text(), outcome(model, lora), 0
+def junk_in(path):
+    """Put junk in one key of the file after another. Yields the key, and whether the result may be another model."""
+    original, rng = path.read_text(), random.Random(path.name)
     for _ in range(70):
         content = json.loads(original)
         nested = [value for value in content.values() if isinstance(value, dict) and value]
@@ -65,10 +75,36 @@ def test_configs(tmp_path, name):
         key = rng.choice(sorted(target))
         target[key] = rng.choice(JUNK)
         path.write_text(json.dumps(content))
-        got = outcome(model, lora)
-        refused += got is None
-        meaningful = key in MEANINGFUL or target is content.get("alpha_pattern")
-        assert got is None or (got.isfinite().all() if meaningful else torch.equal(got, want)), (key, target[key])
+        yield (key, target[key]), key in MEANINGFUL or target is content.get("alpha_pattern")
+
+
+@pytest.mark.parametrize(
+    "name", ["config.json", "quantize_config.json", "tokenizer_config.json", "generation_config.json"]
+)
+def test_configs(tmp_path, name):
+    model, refused = pocket.copy("gptq-4bit", tmp_path), 0
+    want, undamaged = outcome(model), reading(model)
+    for change, meaningful in junk_in(model / name):
+        if reading(model) == undamaged:  # the key is never read, so a load would show nothing new
+            continue
+        if (got := outcome(model)) is None:
+            refused += 1
+        else:
+            assert got.isfinite().all() if meaningful else torch.equal(got, want), change
+    assert refused
+
+
+def test_an_adapters_config(tmp_path, llm):
+    lora, want, refused = pocket.copy("lora-robot", tmp_path), llm.logits(IDS, "lora-robot"), 0
+    for change, meaningful in junk_in(lora / "adapter_config.json"):
+        try:
+            with llm.borrow_lora(lora) as name:
+                got = llm.logits(IDS, name)
+        except ModelError as error:
+            refusal(error, lora)
+            refused += 1
+        else:
+            assert got.isfinite().all() if meaningful else torch.equal(got, want), change
     assert refused
 
 
@@ -93,6 +129,8 @@ def test_tensor_headers(tmp_path, model):
                 header[rng.choice([f"{name}x", name.replace(".0.", ".7."), f"../{name}"])] = header.pop(name)
             case 4:
                 entry[rng.choice(sorted(entry))] = rng.choice(JUNK)
+        if header == json.loads(original[8 : 8 + size]):
+            continue
         text = json.dumps(header).encode()
         text += b" " * (-len(text) % 8)
         path.write_bytes(len(text).to_bytes(8, "little") + text + original[8 + size :])
