@@ -85,9 +85,9 @@ def test_the_answers_are_those_of_the_same_prompts(batch):
 @pytest.mark.parametrize(
     "flags",
     [
-        ["--template", "USER: {text}\nASSISTANT:"],
+        ["--template", "<s>USER: {text}\nASSISTANT:"],
         ["--template", "<s>USER: {text}\nASSISTANT:", "-i", "prompt_template={prompt}"],
-        ["--template", "{text}", "-i", "prompt_template=USER: {prompt}\nASSISTANT:"],
+        ["--template", "{text}", "-i", "prompt_template=<s>USER: {prompt}\nASSISTANT:"],
     ],
 )
 def test_a_cell_stays_text_in_a_template_that_has_its_own_format(batch, llm, flags):
