@@ -1,4 +1,7 @@
-"""Mixed requests against real servers: cancels, stalls, bad input and changing adapters. Exits with 1 on any fault."""
+"""Mixed requests against real servers: cancels, stalls, bad input, heavy patterns and changing adapters.
+
+Exits with 1 on any fault.
+"""
 
 import argparse
 import contextlib
@@ -16,9 +19,20 @@ from typing import Any
 import requests
 
 from bench import soak_adapters
-from bench.cog_client import TIMEOUT, Server, cancel, cancelled_at_once, cog_server, events, is_running, post, unread
+from bench.cog_client import (
+    TIMEOUT,
+    Server,
+    cancel,
+    cancelled_at_once,
+    cog_server,
+    events,
+    is_running,
+    post,
+    stalled_upload,
+    unread,
+)
+from bench.fixtures import POCKET
 
-POCKET = Path(__file__).parents[1] / "tests/fixtures/pocket"
 ADAPTERS = ("lora-pirate", "lora-robot")
 CONTEXT = 2048  # also the size of the cache, so that requests wait and are set aside
 KINDS = {
@@ -32,7 +46,20 @@ KINDS = {
     "out of range": 4,
     "refused": 8,
     "over-long": 2,
+    "heavy pattern": 4,
+    "stalled upload": 2,
 }
+# Each has the same outcome under load as alone. None stands for either a refusal or an answer.
+HEAVY: list[tuple[dict[str, str], str | None]] = [
+    ({"regex": "[ab]c{1000000}"}, "failed"),
+    ({"json_schema": json.dumps({"type": "string", "pattern": "c{1000000}"})}, "failed"),
+    ({"regex": "[ab]c{40000}"}, "succeeded"),
+    ({"regex": "((c{100}){100}){100}"}, "succeeded"),
+    ({"json_schema": json.dumps({"const": "c" * 40000})}, "succeeded"),
+    ({"json_schema": json.dumps({"type": "string", "pattern": "^c*$", "minLength": 40000})}, "succeeded"),
+    ({"regex": ".*[aeiou].{12}"}, None),
+]
+UPLOAD_BYTES = 2**18
 LONG = {"min_new_tokens": 1500, "max_new_tokens": 1500}
 MOST_WORDS = 16 * CONTEXT  # of an over-long prompt; with megabytes, the slack in Cog's own heap would hide a leak
 GROWTH = 0.03  # of resident memory, which the allocator's own slack stays under
@@ -56,7 +83,15 @@ def seeded_inputs(count: int) -> list[dict[str, Any]]:
     ]
 
 
-def visit(url: str, number: int, alone: list[tuple[dict[str, Any], str]]) -> tuple[str, bool]:
+def outcome(url: str, constraint: dict[str, str]) -> tuple[str, str]:
+    """The status of a prediction with that constraint, and its text or its error."""
+    reply = post(url, {"seed": 1, "max_new_tokens": 40, **constraint}).json()
+    return reply["status"], reply.get("error") or "".join(reply["output"])
+
+
+def visit(
+    url: str, number: int, alone: list[tuple[dict[str, Any], str]], heavy_alone: list[tuple[str, str]]
+) -> tuple[str, bool]:
     """Send one request of a random kind. Returns the kind, and whether the outcome was right."""
     rng = random.Random(number)
     (kind,), (inputs, answer) = rng.choices(list(KINDS), list(KINDS.values())), rng.choice(alone)
@@ -72,6 +107,12 @@ def visit(url: str, number: int, alone: list[tuple[dict[str, Any], str]]) -> tup
     if kind == "over-long":
         words = rng.randrange(CONTEXT, MOST_WORDS)
         return kind, "ContextLengthError" in post(url, inputs | {"prompt": "story " * words}).json()["error"]
+    if kind == "heavy pattern":
+        (constraint, status), want = rng.choice(list(zip(HEAVY, heavy_alone, strict=True)))
+        return kind, outcome(url, constraint) == want and status in (None, want[0])
+    if kind == "stalled upload":
+        with stalled_upload(f"{url}/predictions", UPLOAD_BYTES):
+            return kind, "".join(post(url, inputs).json()["output"]) == answer
     if kind == "cancelled early":
         reply = cancelled_at_once(url, inputs | LONG, f"soak-{number}")
         stopped = reply["status"] == "canceled" or "CancelationException" in reply.get("error", "")
@@ -132,14 +173,16 @@ def main() -> int:
         flags = ("--model", POCKET / "gptq-4bit", "--max-seq-len", CONTEXT, "--cache-tokens", CONTEXT)
         with cog_server(*flags, log=Path(folder, "log")) as server:
             alone = [(inputs, "".join(post(server.url, inputs).json()["output"])) for inputs in seeded_inputs(48)]
+            heavy_alone = [outcome(server.url, constraint) for constraint, _ in HEAVY]
             outcomes, rests = Counter[tuple[str, bool]](), []
             for numbers in rounds:
-                outcomes.update(pool.map(lambda number: visit(server.url, number, alone), numbers))
+                outcomes.update(pool.map(lambda number: visit(server.url, number, alone, heavy_alone), numbers))
                 rests.append(at_rest(server))
         passed = judge("Cog", KINDS, outcomes, rests, "pages in use")
         (scratch := Path(folder, "changing")).mkdir()  # a server that starts beside `loras` would list those too
         changing = soak_adapters.run(POCKET / "gptq-4bit", scratch, pool, rounds)
-        return int(not (judge("Changing adapters", soak_adapters.KINDS, *changing, "adapters listed") and passed))
+        passed &= judge("Changing adapters", soak_adapters.KINDS, *changing, "adapters listed")
+    return 0 if passed else 1
 
 
 def judge(

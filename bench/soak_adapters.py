@@ -12,11 +12,19 @@ from typing import Any
 
 import requests
 
-from bench.cog_client import TIMEOUT, Server
+from bench.cog_client import TIMEOUT, Server, stalled_upload
 from bench.synthetic import write_adapter
 from cogmill import LLM
 
-KINDS = {"added": 4, "replaced while it runs": 3, "removed while it runs": 2, "damaged": 1, "no adapter": 3}
+KINDS = {
+    "added": 4,
+    "replaced while it runs": 3,
+    "removed while it runs": 2,
+    "damaged": 1,
+    "no adapter": 3,
+    "heavy pattern": 1,
+    "stalled upload": 1,
+}
 _RANKS = (1, 2, 4, 8, 8, 8, 16, 16, 32, 32, 64, 100)
 _PROMPT = "USER: Count to ten.\nASSISTANT: one, two, three.\n" * 5 + "USER: Tell me a story.\nASSISTANT:"
 _SETTINGS: dict[str, Any] = {"seed": 1, "temperature": 1, "top_k": 0}
@@ -34,6 +42,12 @@ class AdapterSoak:
         first, second = rng.sample([folder for folder in self._answers if folder], 2)
         if kind == "no adapter":
             return kind, "".join(self._text(self._model)) == self._answers[None]
+        if kind == "heavy pattern":
+            heavy = self._post("completions", model=self._model, prompt="Hi", regex="[ab]c{1000000}", n=32)
+            return kind, heavy.status_code == 400 and "regex" in heavy.text
+        if kind == "stalled upload":
+            with stalled_upload(f"{self._server.url}/v1/completions", 2**20):
+                return kind, "".join(self._text(self._model)) == self._answers[None]
         right, now = self._load(name, first), first
         if kind == "damaged":
             right &= not self._load(name, self._damaged)
