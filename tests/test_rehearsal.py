@@ -17,8 +17,8 @@ import yaml
 from support import pocket
 from support.pocket import ROOT
 
-from bench import rehearse
-from bench.image import BuildError, Image, context, stray_weights
+from rehearsal import build
+from rehearsal.image import BuildError, Image, context, stray_weights
 
 QUICK, FULL = ROOT / "cog.yaml", ROOT / "cog.full.yaml"
 # These two compile as they are imported, in the ways that the real ones do.
@@ -59,7 +59,9 @@ extensions.provide("exllamav2")
 import exllamav2.ext
 print(exllamav2.ext.ext_c.__file__)
 """
-USE_EXLLAMA = "from cogmill.runtimes import exllama; print(exllama.import_library().cuda_ext.exllama_ext.__file__)"
+USE_EXLLAMA = (
+    "from cogmill.runtimes.outside import exllama; print(exllama.import_library().cuda_ext.exllama_ext.__file__)"
+)
 
 
 def write_wheel(folder, name, version, files):
@@ -82,7 +84,7 @@ def built(file, root):
         write_wheel(root, name.replace("-", "_"), pins.get(name, "1"), files)
     image.run("python -m pip install --break-system-packages --ignore-installed exllamav2")
     image.run_steps()
-    return image, rehearse.finish(image)
+    return image, build.finish(image)
 
 
 @pytest.fixture(scope="module")
@@ -107,12 +109,12 @@ def test_steps_that_would_fail_in_the_image_fail_here(image, capfd, step, messag
     assert message in capfd.readouterr().err
 
 
-@pytest.mark.parametrize("model", rehearse.MODELS, ids=lambda model: model.name)
+@pytest.mark.parametrize("model", build.MODELS, ids=lambda model: model.name)
 def test_the_quick_image_streams_a_prediction(image, model):
-    done = rehearse.predict(image, model, pocket.LORAS["lora-pirate"])
-    inputs = {name: rehearse.INPUTS[name] for name in ("seed", "min_new_tokens", "max_new_tokens")}
+    done = build.predict(image, model, pocket.LORAS["lora-pirate"])
+    inputs = {name: build.INPUTS[name] for name in ("seed", "min_new_tokens", "max_new_tokens")}
     with pocket.load(model.name) as llm:
-        want = llm.generate([{"role": "user", "content": rehearse.INPUTS["prompt"]}], lora="lora-pirate", **inputs)
+        want = llm.generate([{"role": "user", "content": build.INPUTS["prompt"]}], lora="lora-pirate", **inputs)
     assert "".join(done["output"]) == want.text and "Arr!" in want.text and not (image.source / "tests").exists()
 
 
@@ -121,15 +123,15 @@ def test_the_quick_image_compiles_exllamav2_once_into_its_cache_even_after_a_fai
     sound = source.read_text()
     source.write_text("#error")
     with pytest.raises(BuildError):
-        rehearse.python(image, USE_EXLLAMAV2)
+        build.python(image, USE_EXLLAMAV2)
     assert re.search(r"exllamav2 could not be compiled .* see \S*/build.log", capfd.readouterr().err)
-    (build,) = image.source.glob(".cache/cogmill/extensions/*/.build.partial/exllamav2_ext")
-    (build / "lock").touch()  # as a build that was killed leaves it
+    (partial,) = image.source.glob(".cache/cogmill/extensions/*/.build.partial/exllamav2_ext")
+    (partial / "lock").touch()  # as a build that was killed leaves it
     source.write_text(sound)
-    extension = Path(rehearse.python(image, USE_EXLLAMAV2).strip())
-    assert str(extension.relative_to(image.source)) in context(image.source) and not build.exists()
+    extension = Path(build.python(image, USE_EXLLAMAV2).strip())
+    assert str(extension.relative_to(image.source)) in context(image.source) and not partial.exists()
     source.write_text("#error")
-    assert rehearse.python(image, USE_EXLLAMAV2).strip() == str(extension)
+    assert build.python(image, USE_EXLLAMAV2).strip() == str(extension)
 
 
 def test_the_full_image_has_everything_built(tmp_path):
@@ -137,7 +139,7 @@ def test_the_full_image_has_everything_built(tmp_path):
     assert compiled == ["exllamav2_ext", "exllama_ext", "llama_cpp", "flash_attn"]
     for source in tmp_path.glob("python/lib/*/site-packages/exllama*/ext.cpp"):
         source.unlink()
-    for extension in rehearse.python(image, USE_EXLLAMAV2 + USE_EXLLAMA).split():
+    for extension in build.python(image, USE_EXLLAMAV2 + USE_EXLLAMA).split():
         assert Path(extension).parent.name == "site-packages"
 
 

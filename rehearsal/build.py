@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from bench.cog_client import Server, events
-from bench.image import BuildError, Image, stray_weights
 from cogmill.options import cache_home
+from rehearsal.image import BuildError, Image, stray_weights
 
 log = logging.getLogger(__name__)
 

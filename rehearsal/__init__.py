@@ -1,0 +1,1 @@
+"""`cog build` and a prediction, rehearsed in a folder with no Docker."""
