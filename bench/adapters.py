@@ -33,7 +33,7 @@ def memory(model: Path, device: str) -> Figures:
                 llm.generate(prompt(16), lora=folder.name, max_new_tokens=2)
             grown = psutil.Process().memory_info().rss - before
             assert llm._runtime.pool is not None
-            pool = UNIT * sum(tenant.size for tenant in llm._runtime.pool.tenants)
+            pool = UNIT * sum(slot.size for slot in llm._runtime.pool.occupied)
     return {
         "31 adapters, files in 16 bits (MiB)": files / 2**20,
         "31 adapters, pool over files": pool / files,

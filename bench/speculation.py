@@ -50,7 +50,7 @@ def _answer(llm: LLM, prompt: str) -> tuple[Completion, float]:
 def _crowd(llm: LLM) -> tuple[int, float]:
     """From start to end, so with the steps in which the batch fills and empties."""
     prompts, started = [f"{n + 2} things that I like:" for n in range(_CROWD)], time.perf_counter()
-    settings = _SETTINGS | {"min_new_tokens": _CROWD_TOKENS, "max_new_tokens": _CROWD_TOKENS}
+    settings: dict[str, Any] = _SETTINGS | {"min_new_tokens": _CROWD_TOKENS, "max_new_tokens": _CROWD_TOKENS}
     return sum(done.completion_tokens for done in llm.batch(prompts, **settings)), time.perf_counter() - started
 
 

@@ -16,6 +16,8 @@ import torch
 from torch import Tensor
 
 from cogmill import hardware
+from cogmill.adapters.served import ServedModel
+from cogmill.adapters.startup import StartupAdapters
 from cogmill.catalog import Catalog, check_name
 from cogmill.engine.job import Drawn, PromptLogits
 from cogmill.engine.loop import Engine, Stats
@@ -24,8 +26,6 @@ from cogmill.options import LoadKeywords, LoadOptions, default_model
 from cogmill.params import Params, Prompt
 from cogmill.prepare import Request
 from cogmill.runtimes import choose
-from cogmill.runtimes.base import ServedModel
-from cogmill.runtimes.loras import Loras
 from cogmill.sources.locate import locate_adapter, locate_model
 from cogmill.stream import Stream
 from cogmill.text.chat.prompts import checked_ids
@@ -46,13 +46,13 @@ class LoadedModel:
         self.files = locate_model(self.options.model or default_model(self.device.type), self.options)
         self.name = self.files.name
         self.runtime = choose.choose(self.files, self.options, self.device)
-        loras = Loras(self.options)
+        loras = StartupAdapters(self.options)
         self._runtime = choose.load(self.runtime, self.files, loras, self.options, self.device)
         self.kernel_faults = self._runtime.kernel_faults
         self.context_length, self.max_batch = self._runtime.capacity.context, self._runtime.capacity.max_batch
 
         hardware.release_threads()  # from here on, the arithmetic runs on the engine's thread
-        self._catalog = Catalog(self._runtime, loras)
+        self._catalog = Catalog(self._runtime, loras.errors)
         self._engine = Engine(self._runtime)
         self._close = weakref.finalize(self, _release, self._engine, self._catalog.processes)
         log.info(
@@ -128,7 +128,7 @@ class LoadedModel:
     @property
     def loras(self) -> dict[str, Path]:
         """The adapters that requests may name now, and where each came from."""
-        return {name: entry.path for name, entry in self._catalog.named.items()}
+        return self._catalog.paths
 
     @property
     def lora_errors(self) -> dict[str, str]:
@@ -151,10 +151,6 @@ class LoadedModel:
         """`add_lora` for the length of a `with` block, under a name that follows from the content and is not listed."""
         return self._catalog.borrow(self._located(source))
 
-    def lora_identity(self, lora: str) -> tuple[str, ...]:
-        """The SHA-256 of each of the adapter's files, as they were when it was loaded."""
-        return self._catalog.identity(lora)
-
     @property
     def healthy(self) -> bool:
         """False once the engine has failed or been closed. Only loading the model again helps then."""
@@ -162,7 +158,8 @@ class LoadedModel:
 
     @property
     def stats(self) -> Stats:
-        return replace(self._engine.stats, loras=len(self._catalog.named))
+        loader = self._runtime.loader
+        return replace(self._engine.stats, loras=len(self.loras), lora_host_bytes=loader.registry.used if loader else 0)
 
     def close(self) -> None:
         """End all requests with an `EngineError`, and free the model's memory."""
@@ -177,7 +174,7 @@ class LoadedModel:
     def _located(self, source: str | os.PathLike[str]) -> Path:
         if not self.healthy:
             raise EngineError("the model was closed, or its engine has failed")
-        if self._runtime.pool is None:
+        if self._runtime.loader is None:
             raise InputError(
                 f"the {self.runtime} runtime takes adapters only at start; the native one can add them", "lora"
             )

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Self
 
+from cogmill.adapters.served import ServedModel
 from cogmill.engine.job import Job
 from cogmill.engine.sampling import Sampling
 from cogmill.errors import InputError
@@ -14,7 +15,7 @@ from cogmill.grammar import calls, grammars
 from cogmill.grammar.constraints import Compiler, Constraint
 from cogmill.grammar.markers import Thoughts, Trigger
 from cogmill.params import Params, Prompt
-from cogmill.runtimes.base import Runtime, ServedModel
+from cogmill.runtimes.base import Runtime
 from cogmill.text.answer.layout import Layout
 from cogmill.text.chat.prompts import PromptEncoder, checked_ids, is_chat
 from cogmill.text.tokenizers.length import too_long

@@ -29,6 +29,7 @@ LAYERS = [
     "text kernels",
     "grammar",
     "engine",
+    "adapters",
     "model",
     "runtimes",
     "prepare",

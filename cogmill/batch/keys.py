@@ -13,7 +13,7 @@ from typing import Any
 
 from cogmill.batch.cache import AnswerCache
 from cogmill.batch.earlier import Choices, with_earlier
-from cogmill.formats.identity import with_side_files
+from cogmill.formats.identity import content_files
 from cogmill.loaded import LoadedModel
 from cogmill.params import Params, Prompt
 from cogmill.settings import to_json
@@ -28,6 +28,11 @@ _FORMAT_1_PARAMS = {  # always in the key, defaults included
 _FORMAT_1_FIELDS = ("role", "content", "name")  # of a message
 # The load options that can change an answer, besides those that show in the files, runtime, device and context.
 KEYED_OPTIONS = {"rope_scale", "rope_alpha", "gpu_layers", "model_type", "cache_bits"}
+
+
+def _of_format_1(by_role: Mapping[str, Any]) -> list[Any]:
+    later = ("quantization_config.json", "additional_chat_templates/tool_use.jinja")
+    return [value for role, value in by_role.items() if role not in later]
 
 
 def digest_of(value: Any) -> bytes:
@@ -47,7 +52,7 @@ def _keyed(prompt: Prompt) -> Any:
 class Keys:
     def __init__(self, llm: LoadedModel, cache: AnswerCache) -> None:
         def identity(weights: list[Path], folder: Path) -> list[str]:
-            return [cache.digest(file) for file in with_side_files(weights, folder)]
+            return [cache.digest(file) for file in _of_format_1(content_files(weights, folder))]
 
         self._llm = llm
         options = llm.options.model_dump(include=KEYED_OPTIONS, exclude_defaults=True)
@@ -68,7 +73,7 @@ class Keys:
             exclude={"lora", "cache_salt"}, exclude_defaults=True
         )
         fields |= {n: to_json(fields[n], n) for n in ("json_schema", "tools", "chat_template_kwargs") if n in fields}
-        adapter = None if params.lora is None else self._llm.lora_identity(params.lora)
+        adapter = (files := self._llm.served(params.lora).files) and _of_format_1(files.digests)
         if params.tools is not None and (template := self._llm.served(params.lora).tokenizer.tool_template) is not None:
             fields["tool_template"] = template  # it may have a file of its own, which format 1 does not read
         if isinstance(prompt, Filled):

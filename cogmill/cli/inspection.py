@@ -9,6 +9,8 @@ from pathlib import Path
 import torch
 
 from cogmill import hardware
+from cogmill.adapters import pack
+from cogmill.adapters.read import read_adapter
 from cogmill.errors import CogmillError, InputError, ModelError
 from cogmill.formats import ggml, gguf
 from cogmill.formats.containers import open_checkpoint
@@ -18,12 +20,11 @@ from cogmill.formats.quantizers.settings import read_settings
 from cogmill.formats.tensors import Tensors
 from cogmill.kernels.backend import backend_for
 from cogmill.kernels.layout import padded
-from cogmill.model import adapters, memory
+from cogmill.model import memory
 from cogmill.model.loading import weight_bytes
 from cogmill.model.rope import natural_length
 from cogmill.options import LoadOptions, default_model
 from cogmill.runtimes import choose
-from cogmill.runtimes.native_loras import read_adapter
 from cogmill.runtimes.outside import exllamav2_config
 from cogmill.sources.locate import ModelFiles, locate_adapter, locate_model, on_hub
 from cogmill.text.tokenizers.folder import load_tokenizer
@@ -99,12 +100,12 @@ def _native(
     shapes = {module: (inputs, padded(outputs, multiple)) for module, (inputs, outputs) in config.adaptable().items()}
 
     def note_memory() -> None:
-        pool = sum(adapters.pool_bytes(fitting, shapes, backend, options))
+        pool = sum(pack.pool_bytes(fitting, shapes, backend, options))
         report.facts["Memory"] = _needs(weights, cache, working, pool)
 
     def check(path: Path) -> int:
         adapter, _ = read_adapter(path, checkpoint, tokenizer, files.folder, values=False)
-        taken, limit = adapters.bytes_of(adapter, shapes, backend), options.lora_memory
+        taken, limit = pack.bytes_of(adapter, shapes, backend), options.lora_memory
         if limit is not None and taken > limit * 2**20:
             raise InputError(f"{path} needs {_size(taken)}, which is more than lora_memory={limit}", "lora_memory")
         fitting.append(adapter)

@@ -6,11 +6,11 @@ from contextlib import closing
 from typing import Any
 
 from cogmill import hardware
+from cogmill.adapters.startup import StartupAdapters
 from cogmill.kernels.comparison import last_line
 from cogmill.model.tuner import Outcome
 from cogmill.options import LoadOptions, default_model
 from cogmill.runtimes import choose
-from cogmill.runtimes.loras import Loras
 from cogmill.runtimes.native import NativeRuntime
 from cogmill.sources.locate import locate_model
 
@@ -24,7 +24,7 @@ def run(keywords: Mapping[str, Any]) -> None:
     if (name := choose.choose(files, options, device)) != "native":
         print(f"There is nothing to tune: the {name} runtime has no launch settings.")
         return
-    with closing(NativeRuntime(files, Loras(options), options, device)) as runtime:
+    with closing(NativeRuntime(files, StartupAdapters(options), options, device)) as runtime:
         try:
             outcome = runtime.tune()
         except Exception as error:  # the card can fail in any way

@@ -10,9 +10,9 @@ from typing import Protocol
 import torch
 
 from cogmill import limits
+from cogmill.engine.adapter_slots import AdapterSlots
 from cogmill.engine.job import Drawn, Event, Job
 from cogmill.engine.readout import Readout
-from cogmill.engine.residency import Residency
 from cogmill.engine.scheduler import Capacity, Drafter, Scheduler, Step
 from cogmill.errors import BusyError, EngineError
 from cogmill.kernels.sampler_state import FAILED
@@ -29,7 +29,7 @@ class Runner(Protocol):
     capacity: Capacity
     runs_ahead: bool  # whether `launch` returns before the step has run, so that the next can be queued behind it
     drafter: Drafter | None
-    pool: Residency | None  # of adapters
+    pool: AdapterSlots | None  # of adapters
 
     def bind_thread(self) -> None: ...
 
@@ -51,6 +51,7 @@ class Stats:
     loras_on_device: int = 0
     lora_uploads: int = 0  # times that an adapter was copied into the pool
     loras: int = 0  # those with a name
+    lora_host_bytes: int = 0  # of the adapters that wait in host memory
 
 
 class Engine:
@@ -77,7 +78,7 @@ class Engine:
         running, pool = len(scheduler.running), scheduler.pool
         waiting = max(0, len(self._jobs) - running)
         totals = scheduler.reused_tokens, scheduler.preemptions, scheduler.drafted_tokens, scheduler.accepted_tokens
-        loras = len(scheduler.loras.tenants), scheduler.loras.uploads
+        loras = len(scheduler.loras.occupied), scheduler.loras.uploads
         return Stats(waiting, running, pool.size, pool.size - pool.free, *totals, *loras)
 
     def submit(self, job: Job) -> None:

@@ -10,8 +10,8 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
+from cogmill.engine.adapter_slots import AdapterSlot, AdapterSlots
 from cogmill.engine.pages import PagePool, pages_for, prefix_keys
-from cogmill.engine.residency import Residency, Tenant
 from cogmill.kernels.kv_cache import PAGE
 from cogmill.result import FinishReason
 
@@ -33,7 +33,7 @@ class Sequence:
     limit: int  # the length at which it ends
     end_ids: Collection[int] = ()
     salt: bytes | None = b""  # what decides its cache besides the tokens; None to share nothing
-    lora: Tenant | None = None  # which must be in the pool while it runs
+    lora: AdapterSlot | None = None  # which must be in the pool while it runs
     prompt_length: int = field(init=False)
     prefill_length: int = field(
         init=False
@@ -84,9 +84,9 @@ class Drafter(Protocol):
 
 
 class Scheduler(Generic[S]):
-    def __init__(self, capacity: Capacity, drafter: Drafter | None = None, loras: Residency | None = None) -> None:
+    def __init__(self, capacity: Capacity, drafter: Drafter | None = None, loras: AdapterSlots | None = None) -> None:
         self.capacity, self._drafter = capacity, drafter
-        self.pool, self.loras = PagePool(capacity.pages), loras or Residency(0)
+        self.pool, self.loras = PagePool(capacity.pages), loras or AdapterSlots(0)
         self.waiting: OrderedDict[S, None] = OrderedDict()  # in the order in which they may start
         self.running: list[S] = []  # in the order in which they started
         self.reused_tokens = self.preemptions = self.drafted_tokens = self.accepted_tokens = 0

@@ -1,6 +1,5 @@
 """LoRA adapters as PEFT saves them, checked against the base model's shape from the headers alone."""
 
-import hashlib
 import math
 import re
 from collections.abc import Mapping
@@ -111,14 +110,6 @@ class Adapter:
                     next(iter(keys.values())), "belongs to no module that adapters can change here"
                 )
 
-    def digest(self) -> bytes:
-        """Of the weights and the config. It follows a copy of the adapter, whatever its name or place."""
-        digest = hashlib.sha256()
-        for path in (*self.tensors.files, self._config_path):
-            with path.open("rb") as file:
-                digest.update(hashlib.file_digest(file, "sha256").digest())
-        return digest.digest()
-
     def has(self, module: str, role: str) -> bool:
         return role in self.keys.get(self._stored(module), {})
 
@@ -143,7 +134,7 @@ class Adapter:
         return Pair(a, b * scale, None if bias is None else bias * scale, self.read(module, "magnitude"), scale)
 
     def rank(self, module: str) -> int:
-        """0 for a module with no LoRA matrices."""
+        """The rank of a module's update, or 0 if it has no LoRA matrices."""
         return self.tensors[self.keys[self._stored(module)]["a"]].shape[0] if self.has(module, "a") else 0
 
     def token_rows(self, module: str) -> list[int]:

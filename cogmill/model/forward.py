@@ -3,8 +3,10 @@
 import copy
 from typing import Self
 
+import torch
 from torch import Tensor
 
+from cogmill.adapters.pool import LoraPool
 from cogmill.engine.pages import pages_for
 from cogmill.engine.scheduler import Capacity
 from cogmill.kernels.backend import Backend
@@ -16,9 +18,18 @@ from cogmill.model import graphs
 from cogmill.model.layers import Batch
 from cogmill.model.memory import EXTRA_PAGES
 from cogmill.model.model import Model
-from cogmill.model.pool import LoraPool
 from cogmill.model.rope import Rope
-from cogmill.model.rows import FREQUENCY_SET, POSITION, SLOT, TOKEN, DecodeInputs, padding
+from cogmill.model.rows import (
+    ADAPTER,
+    FREQUENCY_SET,
+    LORA_PLACE,
+    LORA_SCALE,
+    POSITION,
+    SLOT,
+    TOKEN,
+    DecodeInputs,
+    padding,
+)
 
 
 class Forward:
@@ -78,7 +89,9 @@ class Forward:
         return self._hidden(self.backend.prefill, attention, fields[TOKEN], fields, kinds)
 
     def _lora(self, fields: Tensor, kinds: SiteKinds | None) -> LoraRows | None:
-        return None if kinds is None or self._pool is None else self._pool.rows(fields, kinds)
+        if kinds is None or self._pool is None:
+            return None
+        return self._pool.rows(fields[ADAPTER], fields[LORA_PLACE], fields[LORA_SCALE].view(torch.float32), kinds)
 
     def _hidden(
         self, ops: Ops, attention: Attention, tokens: Tensor, fields: Tensor, kinds: SiteKinds | None

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from cogmill.adapters.pack import Target
 from cogmill.formats.architectures import Activation
 from cogmill.formats.quantized import Matrix, Quantized
 from cogmill.kernels.backend import Backend
@@ -17,7 +18,6 @@ from cogmill.kernels.layout import Aligned, Permutation, can_join, permuted
 from cogmill.kernels.ops import LoraRows, LoraSite, Ops, PackedWeight, SiteKind
 from cogmill.kernels.reference.common import total
 from cogmill.kernels.tiles import TILE, Tiles
-from cogmill.model.adapters import Target
 
 
 @dataclass(frozen=True)

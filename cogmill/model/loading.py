@@ -8,6 +8,7 @@ from itertools import count
 import torch
 from torch import Tensor
 
+from cogmill.adapters.pack import Target
 from cogmill.formats.checkpoint import Checkpoint
 from cogmill.formats.config import EMBEDDING, FINAL_NORM, HEAD, in_layer
 from cogmill.formats.peft import Adapter
@@ -16,7 +17,6 @@ from cogmill.kernels.backend import Backend
 from cogmill.kernels.experts import Router, stack_experts
 from cogmill.kernels.layout import Permutation, padded
 from cogmill.kernels.ops import Heads, Scoring, SiteKind
-from cogmill.model.adapters import Target
 from cogmill.model.experts import Mixture
 from cogmill.model.layers import MLP, Layer, Norm, SelfAttention
 from cogmill.model.linear import Linear, Projection, Site

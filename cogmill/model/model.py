@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from cogmill.adapters.pack import Target
 from cogmill.formats.config import ModelConfig
 from cogmill.kernels.kv_cache import KVCache
-from cogmill.model.adapters import Target
 from cogmill.model.layers import Batch, Layer, Norm
 from cogmill.model.linear import Linear
 from cogmill.model.vocabulary import Embedding, Head

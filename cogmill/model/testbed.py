@@ -5,6 +5,7 @@ from functools import cached_property, partial
 
 from torch import Tensor
 
+from cogmill.adapters.pool import Lora
 from cogmill.engine.job import Job
 from cogmill.engine.pages import pages_for
 from cogmill.engine.sampling import Sampling
@@ -16,7 +17,6 @@ from cogmill.kernels.triton.launch import compile_only
 from cogmill.kernels.tuning import Tuning
 from cogmill.model import tuner
 from cogmill.model.checks.probe import same_bits
-from cogmill.model.pool import Lora
 from cogmill.model.rows import Row, rows_of
 from cogmill.model.runner import ModelRunner
 from cogmill.model.tuner import Trial, Workload

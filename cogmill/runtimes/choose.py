@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
+from cogmill.adapters.startup import StartupAdapters
 from cogmill.errors import InputError, ModelError
 from cogmill.formats.architectures import ALWAYS_NATIVE, architecture_of, native_architecture
 from cogmill.formats.containers import open_checkpoint
@@ -16,7 +17,6 @@ from cogmill.formats.quantizers.settings import read_settings
 from cogmill.formats.tensors import Tensors
 from cogmill.options import LoadOptions
 from cogmill.runtimes.base import Runtime
-from cogmill.runtimes.loras import Loras
 from cogmill.runtimes.outside import exllamav2_config
 from cogmill.sources.locate import ModelFiles
 
@@ -89,7 +89,7 @@ def missing_library(name: str) -> str | None:
     return None
 
 
-def load(name: str, files: ModelFiles, loras: Loras, options: LoadOptions, device: torch.device) -> Runtime:
+def load(name: str, files: ModelFiles, loras: StartupAdapters, options: LoadOptions, device: torch.device) -> Runtime:
     if message := missing_library(name):
         raise ModelError(message)
     module = importlib.import_module(

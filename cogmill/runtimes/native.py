@@ -2,15 +2,21 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import torch
 
 from cogmill import hardware
+from cogmill.adapters.loader import AdapterLoader
+from cogmill.adapters.pack import pool_bytes, shapes_of
+from cogmill.adapters.pool import Lora
+from cogmill.adapters.read import read_adapter
+from cogmill.adapters.served import ServedModel
+from cogmill.adapters.startup import StartupAdapters
+from cogmill.engine.adapter_slots import AdapterSlots
 from cogmill.engine.job import Job
 from cogmill.engine.readout import Readout
-from cogmill.engine.residency import Residency
 from cogmill.engine.sampler import Sampler
 from cogmill.engine.scheduler import Drafter, Step
 from cogmill.errors import InputError, ModelError, brief
@@ -26,24 +32,20 @@ from cogmill.model.checks import probe, steps, verdicts
 from cogmill.model.forward import Forward
 from cogmill.model.loading import load_model, step_bytes
 from cogmill.model.model import Model
-from cogmill.model.pool import Lora
 from cogmill.model.rope import Rope, natural_length, warn_if_unscaled
 from cogmill.model.rows import made_up_prompt
 from cogmill.model.runner import ModelRunner
 from cogmill.options import LoadOptions
 from cogmill.progress import progress
-from cogmill.runtimes.base import ServedModel
-from cogmill.runtimes.loras import Loras
-from cogmill.runtimes.native_loras import NativeLoras, read_adapter
 from cogmill.sources.locate import ModelFiles, locate_model
 from cogmill.text.tokenizers.base import Tokenizer
 from cogmill.text.tokenizers.folder import load_tokenizer
 
 
 class NativeRuntime:
-    served: Mapping[str | None, ServedModel]
+    served: dict[str | None, ServedModel]
 
-    def __init__(self, files: ModelFiles, loras: Loras, options: LoadOptions, device: torch.device) -> None:
+    def __init__(self, files: ModelFiles, loras: StartupAdapters, options: LoadOptions, device: torch.device) -> None:
         checkpoint = open_checkpoint(files.folder, files.weights)
         config, tokenizer = checkpoint.config, load_tokenizer(files.folder)
         adapters = loras.load(lambda path: read_adapter(path, checkpoint, tokenizer, files.folder))
@@ -60,15 +62,21 @@ class NativeRuntime:
             if draft is not None:  # which takes no adapters
                 loaded.append(self._load("the draft model", draft, [], options.model_copy(update={"lora_memory": 0})))
             shapes = [(each.config, own.dtype) for each, own in loaded]
-            self._loras = NativeLoras(checkpoint, files.folder, tokenizer, model, backend)
-            needed, reserve = self._loras.sizes(given, options)
+            needed, reserve = pool_bytes(given, shapes_of(model.targets), backend, options)
             if (free := hardware.free_memory(device) - needed) < 0 and options.lora_memory:
                 room = f"the weights leave {(free + needed) // 2**20:,} MiB free on {device}"
                 raise InputError(f"lora_memory={options.lora_memory} does not fit: {room}", "lora_memory")
             reserve = min(reserve, memory.spare_bytes(shapes, natural, options, free, device))
             self.capacity = memory.plan_capacity(shapes, natural, options, free - reserve, device)
-            served = self._loras.open(needed + reserve, list(adapters.values()))
-            self.pool: Residency | None = self._loras.pool
+            self._loras = AdapterLoader(
+                checkpoint, files.folder, tokenizer, backend, model.targets, model.sites, needed + reserve, given
+            )
+            self.served = {None: ServedModel(tokenizer, config.vocabulary)}
+            for n, (name, its_files) in enumerate(loras.files.items(), 1):
+                index, own_head = n if n in model.unscalable else 0, n in model.head.replaced_by
+                self.served[name] = self._loras.add_at_start(its_files, *adapters[name], index, own_head=own_head)
+            self.loader: AdapterLoader | None = self._loras
+            self.pool: AdapterSlots | None = self._loras.pool
             forward, *drafting = (self._forward(each, own, model.head.width, options) for each, own in loaded)
             if backend.dequantize is not None:
                 spare = memory.bytes_for_dense_weights(shapes, self.capacity, options, free - reserve, device)
@@ -85,14 +93,7 @@ class NativeRuntime:
         if backend.replaced:
             self.description += f", but plain PyTorch for {', '.join(sorted(backend.replaced))}"
         self._tuning_file = tunings.path_for(checkpoint, backend, options.cache_bits) if backend.rebuild else None
-        self.served = {None: ServedModel(0, tokenizer, config.vocabulary), **dict(zip(adapters, served, strict=True))}
         checkpoint.close()
-
-    def read_lora(self, path: Path) -> ServedModel:
-        return self._loras.read(path)
-
-    def forget_lora(self, served: ServedModel) -> None:
-        self._loras.host.forget(served.digest)
 
     def prefix_kind(self, prompt_length: int) -> int | None:
         return self._rope.frequency_set(prompt_length)
@@ -129,7 +130,7 @@ class NativeRuntime:
 
     def close(self) -> None:
         del self._steps
-        self._loras.pool.close()
+        self._loras.close()
 
     def _load(
         self, name: str, checkpoint: Checkpoint, adapters: list[Adapter], options: LoadOptions
@@ -165,7 +166,7 @@ class NativeRuntime:
                 self.runner.prefill(*prompt, kinds)
 
     def _resident_loras(self) -> list[Lora]:
-        return [lora for lora in self._loras.pool.tenants if isinstance(lora, Lora)]
+        return [lora for lora in self._loras.pool.occupied if isinstance(lora, Lora)]
 
     def _report(self, verdict: Verdict) -> None:
         new = {name: fault for name, fault in verdict.faults.items() if name not in self.kernel_faults}

@@ -11,9 +11,9 @@ from support import pocket, tool_models
 from support.pocket import ANSWERS, GREEDY, HELLO, POCKET
 
 from cogmill import LLM, BusyError, InputError, Params
+from cogmill.adapters.registry import Registry
 from cogmill.batch.columns import BARE, PARAMETERS, Columns
 from cogmill.cli.batch_inputs import defaults_of
-from cogmill.model.pool import HostCache
 
 SHORT = ["-i", "max_tokens=2"]
 
@@ -124,7 +124,7 @@ def test_rows_name_their_own_adapters(batch, tmp_path, monkeypatch):
 
 
 def test_more_adapters_than_memory_holds(batch, tmp_path, monkeypatch):
-    rows, calls, make_room = [], itertools.count(), HostCache.make_room
+    rows, calls, make_room = [], itertools.count(), Registry.make_room
 
     def cramped(host, size):
         host._limit = 3 * size
@@ -132,7 +132,7 @@ def test_more_adapters_than_memory_holds(batch, tmp_path, monkeypatch):
             raise BusyError("full")
         make_room(host, size)
 
-    monkeypatch.setattr(HostCache, "make_room", cramped)
+    monkeypatch.setattr(Registry, "make_room", cramped)
     for number in range(24):
         folder = pocket.copy("lora-pirate", tmp_path / str(number))
         alpha = json.loads((folder / "adapter_config.json").read_text())["lora_alpha"] if number % 2 else 0

@@ -34,8 +34,8 @@ def test_the_cache_and_the_adapters_take_what_it_says(cogmill, tmp_path):
     families.adapted(pocket.POCKET / "fp16", tmp_path / "loras/wide", r=200)
     out = cogmill("inspect", model, *flags, "--cache-bits", 8)[1]
     with LLM(model, loras={"wide": tmp_path / "loras/wide"}, device="cpu", max_seq_len=8192, cache_bits=8) as llm:
-        cache, pool = llm._runtime.runner.forward.bytes_per_token * 8192, llm._runtime._loras.pool
-        (adapter,) = pool.tenants
+        cache, pool = llm._runtime.runner.forward.bytes_per_token * 8192, llm._runtime.pool
+        (adapter,) = pool.occupied
         assert mebibytes(out, "cache") == round(cache / 2**20, 1)
         assert mebibytes(out, "adapters") == pytest.approx(pool.size * UNIT / 2**20, abs=0.06)
         assert float(re.search(r"fits, ([\d.]+) MiB", out)[1]) == pytest.approx(adapter.size * UNIT / 2**20, abs=0.06)

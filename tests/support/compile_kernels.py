@@ -19,6 +19,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from bench.synthetic import Shape, gptq_matrix, write_adapter, write_model
+from cogmill.adapters.pool import Lora, LoraPool
 from cogmill.engine.job import Job
 from cogmill.engine.sampler import MaskedRow, Sampler
 from cogmill.engine.sampling import Sampling
@@ -36,7 +37,6 @@ from cogmill.kernels.triton.launch import Launcher
 from cogmill.kernels.tuning import UNTUNED, Tuning
 from cogmill.model.forward import Forward
 from cogmill.model.loading import load_model
-from cogmill.model.pool import HostCache, Lora, LoraPool
 from cogmill.model.rope import Rope
 from cogmill.model.runner import ModelRunner
 from cogmill.params import Params
@@ -67,7 +67,7 @@ def run_steps(folder, adapter, prompts, prompt_output=None):
     adapters = [Adapter(adapter, checkpoint.shapes, config.norms())] if adapter else []
     backend = triton_backend(cpu, checkpoint.stored_dtype)
     model = load_model(checkpoint, adapters, backend, lambda _: None)
-    pool, lora = LoraPool(2**20, 256, HostCache(0), backend), None
+    pool, lora = LoraPool(2**20, 256, backend, lambda lora: None), None
     if adapters:
         lora = Lora(size=1, digest=b"", packed=torch.zeros(64, dtype=torch.uint8), kinds=frozenset(get_args(SiteKind)))
     forward = Forward(

@@ -5,6 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from cogmill.adapters import pack
 from cogmill.engine.pages import pages_for
 from cogmill.engine.sampler import MaskedRow, Sampler
 from cogmill.engine.sampling import Sampling
@@ -15,7 +16,7 @@ from cogmill.kernels.ops import Attention, LoraRows, Ops, Span
 from cogmill.kernels.triton.launch import compile_only
 from cogmill.kernels.tuning import Tuning
 from cogmill.kernels.variants import operations_of, retuned, with_references
-from cogmill.model import adapters, graphs, memory
+from cogmill.model import graphs, memory
 from cogmill.model.checks import verdicts
 from cogmill.model.layers import Batch
 from cogmill.model.model import Model
@@ -110,7 +111,7 @@ def exercise(model: Model, backend: Backend, options: LoadOptions) -> None:
     def forward(ops: Ops, attention: Attention, rows: int, adapted: bool) -> tuple[torch.Tensor, LoraRows | None]:
         slots, angles = torch.arange(rows, dtype=torch.int32, device=device), normal(rows, config.rotary_dim // 2)
         own, places = (slots + 1) % (model.adapters + 1), every_place[(slots + 1) % len(every_place)]
-        lora = LoraRows(own, places, 1 + normal(rows) / 4, pool, adapters.MAX_RANK) if adapted else None
+        lora = LoraRows(own, places, 1 + normal(rows) / 4, pool, pack.MAX_RANK) if adapted else None
         cos_sin = torch.stack([angles.cos(), angles.sin()], 1)
         batch = Batch(ops, attention, integers(config.vocabulary, rows), cos_sin, slots, lora)
         return model.forward(batch, [cache] * config.layers), lora
@@ -120,7 +121,7 @@ def exercise(model: Model, backend: Backend, options: LoadOptions) -> None:
     cache = KVCache.allocate(pages, config.kv_heads, config.head_dim, backend.dtype, device, options.cache_bits)
     cache.write(torch.arange(pages * PAGE, device=device), *normal(2, pages * PAGE, config.kv_heads, config.head_dim))
     widest = max(max(target.shape) for target in model.targets.values())
-    pool, every_place = (each.to(device) for each in adapters.sample(model.sites, widest, backend.dtype, _RANKS))
+    pool, every_place = (each.to(device) for each in pack.sample(model.sites, widest, backend.dtype, _RANKS))
     for adapted in sorted({False, options.lora_memory != 0}):  # adapters may come later
         for rows in sorted(sizes):
             attention = backend.decode_attention(integers(CONTEXT, rows), integers(pages, rows, pages_for(CONTEXT)))

@@ -9,12 +9,12 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
+from cogmill.adapters.pool import Lora
 from cogmill.engine.job import Job
 from cogmill.engine.sampling import Sampling
 from cogmill.engine.scheduler import Piece
 from cogmill.kernels.ops import SiteKinds, Span
 from cogmill.model import graphs
-from cogmill.model.pool import Lora
 from cogmill.model.rows import Row, made_up_prompt, padding, rows_of
 from cogmill.model.runner import ModelRunner
 from cogmill.params import Params

@@ -8,13 +8,13 @@ from dataclasses import replace
 from functools import cached_property, partial
 from typing import get_args
 
+from cogmill.adapters.pool import Lora
 from cogmill.kernels.comparison import Verdict, last_line
 from cogmill.kernels.ops import SiteKind, SiteKinds
 from cogmill.kernels.tuning import Tuning
 from cogmill.model.checks import verdicts
 from cogmill.model.checks.probe import Probe, Results, same_bits
 from cogmill.model.graphs import ADAPTER_SETS, DecodeGraphs, PromptGraphs
-from cogmill.model.pool import Lora
 from cogmill.model.runner import ModelRunner
 
 _EVERY_KIND: SiteKinds = frozenset(get_args(SiteKind))

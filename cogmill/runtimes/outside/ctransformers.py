@@ -14,12 +14,12 @@ import torch
 from torch import Tensor
 
 from cogmill import hardware
+from cogmill.adapters.startup import StartupAdapters
 from cogmill.errors import EngineError, InputError, ModelError
 from cogmill.formats import ggml
 from cogmill.formats.files import read_json
 from cogmill.model.rope import warn_if_unscaled
 from cogmill.options import LoadOptions
-from cogmill.runtimes.loras import Loras
 from cogmill.runtimes.outside.serial import SerialRuntime, borrowed_logits
 from cogmill.sources.locate import ModelFiles
 from cogmill.text.tokenizers.base import NO_MARKERS, Tokenizer
@@ -34,7 +34,7 @@ _TRIAL = "import sys, ctransformers as c; c.LLM(sys.argv[1], sys.argv[2], lib=sy
 
 
 class CTransformersRuntime(SerialRuntime):
-    def __init__(self, files: ModelFiles, loras: Loras, options: LoadOptions, device: torch.device) -> None:
+    def __init__(self, files: ModelFiles, loras: StartupAdapters, options: LoadOptions, device: torch.device) -> None:
         path = files.weights[0]
         kind = ggml.model_type(path, options.model_type)
         layers = _gpu_layers(kind, options, device)
@@ -53,7 +53,7 @@ class CTransformersRuntime(SerialRuntime):
         self._threads, self._vocabulary = options.threads or hardware.cpu_threads(), self._model.vocab_size
         tokenizer = load_tokenizer(files.folder) if has_tokenizer(files.folder) else GgmlTokenizer(self._model, kind)
         self.description = f"GGML, {kind}, " + (f"gpu_layers={layers}" if layers else "on the CPU")
-        super().__init__(tokenizer, self._vocabulary, context, _CHUNK, {})
+        super().__init__(tokenizer, self._vocabulary, context, _CHUNK, loras, {})
 
     def evaluate(self, tokens: list[int], start: int, *, every_row: bool) -> Tensor:
         if every_row:  # the library keeps the last row's logits only

@@ -12,6 +12,7 @@ from unittest import mock
 import torch
 from torch import Tensor
 
+from cogmill.adapters.startup import StartupAdapters
 from cogmill.errors import ModelError
 from cogmill.formats.architectures import Modules
 from cogmill.formats.checkpoint import Checkpoint
@@ -19,7 +20,6 @@ from cogmill.formats.config import EMBEDDING, HEAD, ModelConfig
 from cogmill.formats.containers import open_checkpoint
 from cogmill.model.rope import natural_length, warn_if_unscaled
 from cogmill.options import LoadOptions
-from cogmill.runtimes.loras import Loras
 from cogmill.runtimes.outside import extensions
 from cogmill.runtimes.outside.exllama_common import (
     ADVICE,
@@ -38,7 +38,7 @@ _in_use = threading.Lock()
 
 
 class ExLlamaRuntime(SerialRuntime):
-    def __init__(self, files: ModelFiles, loras: Loras, options: LoadOptions, device: torch.device) -> None:
+    def __init__(self, files: ModelFiles, loras: StartupAdapters, options: LoadOptions, device: torch.device) -> None:
         checkpoint, tokenizer = open_checkpoint(files.folder, files.weights), load_tokenizer(files.folder)
         check_checkpoint(checkpoint, files.folder)
         shape, natural = checkpoint.config, natural_length(checkpoint.config.rope, options.rope_scale)
@@ -71,7 +71,7 @@ class ExLlamaRuntime(SerialRuntime):
                     target.copy_(table)
         self._active: LibraryAdapter | None = None
         self.description = f"gptq, 4 bits, with {'flash-attn' if config.use_flash_attn_2 else 'plain attention'}"
-        super().__init__(tokenizer, shape.vocabulary, context, CHUNK, {name: tokenizers[name] for name in loras.paths})
+        super().__init__(tokenizer, shape.vocabulary, context, CHUNK, loras, tokenizers)
 
     def evaluate(self, tokens: list[int], start: int, *, every_row: bool) -> Tensor:
         self._cache.current_seq_len = start

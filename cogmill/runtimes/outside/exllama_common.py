@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from cogmill.adapters.startup import StartupAdapters
 from cogmill.errors import ModelError
 from cogmill.formats.config import HEAD, RopeConfig
 from cogmill.formats.peft import Adapter
@@ -19,7 +20,6 @@ from cogmill.formats.quantizers.settings import QuantizationConfig
 from cogmill.formats.tensors import Tensors
 from cogmill.model.rope import Rope
 from cogmill.options import LoadOptions
-from cogmill.runtimes.loras import Loras
 from cogmill.runtimes.outside import cuda_build
 from cogmill.text.tokenizers.base import Tokenizer
 from cogmill.text.tokenizers.folder import for_adapter
@@ -65,7 +65,7 @@ def rope_tables(
     return sin.contiguous(), cos.contiguous()
 
 
-def adapter_tokenizers(loras: Loras, base: Tokenizer) -> dict[str, Tokenizer]:
+def adapter_tokenizers(loras: StartupAdapters, base: Tokenizer) -> dict[str, Tokenizer]:
     return loras.load(lambda path: for_adapter(base, path if path.is_dir() else path.parent))
 
 

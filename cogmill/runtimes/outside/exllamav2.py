@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cogmill.adapters.startup import StartupAdapters
 from cogmill.errors import CogmillError, InputError, ModelError
 from cogmill.formats.config import HEAD, read_rope
 from cogmill.formats.quantizers import exl2, layout_of, title
@@ -19,7 +20,6 @@ from cogmill.formats.tensors import Tensors
 from cogmill.model.rope import natural_length, warn_if_unscaled
 from cogmill.options import LoadOptions
 from cogmill.progress import progress
-from cogmill.runtimes.loras import Loras
 from cogmill.runtimes.outside import extensions
 from cogmill.runtimes.outside.exllama_common import (
     CHUNK,
@@ -40,7 +40,7 @@ DEFAULT_CONTEXT = 32768  # at most: the library allocates its whole cache before
 
 
 class ExLlamaV2Runtime(SerialRuntime):
-    def __init__(self, files: ModelFiles, loras: Loras, options: LoadOptions, device: torch.device) -> None:
+    def __init__(self, files: ModelFiles, loras: StartupAdapters, options: LoadOptions, device: torch.device) -> None:
         tensors, settings, tokenizer = (
             Tensors(files.weights),
             read_settings(files.folder),
@@ -66,7 +66,7 @@ class ExLlamaV2Runtime(SerialRuntime):
                 config = exllamav2.ExLlamaV2Config(staged)
                 config.no_flash_attn = config.no_flash_attn or not has_flash_attn(cards)
                 flash, tables = _configure(config, text_config, options, files.folder / "config.json")
-                if loras.paths and (config.arch.lm.residual_stream_fp32 or config.arch.lm.parallel_decoder_blocks):
+                if loras.files and (config.arch.lm.residual_stream_fp32 or config.arch.lm.parallel_decoder_blocks):
                     raise ModelError(f"exllamav2 cannot apply adapters to {config.architecture}")
                 self._model = exllamav2.ExLlamaV2(config)
                 self._load(exllamav2, options, device, files.name)
@@ -81,9 +81,7 @@ class ExLlamaV2Runtime(SerialRuntime):
         self._adapt(tensors, loras)
         _synchronize()
         self.description = f"{layout}, {config.architecture}, with {'flash-attn' if flash else 'plain attention'}"
-        super().__init__(
-            tokenizer, config.vocab_size, config.max_seq_len, CHUNK, {name: tokenizers[name] for name in loras.paths}
-        )
+        super().__init__(tokenizer, config.vocab_size, config.max_seq_len, CHUNK, loras, tokenizers)
 
     def evaluate(self, tokens: list[int], start: int, *, every_row: bool) -> Tensor:
         self._cache.current_seq_len = start
@@ -113,7 +111,7 @@ class ExLlamaV2Runtime(SerialRuntime):
                 self._cache = exllamav2.ExLlamaV2Cache(model, lazy=True)
                 model.load_autosplit(self._cache, callback=lambda *_: advance(1))
 
-    def _adapt(self, tensors: Tensors, loras: Loras) -> None:
+    def _adapt(self, tensors: Tensors, loras: StartupAdapters) -> None:
         """exllamav2 puts an EXL2 MLP's inner channels in `down_proj`'s order, but forgets adapters and biases."""
         model, input_orders, output_orders = self._model, {}, {}
         for block in model.modules:

@@ -17,11 +17,11 @@ import torch
 from torch import Tensor
 
 from cogmill import hardware
+from cogmill.adapters.startup import StartupAdapters
 from cogmill.errors import InputError, ModelError
 from cogmill.formats import gguf
 from cogmill.model.rope import ntk_base, warn_if_unscaled
 from cogmill.options import LoadOptions
-from cogmill.runtimes.loras import Loras
 from cogmill.runtimes.outside import cuda_build
 from cogmill.runtimes.outside.serial import SerialRuntime, borrowed_logits
 from cogmill.sources.locate import ModelFiles
@@ -43,7 +43,7 @@ _log_callback = lib.llama_log_callback(_on_log)
 
 
 class LlamaCppRuntime(SerialRuntime):
-    def __init__(self, files: ModelFiles, loras: Loras, options: LoadOptions, device: torch.device) -> None:
+    def __init__(self, files: ModelFiles, loras: StartupAdapters, options: LoadOptions, device: torch.device) -> None:
         path, header = files.weights[0], gguf.read_model(files.weights)
         loras.load(lambda adapter: gguf.check_adapter(adapter, header))
         lib.llama_log_set(_log_callback, None)
@@ -68,10 +68,8 @@ class LlamaCppRuntime(SerialRuntime):
             self._resources = stack.pop_all()
         self._vocabulary = len(tokenizer.pieces)
         self.description = f"GGUF, {header.architecture}, " + (f"gpu_layers={layers}" if layers else "on the CPU")
-        own = {
-            name: tokenizer.with_template(gguf.read_header(file).chat_template) for name, file in loras.paths.items()
-        }
-        super().__init__(tokenizer, self._vocabulary, length, chunk, own)
+        own = loras.load(lambda file: tokenizer.with_template(gguf.read_header(file).chat_template))
+        super().__init__(tokenizer, self._vocabulary, length, chunk, loras, own)
 
     def evaluate(self, tokens: list[int], start: int, *, every_row: bool) -> Tensor:
         batch, count = self._batch, len(tokens)

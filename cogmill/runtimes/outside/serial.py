@@ -3,23 +3,23 @@
 import ctypes
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from cogmill.adapters.loader import AdapterLoader
+from cogmill.adapters.served import ServedModel
+from cogmill.adapters.startup import StartupAdapters
+from cogmill.engine.adapter_slots import AdapterSlots
 from cogmill.engine.guided import GuidedDraws
 from cogmill.engine.job import Job
 from cogmill.engine.pages import pages_for
 from cogmill.engine.readout import Readout
-from cogmill.engine.residency import Residency
 from cogmill.engine.sampler import Sampler
 from cogmill.engine.scheduler import Capacity, Drafter, Step
-from cogmill.errors import InputError
 from cogmill.kernels.backend import cpu_backend
-from cogmill.runtimes.base import ServedModel
 from cogmill.text.tokenizers.base import Tokenizer
 
 
@@ -32,20 +32,27 @@ class SerialRuntime(ABC):
 
     runs_ahead = False
     drafter: Drafter | None = None
-    pool: Residency | None = None
+    pool: AdapterSlots | None = None
+    loader: AdapterLoader | None = None
     description: str
-    served: Mapping[str | None, ServedModel]
+    served: dict[str | None, ServedModel]
     kernel_faults: Mapping[str, str] = {}
 
     def __init__(
-        self, tokenizer: Tokenizer, vocabulary: int, context: int, chunk: int, adapters: Mapping[str, Tokenizer]
+        self,
+        tokenizer: Tokenizer,
+        vocabulary: int,
+        context: int,
+        chunk: int,
+        loras: StartupAdapters,
+        tokenizers: Mapping[str, Tokenizer],
     ) -> None:
-        """`adapters` gives each one's tokenizer, which may have a chat template of its own."""
+        """`tokenizers` has each adapter's, which may have a chat template of its own."""
         self.capacity = Capacity(context, 1, pages_for(context), chunk, chunk)
-        self.served = {
-            name: ServedModel(n, own, vocabulary)
-            for n, (name, own) in enumerate([(None, tokenizer), *adapters.items()])
-        }
+        self.served = {None: ServedModel(tokenizer, vocabulary)}
+        for index, (name, files) in enumerate(loras.files.items(), 1):
+            files.check_unchanged()
+            self.served[name] = ServedModel(tokenizers[name], vocabulary, files, index)
         self._sampler = Sampler(cpu_backend(), 1, vocabulary)
         self._seq_ids, self._position = torch.zeros(2, 1, dtype=torch.int32)
         self._adapter = (0, 1.0)
@@ -65,12 +72,6 @@ class SerialRuntime(ABC):
     def rewind(self, length: int) -> int:
         """Forget the positions from `length` on, or more. Returns how many are kept."""
         return length
-
-    def read_lora(self, path: Path) -> ServedModel:
-        raise InputError("this runtime has no pool, so it takes adapters only at start", "lora")
-
-    def forget_lora(self, served: ServedModel) -> None:  # noqa: B027 - the library keeps it until the model closes
-        pass
 
     def prefix_kind(self, prompt_length: int) -> int | None:
         return None

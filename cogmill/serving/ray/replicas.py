@@ -20,8 +20,8 @@ from ray import serve
 from ray.exceptions import ActorDiedError, RayError
 from ray.serve.exceptions import RayServeException
 
+from cogmill.adapters.files import adapter_stamps
 from cogmill.errors import CogmillError, InputError
-from cogmill.formats.identity import adapter_files
 from cogmill.llm import LLM
 from cogmill.serving.http.errors import UnavailableError
 from cogmill.serving.http.metrics import Values
@@ -100,6 +100,7 @@ class RayReplicas(Replicas):
             folder = tempfile.TemporaryDirectory(prefix="cogmill-lora-")
             files = ray.get(wanted[name], timeout=_LOAD_SECONDS)
             for file, content in files.items():
+                Path(folder.name, file).parent.mkdir(exist_ok=True)
                 Path(folder.name, file).write_bytes(content)
             self.llm.add_lora(name, Path(folder.name, next(iter(files))))
             self._folders[name] = folder
@@ -118,7 +119,8 @@ class RayReplicas(Replicas):
         """An adapter's files by name, the weights first. It is tried here, so that a bad one is never shared."""
         path = locate_adapter(source, self.llm.options)
         with self.llm.borrow_lora(path):
-            return {file.name: file.read_bytes() for file in adapter_files(path)}
+            files = [stamp.path for stamp in adapter_stamps(path).values()]
+            return {str(file.relative_to(files[0].parent)): file.read_bytes() for file in files}
 
     def _publish(self, name: str, files: dict[str, bytes] | None) -> None:
         made = _ask_state("change", name, files, seconds=_LOAD_SECONDS)

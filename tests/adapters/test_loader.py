@@ -6,6 +6,7 @@ import shutil
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import pytest
 import torch
@@ -135,53 +136,71 @@ def test_other_streams_run_while_an_adapter_is_read(bare, monkeypatch):
         added.result()
 
 
-def test_host_memory_is_bounded_and_what_left_it_is_read_again(randoms, tmp_path, monkeypatch):
-    free = hardware.free_memory
-    answers = iter([free, lambda device: 0])  # for the KV cache, and then for adapters
+@pytest.fixture
+def cramped(tmp_path, monkeypatch):
+    """A model with 4 MiB of host memory for adapters, and the folders of more than fit there."""
+    answers = iter([hardware.free_memory, lambda device: 0])  # for the KV cache, and then for adapters
     monkeypatch.setattr(hardware, "free_memory", lambda device: next(answers)(device))
-    folders = [write_adapter(tmp_path / str(n), POCKET / "fp16", 105, seed=n) for n in range(9)]
     with pocket.load("gptq-4bit", loras={}, lora_memory=2, max_batch=1) as llm:
-        host, logits = llm._runtime._loras.host, []
-        for n, folder in enumerate(folders):
-            llm.add_lora(str(n), folder)
-            logits.append(llm.logits([5, 6], str(n)))
-            assert host.used <= 4 * 2**20
-        assert torch.equal(llm.logits([5, 6], "0"), logits[0])
-        write_adapter(folders[1], POCKET / "fp16", 105, seed=99)
-        with pytest.raises(InputError, match="has changed or gone since; add it again"):
-            llm.logits([5, 6], "1")
+        yield llm, [write_adapter(tmp_path / str(n), POCKET / "fp16", 105, seed=n) for n in range(9)]
 
-        streams = [llm.stream(HELLO, min_new_tokens=1900, max_new_tokens=1900)]
-        with pytest.raises(BusyError, match="fill the 4 MiB of host memory"):
-            streams.extend(llm.stream(HELLO, lora=str(n)) for n in range(2, 9))
-        for stream in streams:
-            stream.close()
-        pocket.assert_idle(llm)
-        assert torch.equal(llm.logits([5, 6], "8"), logits[8])
+
+def test_a_borrower_does_not_need_the_folder_of_another_with_the_same_content(cramped, tmp_path):
+    llm, others = cramped
+    first, second = (pocket.copy("lora-pirate", tmp_path / name) for name in "ab")
+    with ExitStack() as earlier:
+        name = earlier.enter_context(llm.borrow_lora(first))
+        with llm.borrow_lora(second) as same:
+            request = llm.prepare(HELLO, Params(lora=same, **GREEDY))
+            earlier.close()
+            shutil.rmtree(first)
+            for folder in others:
+                llm.add_lora(folder.name, folder)
+            assert name == same and llm.submit(request).result().text == ANSWERS[HELLO]["lora-pirate"]
+
+
+def test_host_memory_is_bounded_and_what_left_it_is_read_again(cramped):
+    (llm, folders), logits = cramped, []
+    for n, folder in enumerate(folders):
+        llm.add_lora(str(n), folder)
+        logits.append(llm.logits([5, 6], str(n)))
+        assert llm.stats.lora_host_bytes <= 4 * 2**20
+    assert torch.equal(llm.logits([5, 6], "0"), logits[0])
+    write_adapter(folders[1], POCKET / "fp16", 105, seed=99)
+    with pytest.raises(InputError, match="has changed or gone since; add it again"):
+        llm.logits([5, 6], "1")
+
+    streams = [llm.stream(HELLO, min_new_tokens=1900, max_new_tokens=1900)]
+    with pytest.raises(BusyError, match="fill the 4 MiB of host memory"):
+        streams.extend(llm.stream(HELLO, lora=str(n)) for n in range(2, 9))
+    for stream in streams:
+        stream.close()
+    pocket.assert_idle(llm)
+    assert torch.equal(llm.logits([5, 6], "8"), logits[8])
 
 
 def test_removing_and_closing_free_the_memory(randoms):
     with pocket.load("gptq-4bit", loras={}, lora_memory=2) as llm:
-        loras = llm._runtime._loras
         for name in ("r70", "r105", "r8"):
             llm.add_lora("it", randoms[name])
             kept = llm.stream(HELLO, lora="it", max_new_tokens=2)
             kept.result()
         llm.add_lora("it", randoms["r24"])
         llm.remove_lora("it")
-        assert loras.host.used == 0
-        data = weakref.ref(loras.pool._data)
+        assert llm.stats.lora_host_bytes == 0
+        llm.add_lora("it", PIRATE)
+        llm.generate(HELLO, lora="it", max_new_tokens=1)
+        weights = weakref.ref(llm.served("it").weights())
     gc.collect()
-    assert data() is None
+    assert weights() is None
     with pytest.raises(EngineError, match="closed"):
         llm.add_lora("it", PIRATE)
 
 
-def test_an_adapter_takes_memory_by_its_own_rank(randoms):
-    with pocket.load("fp16", loras=randoms) as llm:
-        sizes = [64 * tenant.size for tenant in llm._runtime.pool.tenants]
-    files = [(folder / "adapter_model.safetensors").stat().st_size for folder in randoms.values()]
-    assert all(size < 1.2 * file for size, file in zip(sizes, files, strict=True))
+def test_an_adapter_takes_memory_by_its_own_rank(bare, randoms):
+    for folder in list(randoms.values())[:3]:
+        bare.add_lora("it", folder)
+        assert 0 < bare.stats.lora_host_bytes < 1.2 * (folder / "adapter_model.safetensors").stat().st_size
 
 
 def test_the_default_reserve_never_shortens_the_context(monkeypatch):
@@ -227,7 +246,7 @@ def test_what_loads_at_start_can_be_added_or_is_refused_by_name(tmp_path, kind):
 
 def test_a_bad_adapter_changes_nothing(bare, tmp_path):
     bare.add_lora("it", PIRATE)
-    used, damaged = bare._runtime._loras.host.used, pocket.copy("lora-pirate", tmp_path)
+    used, damaged = bare.stats.lora_host_bytes, pocket.copy("lora-pirate", tmp_path)
     pocket.edit_tensors(damaged, lambda tensors: tensors[max(tensors)].fill_(torch.nan) is None)
     for name, source, message in [
         ("it", damaged, "not finite"),
@@ -242,5 +261,5 @@ def test_a_bad_adapter_changes_nothing(bare, tmp_path):
             bare.add_lora(name, source)
     with pytest.raises(InputError, match="no adapter named 'other'"):
         bare.remove_lora("other")
-    assert (bare.loras, bare._runtime._loras.host.used) == ({"it": PIRATE}, used)
+    assert (bare.loras, bare.stats.lora_host_bytes) == ({"it": PIRATE}, used)
     assert bare.generate(HELLO, lora="it", **GREEDY).text == ANSWERS[HELLO]["lora-pirate"]

@@ -1,13 +1,12 @@
 """Adapters' names, folders and templates, as `LLM` keeps track of them."""
 
-import shutil
+import hashlib
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
 
 import psutil
 import pytest
 from support import pocket
-from support.pocket import ANSWERS, GREEDY, HELLO, LORAS
+from support.pocket import HELLO, LORAS
 
 from cogmill import EngineError, InputError, ModelError, Params
 from cogmill.formats.peft import Adapter
@@ -20,32 +19,27 @@ def with_template(parent, template):
     return folder
 
 
-@pytest.mark.parametrize("leaves", [0, 1])
-def test_a_borrower_does_not_need_the_folder_of_another_with_the_same_content(tmp_path, leaves):
-    folders, blocks = [pocket.copy("lora-pirate", tmp_path / name) for name in "ab"], [ExitStack(), ExitStack()]
-    with pocket.load("gptq-4bit", loras={}) as llm, blocks[0], blocks[1]:
-        (name,) = {block.enter_context(llm.borrow_lora(one)) for block, one in zip(blocks, folders, strict=True)}
-        looked_up = llm._catalog[name]
-        blocks[leaves].close()
-        shutil.rmtree(folders[leaves])
-        llm._runtime._loras.host.clear()
-        assert looked_up.served.weights().digest == looked_up.served.digest
-        llm._runtime._loras.host.clear()
-        assert llm.generate(HELLO, lora=name, **GREEDY).text == ANSWERS[HELLO]["lora-pirate"]
-
-
 def test_an_adapter_that_changes_while_it_is_read_is_refused(llm, tmp_path, monkeypatch):
-    folder, digest = pocket.copy("lora-pirate", tmp_path), Adapter.digest
+    folder, pair = pocket.copy("lora-pirate", tmp_path), Adapter.pair
+    pocket.edit_json(folder / "adapter_config.json", lora_alpha=2)
 
-    def overtaken(adapter):
-        found = digest(adapter)
-        pocket.edit_json(folder / "adapter_config.json", lora_alpha=1)
-        return found
+    def overtaken(adapter, module):
+        pocket.edit_json(folder / "adapter_config.json", lora_alpha=100)
+        return pair(adapter, module)
 
-    monkeypatch.setattr(Adapter, "digest", overtaken)
+    monkeypatch.setattr(Adapter, "pair", overtaken)
     with pytest.raises(ModelError, match="changed while it was read"):
         llm.add_lora("it", folder)
     assert "it" not in llm.loras
+
+
+def test_each_of_an_adapters_files_is_hashed_once(llm, tmp_path, monkeypatch):
+    folder, hashed, digest = pocket.copy("lora-pirate", tmp_path), [], hashlib.file_digest
+    monkeypatch.setattr(hashlib, "file_digest", lambda file, name: hashed.append(file.name) or digest(file, name))
+    for _ in range(2):
+        with llm.borrow_lora(folder) as name:
+            llm.batch([HELLO], lora=name, max_new_tokens=1, cache=tmp_path / "answers")
+    assert hashed.count(str(folder / "adapter_model.safetensors")) == 1
 
 
 @pytest.mark.parametrize("name", ["a\ud800", "a\n", "a\u202e", "a" * 257, "sha256:a", 1])

@@ -5,7 +5,7 @@ from itertools import pairwise
 
 import pytest
 
-from cogmill.engine.residency import Residency, Tenant
+from cogmill.engine.adapter_slots import AdapterSlot, AdapterSlots
 from cogmill.engine.scheduler import Capacity, Scheduler, Sequence
 
 
@@ -19,9 +19,9 @@ def run_step(scheduler):
 
 @pytest.mark.parametrize("seed", range(30))
 def test_any_load_ends_with_every_adapter_in_a_place_of_its_own(seed):
-    rng, pool = random.Random(seed), Residency(100)
+    rng, pool = random.Random(seed), AdapterSlots(100)
     scheduler = Scheduler(Capacity(256, rng.randint(1, 8), rng.randint(4, 12), 128, 64), None, pool)
-    loras = [None, *(Tenant(size=rng.choice([1, 7, 30, 55, 100])) for _ in range(12))]
+    loras = [None, *(AdapterSlot(size=rng.choice([1, 7, 30, 55, 100])) for _ in range(12))]
     todo = [Sequence(tokens=[0] * rng.randint(1, 130), limit=rng.randint(131, 200)) for _ in range(40)]
     sequences = todo.copy()
     for _ in range(20000):
@@ -31,30 +31,30 @@ def test_any_load_ends_with_every_adapter_in_a_place_of_its_own(seed):
         if rng.random() < 0.005 and (known := [*scheduler.running, *scheduler.waiting]):
             scheduler.remove(rng.choice(known))
         run_step(scheduler)
-        spans = sorted((tenant.place, tenant.place + tenant.size) for tenant in pool.tenants)
+        spans = sorted((slot.place, slot.place + slot.size) for slot in pool.occupied)
         assert all(end <= start for (_, end), (start, _) in pairwise([(0, 1), *spans, (101, 0)]))
         for lora in loras[1:]:
             assert lora.users == sum(sequence.lora is lora for sequence in scheduler.running)
-            assert (lora.place > 0) == (lora in pool.tenants) >= (lora.users > 0)
+            assert (lora.place > 0) == (lora in pool.occupied) >= (lora.users > 0)
         if all(sequence.ended for sequence in sequences):
             return
     pytest.fail("some sequence never ran")
 
 
 def test_the_least_recently_used_idle_adapter_makes_room():
-    pool, (a, b, c, d) = Residency(30), (Tenant(size=10) for _ in range(4))
-    for tenant in (a, b, c):
-        pool.acquire(tenant)
+    pool, (a, b, c, d) = AdapterSlots(30), (AdapterSlot(size=10) for _ in range(4))
+    for slot in (a, b, c):
+        pool.acquire(slot)
     assert not pool.fits(d)
-    for tenant in (c, b):
-        pool.release(tenant)
+    for slot in (c, b):
+        pool.release(slot)
     pool.acquire(d)
-    assert [tenant.place for tenant in (a, b, c, d)] == [1, 11, 0, 21]
+    assert [slot.place for slot in (a, b, c, d)] == [1, 11, 0, 21]
 
 
 def test_a_request_that_waits_for_room_is_passed_only_by_those_with_no_adapter():
-    small, large = Tenant(size=1), Tenant(size=10)
-    scheduler, started = Scheduler(Capacity(64, 8, 64, 64, 64), None, Residency(10)), []
+    small, large = AdapterSlot(size=1), AdapterSlot(size=10)
+    scheduler, started = Scheduler(Capacity(64, 8, 64, 64, 64), None, AdapterSlots(10)), []
     first, waits, later, plain = (Sequence(tokens=[0], limit=9, lora=lora) for lora in (small, large, small, None))
     for sequence in (first, waits, later, plain):
         scheduler.add(sequence)

@@ -33,8 +33,12 @@ class Target(NamedTuple):
     bias: Tensor | None  # the base's
 
 
+def shapes_of(targets: Mapping[str, Target]) -> Shapes:
+    return {module: target.shape for module, target in targets.items()}
+
+
 def dora_factor(weight: Tensor, pair: Pair) -> Tensor:
-    """float32 [N], on the CPU: what DoRA multiplies each output by. 1 for plain LoRA."""
+    """What DoRA multiplies each output by, or 1 for plain LoRA: float32 [N], on the CPU."""
     if pair.magnitude is None:
         return torch.ones(len(pair.b))
     updated = torch.addmm(weight.float(), pair.b.to(weight.device), pair.a.to(weight.device))
@@ -44,7 +48,7 @@ def dora_factor(weight: Tensor, pair: Pair) -> Tensor:
 def pack(
     adapter: Adapter, targets: Mapping[str, Target], sites: int, backend: Backend, weight: Callable[[str], Tensor]
 ) -> tuple[Tensor, SiteKinds]:
-    """The bytes, and the kinds of site that they change. `weight` gives a module's matrix, which DoRA needs."""
+    """An adapter's bytes, and the kinds of site that they change. `weight` gives a module's matrix, for DoRA."""
     dtype, updates = _dtype(adapter, backend), {}
     for module, target in targets.items():
         pair, bias = adapter.pair(module), adapter.read(module, "bias")
@@ -66,11 +70,12 @@ def pack(
 
 
 def bytes_of(adapter: Adapter, shapes: Shapes, backend: Backend) -> int:
-    """The most that `pack` makes of it, from its headers."""
+    """The most that `pack` makes of an adapter, from its headers."""
     size, itemsize = lora_layout.directory_bytes(len(shapes)), _dtype(adapter, backend).itemsize
     for module, (inputs, columns) in shapes.items():
         size += sum(padded(adapter.rank(module) * side * itemsize, UNIT) for side in (inputs, columns))
-        size += padded(8 * columns, UNIT) * any(adapter.has(module, role) for role in ("bias", "b_bias", "magnitude"))
+        if any(adapter.has(module, role) for role in ("bias", "b_bias", "magnitude")):
+            size += padded(8 * columns, UNIT)
     return size
 
 

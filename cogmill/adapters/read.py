@@ -1,0 +1,48 @@
+"""Opening an adapter for a base model, and finding its tokenizer. None of this needs the model in memory."""
+
+from pathlib import Path
+
+from cogmill.adapters.ends import check_new_tokens
+from cogmill.errors import ModelError
+from cogmill.formats.checkpoint import Checkpoint
+from cogmill.formats.peft import Adapter
+from cogmill.text.tokenizers.base import Tokenizer
+from cogmill.text.tokenizers.folder import for_adapter, has_tokenizer, load_tokenizer
+
+
+def read_adapter(
+    path: Path, checkpoint: Checkpoint, base: Tokenizer, model_folder: Path, *, values: bool = True
+) -> tuple[Adapter, Tokenizer]:
+    """An adapter and its tokenizer, with every fault found that needs no weights. `values` checks its own too."""
+    adapter = open_adapter(path, checkpoint)
+    for module, roles in adapter.keys.items() if values else ():
+        for role in roles:
+            adapter.read(module, role)  # which checks its values
+    return adapter, tokenizer_of(adapter, checkpoint, base, model_folder)
+
+
+def open_adapter(path: Path, checkpoint: Checkpoint) -> Adapter:
+    """The reader of an adapter's files, checked against the base's shapes. Packing needs nothing else of them."""
+    return Adapter(path, checkpoint.shapes, checkpoint.config.norms(), checkpoint.config)
+
+
+def tokenizer_of(adapter: Adapter, checkpoint: Checkpoint, base: Tokenizer, model_folder: Path) -> Tokenizer:
+    """The tokenizer that goes with an adapter, once it is known to name all of the adapter's tokens."""
+    vocabulary = checkpoint.config.vocabulary
+    if adapter.saves_tokens and has_tokenizer(adapter.folder):  # it trained new tokens, which this tokenizer knows
+        tokenizer = load_tokenizer(adapter.folder, model_folder)
+        tokenizer.chat_template = tokenizer.chat_template or base.chat_template
+    elif adapter.vocabulary > max(vocabulary, len(base.pieces)):
+        raise ModelError(
+            f"{adapter.folder} enlarges the vocabulary from {vocabulary} to {adapter.vocabulary} tokens, "
+            "but holds no tokenizer that names them"
+        )
+    elif adapter.vocabulary < min(vocabulary, len(base.pieces)):
+        raise ModelError(
+            f"{adapter.folder} has rows for {adapter.vocabulary} tokens, and the tokenizer has {len(base.pieces)}. "
+            "Was the adapter trained on another base?"
+        )
+    else:
+        tokenizer = for_adapter(base, adapter.folder)
+    check_new_tokens(adapter, checkpoint)
+    return tokenizer
