@@ -26,6 +26,9 @@ BODY_BYTES = 32 * 2**20  # JSON can spell a byte of the prompt in six
 UPLOAD_SECONDS = 60  # for a request's body to arrive
 UPLOAD_BYTES = 256 * 2**20  # of the large bodies that the OpenAI server holds at one time
 UNREAD_SECONDS = 60  # after which a client that has stopped reading its reply is dropped
+KEPT_SECONDS = 3600  # for which a server keeps a response that is not used, or a prediction that has ended
+KEPT_BYTES = 256 * 2**20  # of all those together
+INPUT_VALUES = 2**18  # in the JSON of a prediction's inputs, under `--api replicate`
 COLUMNS = 4096  # of a batch file
 
 

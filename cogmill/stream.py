@@ -232,4 +232,5 @@ class Transcript:
             content=content,
             tool_calls=calls,
             reasoning_tokens=self._reasoning_tokens,
+            stop_string=self._stops.matched,
         )

@@ -51,7 +51,7 @@ class AnswerCache:
 
     def put(self, key: bytes, completion: Completion) -> None:
         fields = dataclasses.asdict(completion)
-        del fields["steps"], fields["cached_tokens"]  # which belong to one run
+        del fields["steps"], fields["cached_tokens"], fields["stop_string"]  # which format 1 does not hold
         implied = {"reasoning": None, "reasoning_tokens": 0, "content": completion.text, "tool_calls": list[ToolCall]()}
         kept = {name: value for name, value in fields.items() if name not in implied or value != implied[name]}
         text = json.dumps(kept, default=bytes.hex)

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, TypeVar
@@ -19,7 +19,11 @@ from cogmill.errors import CogmillError, InputError, brief
 from cogmill.llm import LLM
 from cogmill.request_log import RequestRecord
 from cogmill.serving.dialects import translate
+from cogmill.serving.dialects.anthropic import reply as anthropic
+from cogmill.serving.dialects.anthropic.request import parse_count
+from cogmill.serving.dialects.fields import lora_of
 from cogmill.serving.dialects.openai import wire
+from cogmill.serving.dialects.responses.store import ResponseStore
 from cogmill.serving.dialects.vllm import lora_updates, tokens
 from cogmill.serving.http import bodies
 from cogmill.serving.http.admission import Admission
@@ -50,11 +54,14 @@ class Endpoints:
             raise InputError(message, "loras")
         self._admission = Admission(self._llm.max_batch + max_waiting)
         self._updater, self._uploads = lora_updates.Updater(replicas, self._name), Uploads()
-        self.dialects = translate.dialects(options.reasoning)
+        self._responses = ResponseStore()  # it stays empty under Ray
+        openai = translate.openai_dialects(options.reasoning, self._responses if replicas.is_alone else None)
+        self.dialects: dict[str, Dialect[Any]] = {**openai, "/v1/messages": translate.ANTHROPIC}
 
     def routes(self) -> list[Route]:
         posts: dict[str, Callable[..., Any]] = {
             **{path: partial(self._generate, dialect) for path, dialect in self.dialects.items()},
+            "/v1/messages/count_tokens": partial(self._convert, parse_count, anthropic.count_tokens),
             "/tokenize": partial(self._convert, tokens.parse_tokenize, tokens.tokenize),
             "/detokenize": partial(self._convert, tokens.parse_detokenize, tokens.detokenize),
             "/v1/load_lora_adapter": partial(self._update, lora_updates.parse_load),
@@ -62,6 +69,8 @@ class Endpoints:
         }
         return [
             *(Route(path, endpoint, methods=["POST"]) for path, endpoint in posts.items()),
+            Route("/v1/responses/{id}", self._stored_response, methods=["GET", "DELETE"]),
+            Route("/tokenizer_info", self._tokenizer_info),
             Route("/v1/models", self._list_models),
             Route("/v1/models/{name:path}", self._retrieve_model),
             Route("/health", self._health),
@@ -76,7 +85,7 @@ class Endpoints:
         try:
             await self._admit(request)
             read = partial(bodies.bounded, dialect.parse, self._nameable, llm.context_length, self._admission.limit)
-            parsed = await self._uploads.parsed(request, read)
+            parsed = dialect.recall(await self._uploads.parsed(request, read))
             record.lora, record.n = parsed.params.lora, parsed.n
             if not llm.healthy:
                 raise UnavailableError("the engine has failed, and this server must be restarted")
@@ -106,15 +115,30 @@ class Endpoints:
         update = await self._uploads.parsed(request, parse)
         return PlainTextResponse(await self._updater.apply(update))
 
+    async def _stored_response(self, request: Request) -> Response:
+        await self._admit(request)
+        identity = request.path_params["id"]
+        if request.method == "DELETE":
+            self._responses.delete(identity)
+            return json_response(200, {"id": identity, "object": "response.deleted", "deleted": True})
+        if request.query_params.get("stream") == "true":
+            raise InputError("stream=true is not supported for a stored response", "stream")
+        return Response(self._responses.response(identity).body, media_type="application/json")
+
+    async def _tokenizer_info(self, request: Request) -> Response:
+        await self._admit(request)
+        return json_response(200, tokens.tokenizer_info(self._llm, lora_of(request.query_params, self._nameable)))
+
     async def _list_models(self, request: Request) -> Response:
         await self._admit(request)
-        return json_response(200, {"object": "list", "data": [self._card(name) for name in self._models]})
+        cards = [self._card(request, name) for name in self._models]
+        return json_response(200, {"object": "list", "data": cards, "has_more": False})
 
     async def _retrieve_model(self, request: Request) -> Response:
         await self._admit(request)
         if (name := request.path_params["name"]) not in self._models:
             raise UnknownModelError(f"model={brief(name)} is not served here", "model")
-        return json_response(200, self._card(name))
+        return json_response(200, self._card(request, name))
 
     async def _health(self, _: Request) -> Response:
         return json_response(200, {"status": "ok"}) if self._llm.healthy else json_response(503, {"status": "failed"})
@@ -127,7 +151,10 @@ class Endpoints:
         await self._replicas.catch_up()
 
     def _dialect_of(self, request: Request) -> Dialect[Any]:
-        return self.dialects.get(request.scope["path"], self.dialects["/v1/completions"])
+        """Both protocols have /v1/models, so there the client's header decides."""
+        if request.scope["path"].startswith("/v1/messages") or "anthropic-version" in request.headers:
+            return translate.ANTHROPIC
+        return self.dialects["/v1/completions"]
 
     @property
     def _models(self) -> list[str]:
@@ -138,7 +165,9 @@ class Endpoints:
         """The models, and the adapters that failed to load, which answer with their errors."""
         return [*self._models, *self._llm.lora_errors]
 
-    def _card(self, name: str) -> wire.Model:
+    def _card(self, request: Request, name: str) -> Mapping[str, Any]:
+        if self._dialect_of(request) is translate.ANTHROPIC:
+            return anthropic.model_card(name, self._started, self._llm.context_length)
         return wire.Model(
             id=name,
             object="model",

@@ -4,6 +4,7 @@ import json
 import logging
 import re
 
+import jinja2
 import openai
 import pytest
 import requests
@@ -75,6 +76,19 @@ def test_a_page_that_was_not_allowed_is_refused_by_its_origin_or_its_host(llm, s
 @pytest.mark.parametrize("route", ["/v1/responses", "/tokenize", "/detokenize", LOAD, UNLOAD])
 def test_the_key_guards_each_route(server, route):
     assert post(server, route, {}).json()["error"]["code"] == "invalid_api_key"
+
+
+def test_the_key_guards_what_can_be_read(server):
+    for route in ("/v1/models", "/v1/responses/resp_1", "/tokenizer_info"):
+        assert requests.get(server.url + route, timeout=60).status_code == 401
+
+
+def test_tokenizer_info_is_enough_for_a_client_with_no_files(server, llm):
+    info = requests.get(f"{server.url}/tokenizer_info", headers=server.client.auth_headers, timeout=60).json()
+    assert (info["bos_token"], info["eos_token"]) == ("<s>", "</s>")
+    assert post(server, "/tokenize", prompt=info["eos_token"], add_special_tokens=False).json()["tokens"] == [2]
+    text = jinja2.Template(info["chat_template"]).render(messages=CHAT, add_generation_prompt=True, **info)
+    assert llm.tokenize(text) == llm.tokenize(CHAT)
 
 
 def test_every_choice_is_opened_in_order_before_any_text(server):
@@ -234,10 +248,10 @@ def test_a_response_plain_streamed_and_cut_short(server):
     cut = responses.create(**request, max_output_tokens=2)
     assert (cut.status, cut.output[0].status, cut.usage.output_tokens) == ("incomplete", "incomplete", 2)
     for fields, message in [
-        ({"previous_response_id": whole.id}, "stores nothing"),
-        ({"input": [{"type": "item_reference", "id": "a"}]}, r"input\[0\] has the type 'item_reference'"),
+        ({"conversation": "a"}, "conversation='a' is not supported"),
+        ({"input": [{"type": "compaction"}]}, r"input\[0\] has the type 'compaction'"),
         ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input_image"),
-        ({"tools": [{"type": "web_search"}]}, "web_search"),
+        ({"tools": [{"type": "web_search"}], "tool_choice": {"type": "web_search"}}, "web_search"),
         ({"max_output_tokens": 0}, "max_output_tokens=0"),
     ]:
         with pytest.raises(openai.BadRequestError, match=message):

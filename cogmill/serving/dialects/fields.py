@@ -23,12 +23,14 @@ class Fields:
         """The honoured fields that are not null. `where` is the object's place in the body."""
         if not isinstance(given, dict):
             raise InputError(f"{where or 'the body'} should be a JSON object, not {kind_of(given)}", where or None)
-        found, prefix = {}, where and f"{where}."
+        found, prefix = {}, f"{where}." if where else ""
         for name, value in given.items():
-            if value is None or name in self.ignored:
+            if value is None:
                 continue
             if name in self.honoured:
                 found[name] = value
+            elif name in self.ignored:
+                continue
             elif name not in self.lacking:
                 raise unknown_name(prefix + name, [prefix + known for known in (*self.honoured, *self.ignored)])
             elif value not in self.lacking[name]:
@@ -39,6 +41,12 @@ class Fields:
 def flag(fields: Mapping[str, Any], name: str, default: bool = False) -> bool:
     if not isinstance(value := fields.get(name, default) or False, bool):
         raise InputError(f"{name}={brief(value)}: should be true or false", name)
+    return value
+
+
+def optional_text(fields: Mapping[str, Any], name: str) -> str | None:
+    if not isinstance(value := fields.get(name), str | None):
+        raise InputError(f"{name} should be text, not {kind_of(value)}", name)
     return value
 
 

@@ -42,7 +42,7 @@ def application(
         app.add_middleware(
             CORSMiddleware,
             allow_origins=access.allow_origin,
-            allow_methods=["GET", "POST"],
+            allow_methods=["GET", "POST", "DELETE"],
             allow_headers=["*"],
             expose_headers=["x-request-id", "retry-after"],
         )

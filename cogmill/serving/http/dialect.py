@@ -33,7 +33,7 @@ class Reply(Protocol):
     def whole(self, completions: Sequence[Completion]) -> Iterator[str]:
         """The reply's JSON, in pieces."""
 
-    def opening(self) -> Iterator[Event]: ...
+    def opening(self, prompt_tokens: int, cached_tokens: int) -> Iterator[Event]: ...
 
     def more(self, index: int, chunk: Chunk) -> Iterator[Event]: ...
 
@@ -52,10 +52,12 @@ R = TypeVar("R", bound=ApiRequest)
 class Dialect(Generic[R]):
     """`parse` takes a body, the models' names with the base's first, and the length of the context.
 
-    A large body is parsed in another process, so `parse` must survive pickling.
+    A large body is parsed in another process, so `parse` must survive pickling. `recall` then adds what only the
+    server's own process knows.
     """
 
     parse: Callable[[Any, Sequence[str], int], R]
     reply: Callable[[R], Reply]
     error_body: Callable[[CogmillError], Mapping[str, Any]]
     key: Callable[[Mapping[str, str]], str] = bearer_token
+    recall: Callable[[R], R] = lambda request: request

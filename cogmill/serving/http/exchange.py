@@ -132,7 +132,7 @@ class Exchange(Response):
                 continue
             if not self._opened:  # not before there is text, so that an early error still has its status
                 self._opened = True
-                yield from self._reply.opening()
+                yield from self._reply.opening(stream.prompt_tokens, stream.cached_tokens)
             if chunk:
                 yield from self._reply.more(index, chunk)
             if done:

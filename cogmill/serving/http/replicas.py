@@ -10,6 +10,7 @@ class Replicas:
     """A plain server has one engine. Under Ray, a subclass reaches the others."""
 
     behind_proxy = False  # one that puts the request's id on the reply
+    is_alone = True  # so each request reaches the engine that answered the one before
 
     def __init__(self, llm: LLM) -> None:
         self.llm, self.metrics = llm, Metrics(llm)

@@ -38,7 +38,7 @@ _ANSWER_SECONDS = 5
 class RayReplicas(Replicas):
     """Other replicas call `follow` and `report` through methods of the same names on `Replica`."""
 
-    behind_proxy = True
+    behind_proxy, is_alone = True, False
 
     def __init__(self, llm: LLM, *, updates: bool) -> None:
         super().__init__(llm)

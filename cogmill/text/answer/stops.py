@@ -13,13 +13,20 @@ class Stops:
 
     def __init__(self, stops: Sequence[str], tokenizer: Tokenizer, *, special: bool = False) -> None:
         """`special` says that special tokens are printed, so that their text is matched like any other."""
-        spelt = [parts for stop in stops if not special and (parts := tokenizer.split(stop)) != [stop]]
+        with_tokens = {stop: parts for stop in stops if not special and (parts := tokenizer.split(stop)) != [stop]}
+        spelt = with_tokens.values()
         self._stand_ins = {n: f"<{n}>".translate(_SHIFT) for parts in spelt for n in parts if isinstance(n, int)}
         marked = ["".join(p if isinstance(p, str) else self._stand_ins[p] for p in parts) for parts in spelt]
         self._printed, self._marked = StopMatcher(stops), StopMatcher(marked)
+        self._spellings = dict(zip(marked, with_tokens, strict=True))
         self._held = ""
         self._passed = [0, 0]  # how much of it each matcher has let through
         self.stopped = False
+
+    @property
+    def matched(self) -> str | None:
+        """The stop string that ended the text."""
+        return self._printed.matched or self._spellings.get(self._marked.matched or "")
 
     def push(self, token: int, text: str, *, armed: bool) -> str:
         """`text` is what the token printed. Returns the text that is now safe to send."""
@@ -44,15 +51,16 @@ class StopMatcher:
         self._stops = stops
         self._held = ""  # the end of the text, while it could still grow into a stop string
         self.stopped = False
+        self.matched: str | None = None
 
     def push(self, text: str, *, armed: bool = True) -> str:
         """The text that is now safe to send. A stop string that is completed while not armed is ordinary text."""
         old, text = len(self._held), self._held + text
         if armed:
-            found = [at for stop in self._stops if (at := text.find(stop, max(0, old - len(stop) + 1))) >= 0]
+            found = {stop: at for stop in self._stops if (at := text.find(stop, max(0, old - len(stop) + 1))) >= 0}
             if found:
-                self._held, self.stopped = "", True
-                return text[: min(found)]
+                self._held, self.stopped, self.matched = "", True, min(found, key=found.__getitem__)
+                return text[: found[self.matched]]
         cut = min((start_of_partial(text, stop) for stop in self._stops), default=len(text))
         self._held = text[cut:]
         return text[:cut]

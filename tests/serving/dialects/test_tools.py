@@ -11,7 +11,6 @@ from pydantic import BaseModel
 from support import tool_models
 from support.openai_server import post, serving
 
-from cogmill import LLM
 from cogmill.grammar.constraints import Compiler
 
 ASK = [{"role": "user", "content": "Is it warm in Oslo or in Lima?"}]
@@ -32,28 +31,9 @@ CALLING = THINKING + "\n".join(
 
 
 @pytest.fixture(scope="module")
-def llm(tmp_path_factory):
-    with LLM(tool_models.folder("hermes", tmp_path_factory.mktemp("hermes")), device="cpu", max_seq_len=2048) as loaded:
-        yield loaded
-
-
-@pytest.fixture(scope="module")
-def server(llm):
-    with serving(llm, served_model_name="mill") as running:
+def server(hermes):
+    with serving(hermes, served_model_name="mill") as running:
         yield running
-
-
-@pytest.fixture
-def prompts(llm, monkeypatch):
-    """Those that the engine is given, as text."""
-    seen, submit = [], llm.submit
-
-    def watched(request, notify):
-        seen.append(llm.detokenize(request.ids, special=True))
-        return submit(request, notify)
-
-    monkeypatch.setattr(llm, "submit", watched)
-    return seen
 
 
 def test_parse_gives_a_pydantic_model_however_wild_the_sampling(server):
@@ -79,9 +59,9 @@ def test_a_json_object_and_our_own_constraints(server):
     assert text(choices=["yes", "no"]) in ("yes", "no") and text(regex="[0-9]{4}").isdecimal()
 
 
-def test_a_constrained_completion_keeps_its_thoughts_apart(server, llm):
+def test_a_constrained_completion_keeps_its_thoughts_apart(server, hermes):
     asked = REQUEST | {"prompt": "Hi", "max_tokens": 50, "choices": ["yes", "no"]}
-    with tool_models.saying(llm, THINKING + "yes"):
+    with tool_models.saying(hermes, THINKING + "yes"):
         (whole,) = post(server, "/v1/completions", **asked).json()["choices"]
         events = post(server, "/v1/completions", **asked, stream=True).text.split("\n\n")[:-2]
     parts = [json.loads(event.removeprefix("data: "))["choices"][0] for event in events]
@@ -114,9 +94,9 @@ def test_plain_requests_are_answered_while_many_schemas_compile(server, monkeypa
         assert {reply.result().json()["choices"][0]["text"] for reply in replies} == {"3"}
 
 
-def test_a_tool_round_trip_through_the_streaming_helper(server, llm, prompts):
+def test_a_tool_round_trip_through_the_streaming_helper(server, hermes, prompts):
     chat = server.client.chat.completions
-    with tool_models.saying(llm, CALLING):
+    with tool_models.saying(hermes, CALLING):
         (whole,) = chat.parse(**REQUEST, messages=ASK, tools=[TOOL]).choices
         with chat.stream(**REQUEST, messages=ASK, tools=[TOOL]) as stream:
             events, (choice,) = list(stream), stream.get_final_completion().choices
@@ -129,7 +109,7 @@ def test_a_tool_round_trip_through_the_streaming_helper(server, llm, prompts):
     assert [call.id for call in whole.message.tool_calls] == [call.id for call in choice.message.tool_calls]
 
     results = [{"role": "tool", "tool_call_id": call.id, "content": "31 C"} for call in whole.message.tool_calls]
-    with tool_models.saying(llm, "In Lima."):
+    with tool_models.saying(hermes, "In Lima."):
         for message in (whole.message, choice.message):
             with chat.stream(**REQUEST, messages=[*ASK, message, *results], tools=[TOOL]) as stream:
                 (final,) = stream.get_final_completion().choices
@@ -137,12 +117,12 @@ def test_a_tool_round_trip_through_the_streaming_helper(server, llm, prompts):
         body = {"messages": [*ASK, whole.message.to_dict(), *results], "tools": [TOOL]}
         assert post(server, "/v1/chat/completions", **body, user=" " * 2**20).ok  # for the separate process
     assert len(set(prompts[2:])) == 1 and prompts[2].count("31 C") == 2
-    assert llm.detokenize(post(server, "/tokenize", **body).json()["tokens"], special=True) == prompts[2]
+    assert hermes.detokenize(post(server, "/tokenize", **body).json()["tokens"], special=True) == prompts[2]
 
 
-def test_a_tool_round_trip_through_responses(server, llm, prompts):
+def test_a_tool_round_trip_through_responses(server, hermes, prompts):
     responses = server.client.responses
-    with tool_models.saying(llm, CALLING):
+    with tool_models.saying(hermes, CALLING):
         whole = responses.parse(input=ASK, tools=[TOOL])
         with responses.stream(model="mill", input=ASK, tools=[TOOL]) as stream:
             events, streamed = list(stream), stream.get_final_response()
@@ -154,7 +134,7 @@ def test_a_tool_round_trip_through_responses(server, llm, prompts):
     assert "".join(deltas) == "".join(call.arguments for call in calls)
 
     results = [{"type": "function_call_output", "call_id": call.call_id, "output": "31 C"} for call in calls]
-    with tool_models.saying(llm, "In Lima."):
+    with tool_models.saying(hermes, "In Lima."):
         assert responses.parse(input=[*ASK, *streamed.output, *results], tools=[TOOL]).output_text == "In Lima."
     assert prompts[-1].count("31 C") == 2 and '"warm": true' in prompts[-1]
 
@@ -169,10 +149,10 @@ def test_a_call_that_is_asked_for_is_made(server, choice):
 
 
 @pytest.mark.parametrize(("reasoning", "want"), [("inline", (None, THINKING + "Yes.")), ("separate", ("Hm.", "Yes."))])
-def test_thoughts_are_inline_or_separate_and_every_token_has_its_score(llm, reasoning, want):
+def test_thoughts_are_inline_or_separate_and_every_token_has_its_score(hermes, reasoning, want):
     with (
-        serving(llm, served_model_name="mill", reasoning=reasoning) as server,
-        tool_models.saying(llm, THINKING + "Yes."),
+        serving(hermes, served_model_name="mill", reasoning=reasoning) as server,
+        tool_models.saying(hermes, THINKING + "Yes."),
     ):
         whole = server.client.chat.completions.create(**REQUEST, messages=ASK, logprobs=True)
         with server.client.chat.completions.stream(**REQUEST, messages=ASK, logprobs=True) as stream:

@@ -16,6 +16,7 @@ from pydantic import TypeAdapter
 from cogmill import Chunk, Completion, EngineError, InputError
 from cogmill.result import ToolCall, ToolCallDelta
 from cogmill.serving.dialects import translate
+from cogmill.serving.dialects.anthropic.request import MESSAGES, parse_message
 from cogmill.serving.dialects.openai import request as requests
 from cogmill.serving.dialects.responses.reply import ResponseReply
 from cogmill.serving.dialects.responses.request import RESPONSES
@@ -111,6 +112,7 @@ def test_a_response_means_what_the_same_chat_does():
 
 WORDS = ["type", "role", "content", "text", "format", "effort", "schema", "json_schema", "function", "name", "output"]
 WORDS += ["call_id", "arguments", "message", "reasoning", "function_call", "function_call_output", "assistant"]
+WORDS += ["user", "id", "tools", "namespace", "allowed_tools", "mode", "auto", "tool_use", "tool_result", "input"]
 VALUES = st.recursive(
     st.none() | st.booleans() | st.integers(-2, 2) | st.sampled_from(["", *WORDS]),
     lambda of: st.lists(of, max_size=3) | st.dictionaries(st.sampled_from(WORDS), of, max_size=4),
@@ -124,6 +126,9 @@ def test_any_value_of_any_field_is_read_or_refused(value):
         for name in (*fields.honoured, *fields.lacking, "metadata"):
             with contextlib.suppress(InputError):
                 assert parse(route, **{name: value}).prompts
+    for name in (*MESSAGES.honoured, *MESSAGES.lacking):
+        with contextlib.suppress(InputError):
+            assert parse_message(LEAST["/v1/chat/completions"] | {name: value}, ["base"], 100).prompts
     for name in ("model", "prompt", "messages", "tools", "tokens"):
         for read in (tokens.parse_tokenize, tokens.parse_detokenize):
             with contextlib.suppress(InputError):
@@ -136,7 +141,7 @@ def test_a_responses_items_follow_one_another_when_one_chunk_spans_them():
     done = Completion("", [], "length", 0, 1, 1, reasoning="Hm", content="So", tool_calls=calls)
     first = Chunk("", [], reasoning="Hm", tool_calls=[ToolCallDelta(0, '{"a"', "x", "f")])
     second = Chunk("", [], content="So", tool_calls=[ToolCallDelta(0, ":1}"), ToolCallDelta(1, '{"b', "y", "g")])
-    events = [*reply.opening(), *reply.more(0, first), *reply.more(0, second), *reply.ended(0, done)]
+    events = [*reply.opening(1, 0), *reply.more(0, first), *reply.more(0, second), *reply.ended(0, done)]
     events = [EVENT.validate_python(event) for event in (*events, *reply.closing([done]))]
     assert [event.sequence_number for event in events] == list(range(len(events)))
     response = events[-1].response
@@ -173,6 +178,8 @@ def test_only_a_server_on_the_loopback_address_minds_its_name():
 
 def test_it_needs_no_web_framework_and_no_torch():
     heavy = "{'starlette', 'prometheus_client', 'torch'}"
-    modules = "cogmill.serving.http.bodies, cogmill.serving.dialects.vllm.lora_updates"
+    modules = (
+        "cogmill.serving.http.bodies, cogmill.serving.dialects.translate, cogmill.serving.dialects.vllm.lora_updates"
+    )
     code = f"import sys, {modules}; assert not {heavy} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

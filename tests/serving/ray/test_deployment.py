@@ -106,6 +106,10 @@ def test_replicas_share_adapters_and_metrics_and_one_is_killed_under_load(tmp_pa
         assert reply.headers["x-request-id"] == "mine"
         pocket.eventually(lambda: "request id=mine lora=-" in server.log.read_text())
 
+        response = post(server, "/v1/responses", input="a", max_output_tokens=1).json()
+        refused = post(server, "/v1/responses", input="b", previous_response_id=response["id"])
+        assert not response["store"] and "set store=false" in refused.text
+
         victim, survivor = replicas(server)
         ours = {process.pid for process in server.family()}
         listening = {c.laddr.ip for c in psutil.net_connections() if c.pid in ours and c.status == "LISTEN"}

@@ -35,7 +35,7 @@ class TextReply:
             yield from json_pieces(self._choice(index, done))
         yield "]" + after
 
-    def opening(self) -> Iterator[Event]:
+    def opening(self, prompt_tokens: int, cached_tokens: int) -> Iterator[Event]:
         yield from ()
 
     def more(self, index: int, chunk: Chunk) -> Iterator[Event]:
@@ -103,7 +103,7 @@ class ChatReply(TextReply):
 
     _prefix = "chatcmpl"
 
-    def opening(self) -> Iterator[Event]:
+    def opening(self, prompt_tokens: int, cached_tokens: int) -> Iterator[Event]:
         """Clients append a choice when they first see it, so all are opened in order before any has text."""
         for index in range(self._request.answers):
             delta: wire.Delta = {"role": "assistant", "content": ""}

@@ -11,25 +11,25 @@ from cogmill import limits
 from cogmill.errors import InputError, brief
 from cogmill.params import SEEDS, Params, Prompt
 from cogmill.serving.dialects.fields import Fields, flag, lora_of
+from cogmill.serving.dialects.openai.tools import tools_of
 from cogmill.serving.http.dialect import ApiRequest
 
 _DEFAULTS = {"temperature": 1.0, "top_k": 0}
-# These have the same names in `Params`: OpenAI's, and then our own.
+# Every dialect takes these. `grammar` is not among them, since a caller's Lark could stall the engine.
 PASSED_ON = (
-    *("temperature", "top_p", "presence_penalty", "frequency_penalty", "logit_bias", "seed", "stop"),
-    *("tools", "tool_choice", "parallel_tool_calls", "reasoning_effort"),
-    *("top_k", "min_p", "repetition_penalty", "repetition_range", "lora_scale", "token_healing"),
-    *("stop_token_ids", "ignore_eos", "skip_special_tokens", "chat_template_kwargs", "continue_final_message"),
-    *("json_schema", "regex", "choices"),  # not `grammar`: a caller's own Lark could stall the engine
+    *("temperature", "top_p", "top_k", "min_p", "presence_penalty", "frequency_penalty", "logit_bias", "seed"),
+    *("repetition_penalty", "repetition_range", "min_tokens", "lora_scale", "token_healing", "stop_token_ids"),
+    *("ignore_eos", "skip_special_tokens", "chat_template_kwargs", "json_schema", "regex", "choices"),
 )
+_OPENAIS = ("stop", "parallel_tool_calls", "reasoning_effort", "continue_final_message")  # also named as in `Params`
 # Requests share cached prefixes only if they agree in all of these.
 CALLER = ("cache_salt", "user", "safety_identifier")
 # Labels, and hints about speed, billing and what OpenAI keeps.
-HARMLESS = ("metadata", "service_tier", "store", "prompt_cache_key", "prompt_cache_retention")
+HARMLESS = ("metadata", "client_metadata", "service_tier", "store", "prompt_cache_key", "prompt_cache_retention")
 
 _COMMON = (
     *("model", "n", "stream", "stream_options", "logprobs", "response_format"),
-    *("max_tokens", "max_completion_tokens", "min_tokens", *PASSED_ON, *CALLER),
+    *("max_tokens", "max_completion_tokens", "tools", "tool_choice", *_OPENAIS, *PASSED_ON, *CALLER),
 )
 _IGNORED = (*HARMLESS, "prompt_cache_options", "prediction")
 _LACKING: dict[str, tuple[Any, ...]] = {
@@ -74,20 +74,31 @@ def _request(
     if "max_tokens" in fields and fields["max_tokens"] != fields[limit]:
         raise InputError("max_tokens and max_completion_tokens disagree; give one of them", "max_tokens")
     check_generation_prompt(fields)
-    echo = flag(fields, "echo")
-    params = params_of(fields, limit, most_tokens, _schema(fields), lora=lora, echo=echo, logprobs=logprobs)
+    tools = tools_of(fields)
+    if tools.namespaced:
+        raise InputError("tools holds a namespace, which only /v1/responses can name in a call", "tools")
+    params = params_of(
+        fields,
+        limit,
+        most_tokens,
+        _format(fields),
+        lora=lora,
+        echo=flag(fields, "echo"),
+        logprobs=logprobs,
+        tools=tools.functions,
+        tool_choice=tools.choice,
+    )
     return CompletionRequest(lora or models[0], prompts, params, n, flag(fields, "stream"), _wants_usage(fields))
 
 
-def params_of(fields: Mapping[str, Any], limit: str, most_tokens: int, schema: Any, **more: Any) -> Params:
+def params_of(fields: Mapping[str, Any], limit: str, most_tokens: int, form: dict[str, Any], **more: Any) -> Params:
     """The parameters, with OpenAI's defaults. `limit` is the route's name for `max_new_tokens`."""
-    values = _DEFAULTS | {name: fields[name] for name in PASSED_ON if name in fields} | more
-    values |= {"max_new_tokens": fields.get(limit, most_tokens), "min_new_tokens": fields.get("min_tokens", 0)}
+    values = _DEFAULTS | {name: fields[name] for name in (*PASSED_ON, *_OPENAIS) if name in fields} | more
+    values |= {"max_new_tokens": fields.get(limit, most_tokens), "min_new_tokens": values.pop("min_tokens", 0)}
     values["cache_salt"] = _salt(fields)
-    if schema is not None:
-        if "json_schema" in values:
-            raise InputError("json_schema and a JSON format cannot be given together", "json_schema")
-        values["json_schema"] = schema
+    if form and "json_schema" in values:
+        raise InputError("json_schema and a JSON format cannot be given together", "json_schema")
+    values |= form
     if type(seed := values.get("seed")) is int and -SEEDS // 2 <= seed < 0:
         values["seed"] = seed + SEEDS
     try:
@@ -98,18 +109,18 @@ def params_of(fields: Mapping[str, Any], limit: str, most_tokens: int, schema: A
         raise InputError(message, error.param and names.get(error.param, error.param)) from None
 
 
-def schema_of(kind: Any, details: Any, where: str) -> Any:
-    """The schema that a format's type and details ask for, or None for plain text."""
+def format_of(kind: Any, details: Any, where: str) -> dict[str, Any]:
+    """The fields of `Params` that a format's type and details ask for."""
     if kind == "json_schema":
         if "schema" not in (given := _SCHEMA.read(details, where)):
             raise InputError(f"{where}.schema is missing", where)
-        return given["schema"]
+        return {"json_schema": given["schema"]}
     if kind not in ("text", "json_object"):
         message = f"the format {brief(kind)} is not supported; the types are text, json_object and json_schema"
         raise InputError(message, where.removesuffix(".json_schema"))
     if details:
         raise InputError(f"{where} holds {brief(details)}, which needs the type json_schema, not {kind}", where)
-    return {"type": "object"} if kind == "json_object" else None
+    return {"json_schema": {"type": "object"}} if kind == "json_object" else {}
 
 
 def messages_of(fields: Mapping[str, Any]) -> Prompt:
@@ -131,9 +142,9 @@ def _salt(fields: Mapping[str, Any]) -> str | None:
     return hashlib.sha256(json.dumps(caller).encode()).hexdigest() if caller else None
 
 
-def _schema(fields: Mapping[str, Any]) -> Any:
+def _format(fields: Mapping[str, Any]) -> dict[str, Any]:
     given = _FORMAT.read(fields.get("response_format", {"type": "text"}), "response_format")
-    return schema_of(given.get("type"), given.get("json_schema", {}), "response_format.json_schema")
+    return format_of(given.get("type"), given.get("json_schema", {}), "response_format.json_schema")
 
 
 def _top_logprobs(fields: Mapping[str, Any]) -> Any:

@@ -1,4 +1,4 @@
-"""`/tokenize` and `/detokenize`, in vLLM's shape."""
+"""`/tokenize`, `/detokenize` and `/tokenizer_info`, in vLLM's shape."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,14 +9,18 @@ from cogmill.params import Params
 from cogmill.result import TokenLogprob
 from cogmill.serving.dialects.fields import Fields, flag, lora_of
 from cogmill.serving.dialects.openai.request import check_generation_prompt, messages_of
+from cogmill.serving.dialects.openai.tools import tools_of
 from cogmill.serving.http.dialect import ApiRequest
 
 if TYPE_CHECKING:
     from cogmill.llm import LLM
 
-_FOR_TEMPLATE = ("tools", "tool_choice", "chat_template_kwargs", "continue_final_message", "reasoning_effort")
+_FOR_TEMPLATE = ("chat_template_kwargs", "continue_final_message", "reasoning_effort")
 _TOKENIZE = Fields(
-    ("model", "prompt", "messages", "add_special_tokens", "add_generation_prompt", "return_token_strs", *_FOR_TEMPLATE),
+    (
+        *("model", "prompt", "messages", "add_special_tokens", "add_generation_prompt", "return_token_strs"),
+        *("tools", "tool_choice", *_FOR_TEMPLATE),
+    ),
     lacking={"chat_template": ()},
 )
 _DETOKENIZE = Fields(("model", "tokens"))
@@ -36,7 +40,9 @@ def parse_tokenize(models: Sequence[str], body: Any) -> TokenRequest:
         raise InputError(f"prompt should be text, not {brief(fields['prompt'])}", "prompt")
     check_generation_prompt(fields)
     values = {name: fields[name] for name in _FOR_TEMPLATE if name in fields}
-    params = Params.parse({**values, "lora": lora_of(fields, models)})
+    tools = tools_of(fields)
+    values |= {"lora": lora_of(fields, models), "tools": tools.functions, "tool_choice": tools.choice}
+    params = Params.parse(values)
     prompt = fields["prompt"] if "prompt" in fields else messages_of(fields)
     adds_bos, spells = flag(fields, "add_special_tokens", True), flag(fields, "return_token_strs")
     return TokenRequest(params.lora or models[0], [prompt], params, adds_bos=adds_bos, spells=spells)
@@ -64,3 +70,11 @@ def tokenize(llm: "LLM", request: TokenRequest) -> dict[str, Any]:
 def detokenize(llm: "LLM", request: TokenRequest) -> dict[str, Any]:
     tokens: Sequence[Any] = request.prompts[0]
     return {"prompt": llm.detokenize(tokens, request.params.lora, special=True)}
+
+
+def tokenizer_info(llm: "LLM", lora: str | None) -> dict[str, Any]:
+    """The fields of a `tokenizer_config.json` that a client needs in order to do without the model's files."""
+    tokenizer = llm.served(lora).tokenizer
+    roles = ("bos_token", "eos_token", "pad_token", "unk_token")
+    tokens = {role: tokenizer.template_tokens.get(role) or None for role in roles}
+    return {**tokens, "chat_template": tokenizer.chat_template, "model_max_length": llm.context_length}
