@@ -21,30 +21,33 @@ from cogmill.errors import InputError
 from cogmill.options import options_from_environment
 from cogmill.serving.access import Access
 
-EXAMPLES = ["--api openai --port 8000"]
+EXAMPLES = ["--api openai --port 8000", "--api replicate"]
 
 
 class Api(StrEnum):
     COG = "cog"
     OPENAI = "openai"
     RAY = "ray"
+    REPLICATE = "replicate"
 
 
 @with_load_options
 def run(
     flags: dict[str, Any],
-    api: Annotated[Api, typer.Option(help="Cog's own server, OpenAI's routes, or those on Ray Serve.")] = Api.COG,
+    api: Annotated[
+        Api, typer.Option(help="Cog's server; OpenAI's and Anthropic's routes; those on Ray Serve; Replicate's API.")
+    ] = Api.COG,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=1, max=65535, help="The port to listen on.")] = 5000,
     api_key: Annotated[
-        str | None, typer.Option(envvar="COGMILL_API_KEY", help="Required of clients (openai, ray) [default: none].")
+        str | None, typer.Option(envvar="COGMILL_API_KEY", help="Required of clients (not cog) [default: none].")
     ] = None,
     max_waiting: Annotated[
         int | None,
         typer.Option(
             min=0,
             max=limits.WAITING_REQUESTS,
-            help=f"Queued requests before a 429 (openai, ray) [default: {limits.QUEUE_DEFAULT}].",
+            help=f"Queued requests before a 429 (not cog) [default: {limits.QUEUE_DEFAULT}].",
         ),
     ] = None,
     replicas: Annotated[int | None, typer.Option(min=1, help="Engines to start (ray) [default: 1].")] = None,
@@ -66,16 +69,16 @@ def run(
     )
     if replicas is not None and api != Api.RAY:
         raise InputError("--replicas needs --api ray")
+    if api in (Api.COG, Api.REPLICATE) and (others := options.model_fields_set - Access.model_fields.keys()):
+        raise InputError(f"--{min(others).replace('_', '-')} needs --api openai or --api ray")
     if api == Api.COG:
         if api_key is not None or max_waiting is not None:
-            raise InputError("Cog's server has no API key and no queue: those need --api openai or --api ray")
-        if others := options.model_fields_set - Access.model_fields.keys():
-            raise InputError(f"--{min(others).replace('_', '-')} needs --api openai or --api ray")
+            raise InputError("Cog's server has no API key and no queue: those need --api replicate, openai or ray")
         from cogmill.serving.cog import server
 
         server.run(flags, host, port, options)
 
-    packages = ["starlette", "uvicorn", "prometheus_client"]
+    packages = ["cachetools", "starlette", "uvicorn", "prometheus_client"]
     if api == Api.RAY:
         packages.append("ray")
     if not all(map(importlib.util.find_spec, packages)):
@@ -91,12 +94,21 @@ def run(
         from cogmill.serving.ray import local
 
         local.run(flags, host, port, replicas or 1, api_key, max_waiting, options)
+        return
+
+    import asyncio
+
+    from cogmill.serving.http.server import check_address
+
+    asyncio.run(check_address(host, port))
+    if api == Api.REPLICATE:
+        from cogmill.inputs.startup import cog_options, warmed
+        from cogmill.serving import replicate
+
+        with warmed(cog_options(flags)) as llm:
+            replicate.run(llm, host, port, api_key, max_waiting, options)
     else:
-        import asyncio
-
         from cogmill.serving import app
-        from cogmill.serving.http.server import check_address
 
-        asyncio.run(check_address(host, port))
         with cogmill.LLM(**options_from_environment(flags)) as llm:
             app.run(llm, host, port, api_key, max_waiting, options)

@@ -20,11 +20,16 @@ from cogmill.sources.callers.sources import parse_source
 from cogmill.stream import Stream
 
 RecordMetric: TypeAlias = Callable[[str, Any], None]
+Note: TypeAlias = Callable[[str], None]  # takes a line for the prediction's logs
 Poll: TypeAlias = Callable[[], None]  # called every `CHUNK_SECONDS` or so; it raises to end the prediction
 
 # Tokens are joined for this long. Each yield holds the GIL for 30 µs, and a webhook resends all the output so far.
 CHUNK_SECONDS = 0.03
 _LIKE_A_FILE = ("https:", "data:")  # Replicate's clients take a chunk that begins so for a file, and not for text
+
+
+def _to_stderr(line: str) -> None:
+    print(line, file=sys.stderr)
 
 
 class Predictions:
@@ -35,7 +40,12 @@ class Predictions:
         self._downloads = Downloads(llm.options)
 
     def serve(
-        self, inputs: Mapping[str, Any], record_metric: RecordMetric, poll: Poll, record: RequestRecord | None = None
+        self,
+        inputs: Mapping[str, Any],
+        record_metric: RecordMetric,
+        poll: Poll,
+        record: RequestRecord | None = None,
+        note: Note = _to_stderr,
     ) -> Generator[str, None, None]:
         """`answer` for a server: files come as `data:` URLs, callers are strangers, and each gets a line in the log."""
         record = record or RequestRecord()
@@ -43,7 +53,7 @@ class Predictions:
             inputs = {name: from_data_url(name, value) for name, value in inputs.items()}
             if not inputs.get("cache_salt"):  # a shared prefix would confirm a guess at another's prompt
                 inputs["cache_salt"] = secrets.token_hex(16)
-            with contextlib.closing(self.answer(inputs, record_metric, poll, record)) as texts:
+            with contextlib.closing(self.answer(inputs, record_metric, poll, record, note)) as texts:
                 for text in texts:
                     if text.startswith(_LIKE_A_FILE):
                         yield text[0]
@@ -56,7 +66,12 @@ class Predictions:
             record.log()
 
     def answer(
-        self, inputs: Mapping[str, Any], record_metric: RecordMetric, poll: Poll, record: RequestRecord
+        self,
+        inputs: Mapping[str, Any],
+        record_metric: RecordMetric,
+        poll: Poll,
+        record: RequestRecord,
+        note: Note = _to_stderr,
     ) -> Generator[str, None, None]:
         """The text of one prediction, in chunks. `inputs` are those of `Predictor.predict`."""
         with self._with_adapter(inputs, poll, record) as named:
@@ -64,7 +79,7 @@ class Predictions:
             record.lora = record.lora or request.params.lora
             with self.llm.submit(self.llm.prepare(request.prompt, request.params)) as stream:
                 record.streams.append(stream)
-                print(request.note, file=sys.stderr)
+                note(request.note)
                 constraint = request.params.constraint
                 for chunk in _paced(stream, record.arrived, record_metric, poll):
                     # A program reads a constrained answer, so the thoughts before it are left out.

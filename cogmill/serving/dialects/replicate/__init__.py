@@ -1,0 +1,1 @@
+"""Replicate's HTTP API, over the function that Cog's predictor calls."""
