@@ -187,7 +187,7 @@ class Compiler:
 
         `drops_space` says that the reader takes a space off the start of the text.
         """
-        _check_company(grammar.param, params, binds=not triggers)
+        _check_other_params(grammar.param, params, binds=not triggers)
         if not end_ids:
             raise InputError(
                 f"{grammar.param} needs an end token, and the model has none; give stop_token_ids", grammar.param
@@ -228,7 +228,7 @@ def reworded(fault: str, param: str) -> str:
     return fault if len(fault) <= 400 else f"{fault[:200]} ... {fault[-200:]}"
 
 
-def _check_company(param: str, params: Params, *, binds: bool) -> None:
+def _check_other_params(param: str, params: Params, *, binds: bool) -> None:
     clashes = {
         "min_new_tokens": (params.min_new_tokens, "a match may be shorter"),
         "ignore_eos": (params.ignore_eos, "nothing could follow a match"),

@@ -32,11 +32,11 @@ class Spelling:
         self.special_token_ids = sorted(n for n in self.reserved if n < len(self.tokens))
         self.ids = {piece: n for n, piece in enumerate(self.tokens) if piece and n not in self.reserved}
         # The space that SentencePiece adds goes before this, and is dropped with it.
-        self._lead = "\n" * tokenizer.adds_space
+        self._lead = "\n" if tokenizer.adds_space else ""
         self._lead_length = len(tokenizer.encode_parts([self._lead])) if self._lead else 0
 
     def __call__(self, text: bytes) -> list[int]:
-        """As the model has seen it spelt, if that gives the very same bytes. Any others make llguidance panic."""
+        """The tokenizer's own ids for the text, if they give the same bytes. Any others make llguidance panic."""
         try:
             ids = self._tokenizer.encode_parts([self._lead + text.decode()], self._tags)[self._lead_length :]
         except (CogmillError, UnicodeDecodeError):
@@ -56,7 +56,7 @@ class Spelling:
 
 
 class Lexicon:
-    """It takes about a second to build for 128,000 tokens."""
+    """The tokens of one tokenizer, in llguidance's trie. Building it takes about a second for 128,000 tokens."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.printed, self.spelling = tokenizer.printed, Spelling(tokenizer)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from cogmill.errors import InputError
 from cogmill.params import Params
 from cogmill.text.answer import families
+from cogmill.text.chat.escaper import ESCAPE, PRINTED_ESCAPE, MarkerEscaper
 from cogmill.text.chat.filled import Filled
 from cogmill.text.chat.messages import (
     for_template,
@@ -20,7 +21,6 @@ from cogmill.text.chat.messages import (
 )
 from cogmill.text.chat.sandbox import OUTPUT_LIMIT, Sandbox
 from cogmill.text.chat.variables import variables, wants_thoughts
-from cogmill.text.chat.veil import ESCAPED_VEIL, VEIL, Veil
 from cogmill.text.tokenizers.base import NO_MARKERS, Tokenizer, any_of, split
 
 _PROBE_LENGTH = 2**16  # characters that a template may write for a few short messages, besides its own text
@@ -59,9 +59,9 @@ class Chat:
         self._any_token = any_of(self.ids)
         # A template must see the `</think>` in a past answer, to drop the thoughts before it.
         read = {marker for marker in (*self._markers, *(self.thoughts or ())) if _reads(source, marker)}
-        self._veil, self._answer_veil = Veil(self.ids.keys()), Veil(self.ids.keys() - read)
+        self._escaper, self._answer_escaper = MarkerEscaper(self.ids.keys()), MarkerEscaper(self.ids.keys() - read)
         # The answer that is to be continued may be in the middle of its thoughts.
-        self._open_answer_veil = Veil(self.ids.keys() - read - set(self.thoughts or ()))
+        self._open_answer_escaper = MarkerEscaper(self.ids.keys() - read - set(self.thoughts or ()))
 
         of_turns = set(self._any_token.findall(written)) - set(self.thoughts or ())
         bos = {spelling for spelling, token in tokenizer.special.items() if token == tokenizer.bos_id}
@@ -103,11 +103,11 @@ class Chat:
             message = "continue_final_message needs a last message that is the assistant's, and has no tool_calls"
             raise InputError(message, "continue_final_message")
         given = variables(params, self._source(), thinks=self.thoughts is not None)
-        given = {name: self._veil.value(value, "chat_template_kwargs") for name, value in given.items()}
-        tools = self._veil.value(self._tools(params), "tools")
+        given = {name: self._escaper.value(value, "chat_template_kwargs") for name, value in given.items()}
+        tools = self._escaper.value(self._tools(params), "tools")
         if tools or uses_tools(messages):
             support, family = self.tool_support, self.tool_support.family
-            messages = self._veiled(for_template(messages, family), params)
+            messages = self._escaped(for_template(messages, family), params)
             if params.tool_choice == "none" and family and not family.bare and family.triggers[0] not in self.ids:
                 support = ToolSupport(None, False, False, False)  # it would copy a marker that has no token to ban
             if not support.calls:
@@ -117,7 +117,7 @@ class Chat:
             if tools and not support.tools:
                 messages, tools = with_tools_as_text(messages, tools), None
         else:
-            messages = self._veiled(messages, params)
+            messages = self._escaped(messages, params)
         if tools:
             given["tools"] = tools
 
@@ -128,16 +128,16 @@ class Chat:
 
     def protect(self, prompt: Filled) -> tuple[str, Callable[[str], list[int]]]:
         """As `render`, for a prompt that has its format already. Its fillings are text, as a message's content is."""
-        text = self._veil.spans(prompt, prompt.spans)
+        text = self._escaper.spans(prompt, prompt.spans)
         return text, self._encoder(text)
 
     def _encoder(self, whole: str) -> Callable[[str], list[int]]:
-        forged = VEIL in whole
+        forged = ESCAPE in whole
 
         def encode(text: str) -> list[int]:
             # Otherwise the template's markers are left to the library, which has rules of its own for matching them.
             parts = split(text, self._any_token, self.ids) if forged else self._tokenizer.split(text)
-            parts = [part.replace(VEIL, "") if isinstance(part, str) else part for part in parts]
+            parts = [part.replace(ESCAPE, "") if isinstance(part, str) else part for part in parts]
             return self._tokenizer.encode_parts(parts, self._markers if forged else NO_MARKERS)
 
         return encode
@@ -151,15 +151,17 @@ class Chat:
                 tool["function"].setdefault(key, empty)
         return tools
 
-    def _veiled(self, messages: list[dict[str, Any]], params: Params) -> list[dict[str, Any]]:
-        veiled = []
+    def _escaped(self, messages: list[dict[str, Any]], params: Params) -> list[dict[str, Any]]:
+        escaped = []
         for n, message in enumerate(messages, 1):
             continued = params.continue_final_message and n == len(messages)
-            in_answer = self._open_answer_veil if continued else self._answer_veil
-            content = (in_answer if message["role"] == "assistant" else self._veil).text(message["content"])
-            others = {key: self._veil.value(message[key], "messages") for key in message.keys() - {"role", "content"}}
-            veiled.append(message | others | {"content": content})
-        return veiled
+            in_answer = self._open_answer_escaper if continued else self._answer_escaper
+            content = (in_answer if message["role"] == "assistant" else self._escaper).text(message["content"])
+            others = {
+                key: self._escaper.value(message[key], "messages") for key in message.keys() - {"role", "content"}
+            }
+            escaped.append(message | others | {"content": content})
+        return escaped
 
     def _continued(self, messages: list[dict[str, Any]], given: dict[str, Any]) -> str:
         """The text up to the end of the last message's content."""
@@ -181,7 +183,7 @@ class Chat:
         no_tools: list[Any] | None = [] if self._template == self._tokenizer.tool_template else None
         usual = {"messages": messages, "add_generation_prompt": True, "tools": no_tools}
         text = self._sandbox.render(self._source(), self._tokenizer.template_tokens | usual | given, limit)
-        return _OTHER_SURROGATES.sub("?", text).replace(ESCAPED_VEIL, VEIL)
+        return _OTHER_SURROGATES.sub("?", text).replace(PRINTED_ESCAPE, ESCAPE)
 
     def _probe(self, messages: list[dict[str, Any]], **given: Any) -> str:
         with contextlib.suppress(InputError):  # no template, or a faulty one: requests that need it will be told
