@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from cogmill.formats.config import EMBEDDING, HEAD, ModelConfig
-from cogmill.formats.quantized import Matrix, Outline, Quantized
+from cogmill.formats.quantized import Matrix, Outline, with_outputs
 from cogmill.formats.quantizers import layout_of, plain, quantizer_of
 from cogmill.formats.quantizers.settings import QuantizationConfig
 from cogmill.formats.tensors import FLOATS, Tensors
@@ -62,8 +62,7 @@ class Checkpoint:
             return self.weight(EMBEDDING).to(device)
         if module in self._parts:
             fused, outputs = self._parts[module]
-            whole, index = self.matrix(fused, device), torch.arange(outputs.start, outputs.stop)
-            return whole.columns(index) if isinstance(whole, Quantized) else whole[index.to(device)]
+            return with_outputs(self.matrix(fused, device), torch.arange(outputs.start, outputs.stop))
         return self._quantizers[module].read(self.tensors, module, *self._stored[module], self.settings, device)
 
     def expert(self, module: str, device: torch.device) -> Matrix:

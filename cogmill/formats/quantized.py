@@ -1,4 +1,4 @@
-"""The one form that every quantized matrix takes."""
+"""The forms that a matrix takes between its file and a backend's layout."""
 
 import math
 from dataclasses import dataclass, replace
@@ -6,6 +6,9 @@ from typing import Self, TypeAlias
 
 import torch
 from torch import Tensor
+from torch.nn import functional
+
+from cogmill.formats.blocks import BlockKind, BlockQuantized
 
 FP8_UNIT = 256  # FP8 scales are held times this, which also keeps them clear of float16's subnormals
 
@@ -61,13 +64,44 @@ class Outline:
     stepped: bool = False  # whether it has `multiples` and `steps`
     fp8: bool = False
     symmetric: bool = False
+    blocks: BlockKind | None = None  # of a `BlockQuantized` matrix; a table that only the tensors hold is left out
 
 
-Matrix: TypeAlias = Quantized | Tensor  # a plain matrix is [N, K]
+Matrix: TypeAlias = Quantized | BlockQuantized | Tensor  # a plain matrix is [N, K]
+
+
+def block_outline(inputs: int, outputs: int, kind: BlockKind) -> Outline:
+    return Outline(inputs, outputs, kind.bits, kind.bits, inputs // kind.group, blocks=kind)
 
 
 def dense(matrix: Matrix) -> Tensor:
-    return matrix.dequantize() if isinstance(matrix, Quantized) else matrix
+    return matrix if isinstance(matrix, Tensor) else matrix.dequantize()
+
+
+def shape_of(matrix: Matrix) -> tuple[int, int]:
+    """A matrix's inputs and outputs."""
+    if isinstance(matrix, Quantized):
+        inputs, outputs = matrix.codes.shape
+    else:
+        outputs, inputs = (matrix if isinstance(matrix, Tensor) else matrix.codes).shape
+    return inputs, outputs
+
+
+def device_of(matrix: Matrix) -> torch.device:
+    return (matrix if isinstance(matrix, Tensor) else matrix.codes).device
+
+
+def with_outputs(matrix: Matrix, index: Tensor) -> Matrix:
+    """The matrix made of the outputs in `index`, which is on the CPU."""
+    if torch.equal(index, torch.arange(shape_of(matrix)[1])):
+        return matrix
+    return matrix[index.to(matrix.device)] if isinstance(matrix, Tensor) else matrix.columns(index)
+
+
+def padded_outputs(matrix: Matrix, multiple: int) -> Matrix:
+    """The matrix with a whole multiple of outputs. The padding repeats output 0, and nothing reads it."""
+    _, outputs = shape_of(matrix)
+    return with_outputs(matrix, functional.pad(torch.arange(outputs), (0, -outputs % multiple)))
 
 
 def fp8_values(codes: Tensor) -> Tensor:

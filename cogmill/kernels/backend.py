@@ -17,13 +17,14 @@ from cogmill.kernels.cpu import lora as cpu_lora
 from cogmill.kernels.cpu import matmul as cpu_matmul
 from cogmill.kernels.cpu import norm as cpu_norm
 from cogmill.kernels.cpu import rope as cpu_rope
-from cogmill.kernels.layout import WeightLayout
+from cogmill.kernels.cpu.layout import PackedLayout
+from cogmill.kernels.layout import SideBySide, WeightLayout
 from cogmill.kernels.ops import MakeDecodeAttention, MakePrefillAttention, Ops, SamplerOps
 from cogmill.kernels.reference import activation, attention, experts, lora, matmul, norm, rope, sample
 from cogmill.kernels.tiles import TiledLayout, Tiles
 from cogmill.kernels.tuning import UNTUNED, Tuning
 
-_REFERENCE = Ops(matmul.multiply, lora.add_lora, norm.add_norm, activation.gate, rope.rotate, experts.mix)
+_REFERENCE = Ops(matmul.multiply, lora.add_lora, norm.add_norm, activation.gate, rope.rotate, experts.mix, matmul.embed)
 _REFERENCE_SAMPLER = SamplerOps(sample.draw, sample.commit, sample.draw_and_commit)
 
 
@@ -41,7 +42,7 @@ class Backend:
     prefill_attention: MakePrefillAttention = attention.PrefillAttention
     decode_attention: MakeDecodeAttention = attention.DecodeAttention
     sampler: SamplerOps = _REFERENCE_SAMPLER
-    dequantize: Callable[[Tiles], Tensor] | None = None  # where prompts run faster with such a copy kept
+    dequantize: Callable[[Tiles | SideBySide], Tensor] | None = None  # where prompts run faster with such a copy kept
     tuning: Tuning = UNTUNED
     rebuild: Callable[[Tuning], "Backend"] | None = None  # under other launch settings, if it has any
     replaced: frozenset[str] = frozenset()  # the operations that failed their check, and are the reference
@@ -66,18 +67,35 @@ def reference_backend(device: torch.device, dtype: torch.dtype, reason: str) -> 
 
 
 def cpu_backend() -> Backend:
-    common = torch.device("cpu"), torch.float32, cpu_matmul.PackedLayout()
+    common = torch.device("cpu"), torch.float32, PackedLayout()
     if library.library() is None:
         ops = replace(_REFERENCE, multiply=cpu_matmul.multiply, mix=cpu_experts.mix)
         return Backend("plain PyTorch", *common, ops, ops, ops)
     ops = Ops(
-        cpu_matmul.multiply, cpu_lora.add_lora, cpu_norm.add_norm, cpu_activation.gate, cpu_rope.rotate, cpu_experts.mix
+        cpu_matmul.multiply,
+        cpu_lora.add_lora,
+        cpu_norm.add_norm,
+        cpu_activation.gate,
+        cpu_rope.rotate,
+        cpu_experts.mix,
+        cpu_matmul.embed,
     )
     return Backend("C kernels", *common, ops, ops, ops, decode_attention=cpu_attention.DecodeAttention)
 
 
 def triton_backend(device: torch.device, dtype: torch.dtype, tuning: Tuning = UNTUNED) -> Backend:
-    from cogmill.kernels.triton import activation, attention, experts, flash, lora, matmul, norm, rope, sample, unpack
+    from cogmill.kernels.triton import (
+        activation,
+        attention,
+        dequantize,
+        experts,
+        flash,
+        lora,
+        matmul,
+        norm,
+        rope,
+        sample,
+    )
     from cogmill.kernels.triton.launch import Launcher
 
     launch, on_card = Launcher(card_of(device), tuning), device.type == "cuda"
@@ -88,6 +106,7 @@ def triton_backend(device: torch.device, dtype: torch.dtype, tuning: Tuning = UN
         gate=activation.prefill(launch),
         rotate=rope.prefill(launch),
         mix=experts.prefill(launch),
+        embed=partial(dequantize.embed, launch),
         multiply_and_gate=partial(matmul.prefill_and_gate, launch),
     )
     decode = Ops(
@@ -97,6 +116,7 @@ def triton_backend(device: torch.device, dtype: torch.dtype, tuning: Tuning = UN
         gate=activation.decode(launch),
         rotate=rope.decode(launch),
         mix=experts.decode(launch),
+        embed=partial(dequantize.embed, launch),
     )
     backend = Backend(
         description="Triton kernels, and plain attention for prompts",
@@ -110,7 +130,7 @@ def triton_backend(device: torch.device, dtype: torch.dtype, tuning: Tuning = UN
         sampler=SamplerOps(
             partial(sample.draw, launch), partial(sample.commit, launch), partial(sample.draw_and_commit, launch)
         ),
-        dequantize=partial(unpack.dequantize, launch, dtype=dtype),
+        dequantize=partial(dequantize.dequantize, launch, dtype=dtype),
         tuning=tuning,
         rebuild=partial(triton_backend, device, dtype),
         capturable=on_card,

@@ -115,7 +115,7 @@ def _outline(value: Any) -> str:
     if isinstance(value, Tensor):
         return f"{value.dtype}{list(value.shape)}"
     if isinstance(value, Tiles):  # the length of EXL2's words differs in every layer
-        return _outline((value.scales, value.blocks, value.bits, value.fp8))
+        return _outline((value.scales, value.blocks, value.bits, value.fp8, value.kind))
     if isinstance(value, LoraSite | LoraRows):  # which layer it is, and what the pool holds, pick no kernel
         return _outline(value.starts if isinstance(value, LoraSite) else value.places)
     if callable(value):  # a product, which is compared under its own name
@@ -182,7 +182,7 @@ _RESULTS: dict[str, Callable[..., list[Tensor]]] = {
     "multiply": _multiply,
     "add_lora": _add_lora,
     "add_norm": _add_norm,
-    **dict.fromkeys(("gate", "multiply_and_gate"), lambda gate, *arguments: [gate(*arguments)]),
+    **dict.fromkeys(("gate", "multiply_and_gate", "embed"), lambda operation, *arguments: [operation(*arguments)]),
     "mix": _mix,
     "rotate": _rotate,
     **dict.fromkeys(ATTENTION, _attend),

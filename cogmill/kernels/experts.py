@@ -12,10 +12,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from cogmill.formats.quantized import Matrix, Quantized
-from cogmill.kernels.layout import Aligned, WeightLayout, can_join, padded
+from cogmill.formats.quantized import Matrix, device_of, padded_outputs, shape_of
+from cogmill.kernels.layout import Prepared, WeightLayout, can_join, padded, permutation_of
 
 
 @dataclass(frozen=True)
@@ -72,12 +71,12 @@ class _Stacker:
         self._members: dict[tuple[int, int, Hashable], list[tuple[int, object, Tensor | None]]] = defaultdict(list)
 
     def add(self, matrices: Sequence[Matrix]) -> None:
-        self._inputs, outputs = (matrices[0].codes if isinstance(matrices[0], Quantized) else matrices[0].T).shape
+        self._inputs, outputs = shape_of(matrices[0])
         width = padded(outputs, self._layout.column_multiple)
-        self._columns, self._device = len(matrices) * width, _device(matrices[0])
-        parts = [self._layout.prepare(_widened(matrix, outputs, width)) for matrix in matrices]
+        self._columns, self._device = len(matrices) * width, device_of(matrices[0])
+        parts = [self._layout.prepare(padded_outputs(matrix, width)) for matrix in matrices]
         for n, group in enumerate([parts] if can_join(parts) else [[part] for part in parts]):
-            permutation = group[0].permutation if isinstance(group[0], Aligned) else None
+            permutation = permutation_of(group[0])
             member = self._count, self._layout.pack(group), permutation.gather if permutation else None
             self._members[n * width, len(group) * width, tuple(map(_kind, group))].append(member)
         self._count += 1
@@ -93,18 +92,6 @@ class _Stacker:
         return Product(stacks, self._inputs, self._columns)
 
 
-def _device(matrix: Matrix) -> torch.device:
-    return (matrix.codes if isinstance(matrix, Quantized) else matrix).device
-
-
-def _widened(matrix: Matrix, outputs: int, width: int) -> Matrix:
-    """Padding repeats output 0, and nothing reads it."""
-    if outputs == width:
-        return matrix
-    index = functional.pad(torch.arange(outputs, device=_device(matrix)), (0, width - outputs))
-    return matrix.columns(index) if isinstance(matrix, Quantized) else matrix[index]
-
-
-def _kind(part: Aligned | Tensor) -> Hashable:
+def _kind(part: Prepared) -> Hashable:
     """What the matrices of one stack have in common."""
     return part.dtype if isinstance(part, Tensor) else (part.kind, part.permutation is None)

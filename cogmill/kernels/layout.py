@@ -1,12 +1,14 @@
 """Quantized matrices with their groups lined up for a kernel, and the input order that results."""
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
-from typing import Any, Protocol
+from dataclasses import dataclass, replace
+from typing import Any, Protocol, TypeAlias
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
+from cogmill.formats.blocks import BlockQuantized
 from cogmill.formats.quantized import Matrix, Outline, Quantized
 
 
@@ -56,6 +58,37 @@ class Aligned:
         return len(self.codes), self.unit, int(self.bits[0]) if self.steps is None else None, self.fp8, self.symmetric
 
 
+@dataclass(frozen=True)
+class AlignedBlocks:
+    """A `BlockQuantized` matrix with as many inputs as a kernel takes. Any padding is groups with a scale of 0."""
+
+    matrix: BlockQuantized
+    permutation: Permutation | None  # None where there is no padding
+
+    @property
+    def kind(self) -> Hashable:
+        return self.matrix.codes.shape[1], self.matrix.kind
+
+
+Prepared: TypeAlias = Aligned | AlignedBlocks | Tensor
+
+
+@dataclass(frozen=True)
+class SideBySide:
+    """Packed weights of different kinds that take the same input, and fill the columns of one product.
+
+    GGUF files often give v more bits than q and k.
+    """
+
+    parts: tuple[Any, ...]
+    spans: tuple[slice, ...]  # the columns of each part
+    dense: Tensor | None = None  # as in `Tiles`
+
+    @property
+    def columns(self) -> int:
+        return int(self.spans[-1].stop)
+
+
 class WeightLayout(Protocol):
     """How a backend holds matrices."""
 
@@ -63,9 +96,9 @@ class WeightLayout(Protocol):
     def column_multiple(self) -> int:
         """`prepare` takes matrices with a multiple of this many outputs."""
 
-    def prepare(self, matrix: Matrix) -> Aligned | Tensor: ...
+    def prepare(self, matrix: Matrix) -> Prepared: ...
 
-    def pack(self, parts: Sequence[Aligned | Tensor]) -> object:
+    def pack(self, parts: Sequence[Prepared]) -> object:
         """The weight that `multiply` takes, from parts that `can_join`."""
 
     def stack(self, weights: Sequence[Any]) -> object:
@@ -127,18 +160,39 @@ def align(matrix: Quantized, multiple: int) -> Aligned:
     )
 
 
-def can_join(parts: Sequence[Aligned | Tensor]) -> bool:
-    """Whether matrices that read the same input can be multiplied as one."""
-    return all(_alike(parts[0], part) for part in parts[1:])
+def align_blocks(matrix: BlockQuantized, multiple: int) -> AlignedBlocks:
+    """Pad K to a multiple of `multiple`. A matrix with super-blocks never needs that."""
+    inputs, device = matrix.codes.shape[1], matrix.codes.device
+    if not (spare := -inputs % multiple):
+        return AlignedBlocks(matrix, None)
+    groups = (0, spare // matrix.kind.group)
+    whole = replace(
+        matrix,
+        codes=functional.pad(matrix.codes, (0, spare)),
+        scales=functional.pad(matrix.scales, groups),
+        offsets=None if matrix.offsets is None else functional.pad(matrix.offsets, groups),
+    )
+    places = torch.arange(inputs, dtype=torch.int32, device=device)
+    return AlignedBlocks(whole, Permutation(functional.pad(places, (0, spare)), places))
 
 
-def _alike(a: Aligned | Tensor, b: Aligned | Tensor) -> bool:
-    if isinstance(a, Tensor) or isinstance(b, Tensor):
-        return isinstance(a, Tensor) and isinstance(b, Tensor)
-    if a.permutation is None or b.permutation is None:
-        same_inputs = a.permutation is b.permutation
-    else:
-        same_inputs = torch.equal(a.permutation.gather, b.permutation.gather) and torch.equal(
-            a.permutation.scatter, b.permutation.scatter
-        )
-    return same_inputs and a.kind == b.kind
+def permutation_of(part: Prepared) -> Permutation | None:
+    return None if isinstance(part, Tensor) else part.permutation
+
+
+def share_inputs(parts: Sequence[Prepared]) -> bool:
+    """Whether matrices that read the same input all want it in the same order."""
+    first, *others = map(permutation_of, parts)
+    return all(_same_order(first, other) for other in others)
+
+
+def can_join(parts: Sequence[Prepared]) -> bool:
+    """Whether matrices that read the same input can be packed as one."""
+    kinds = {None if isinstance(part, Tensor) else part.kind for part in parts}
+    return len(kinds) == 1 and share_inputs(parts)
+
+
+def _same_order(a: Permutation | None, b: Permutation | None) -> bool:
+    if a is None or b is None:
+        return a is b
+    return torch.equal(a.gather, b.gather) and torch.equal(a.scatter, b.scatter)

@@ -31,6 +31,14 @@ class Multiply(Protocol):
         """Planes that add up to `x @ weight.T + bias`."""
 
 
+class Embed(Protocol):
+    def __call__(self, weight: PackedWeight, tokens: Tensor, width: int) -> Tensor:
+        """The rows of a packed embedding for int32 `tokens`, as float32 [tokens, width].
+
+        The embedding is laid out as a product's weight, so that a tied head shares it.
+        """
+
+
 @dataclass(frozen=True)
 class LoraSite:
     """A product that adapters can change. It has up to three parts (q, k, v)."""
@@ -137,6 +145,7 @@ class Ops:
     gate: Gate
     rotate: Rotate
     mix: Mix
+    embed: Embed
     multiply_and_gate: MultiplyAndGate | None = None  # only where that is faster than the two apart
 
 

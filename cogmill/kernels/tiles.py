@@ -17,19 +17,34 @@ Scales come in int32 words, because Triton does not prefetch narrower loads:
     most     [tiles, units, 128]      float16 scale | float16 zero point << 16; a block has 1, 2 or 4 units
     paired   [tiles, units / 2, 128]  the float16 scales of two slices, where there are 4 units and no zero points
     EXL2     [tiles, blocks, 128]     byte j is slice j's multiple; `steps` holds what it multiplies
+    blocks   [tiles, words, 128]      a block's scales, then its offsets, in fields of `scale_bits` from bit 0
+
+In a block-quantized matrix, multiples of 8 bits are held plus 128, and `steps` is int32 [tiles, blocks / 2, 128], with
+the scales' step in the low half. Where groups have 16 inputs, a kernel takes 16 lanes at a time, so a plane of 4 bits
+lies as [2 halves, 128 outputs, 16 words].
 """
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
-from typing import Self
+from typing import Self, TypeAlias
 
 import torch
 from torch import Tensor
 
+from cogmill.formats.blocks import BlockKind, BlockQuantized
 from cogmill.formats.quantized import Matrix, Outline, Quantized, fp8_values
 from cogmill.formats.quantizers.exl2 import WIDTHS
-from cogmill.kernels.layout import Aligned, align, aligned_shape, padded
+from cogmill.kernels.layout import (
+    Aligned,
+    AlignedBlocks,
+    Prepared,
+    SideBySide,
+    align,
+    align_blocks,
+    aligned_shape,
+    padded,
+)
 
 TILE = 128
 PLANES = {2: (2, 0), 3: (2, 1), 4: (4, 0), 5: (4, 1), 6: (4, 2), 8: (4, 4)}  # width → (low, high)
@@ -42,11 +57,13 @@ class Tiles:
     scales: Tensor
     blocks: int  # in each tile
     bits: int  # 0 for EXL2, whose widths are in `runs`
-    # EXL2 only
-    steps: Tensor | None = None  # float32 [tiles, blocks, 4]
-    runs: Tensor | None = None  # int32 [tiles, 8]: where the blocks of each of WIDTHS end; the tile's start; unused
+    steps: Tensor | None = None  # EXL2's are float32 [tiles, blocks, 4]
+    runs: Tensor | None = (
+        None  # EXL2: int32 [tiles, 8]: where the blocks of each of WIDTHS end; the tile's start; unused
+    )
     fp8: bool = False
     paired: bool = False
+    kind: BlockKind | None = None  # of a block-quantized matrix
     dense: Tensor | None = None  # the same weights in 16 bits, for long prompts, where memory is spare
 
     @property
@@ -61,14 +78,17 @@ class Tiles:
     def __getitem__(self, outputs: slice) -> Self:
         """The matrix of some whole tiles, which shares this one's memory."""
         own = slice(outputs.start // TILE, outputs.stop // TILE)
-        part = replace(self, scales=self.scales[own], dense=None)
-        if self.runs is None or self.steps is None:
+        part = replace(self, scales=self.scales[own], steps=None if self.steps is None else self.steps[own], dense=None)
+        if self.runs is None:
             return replace(part, words=self.words.view(len(self.scales), -1)[own].flatten())
-        return replace(part, steps=self.steps[own], runs=self.runs[own])
+        return replace(part, runs=self.runs[own])
 
     def split(self, count: int) -> Iterator[Self]:
         """Matrices of `count` tiles."""
         return (self[first : first + count * TILE] for first in range(0, self.columns, count * TILE))
+
+
+Weight: TypeAlias = Tiles | SideBySide | Tensor
 
 
 @dataclass(frozen=True)
@@ -76,13 +96,15 @@ class TiledLayout:
     dtype: torch.dtype  # of the matrices that are not quantized
     column_multiple: int = TILE
 
-    def prepare(self, matrix: Matrix) -> Aligned | Tensor:
+    def prepare(self, matrix: Matrix) -> Prepared:
+        if isinstance(matrix, BlockQuantized):
+            return align_blocks(matrix, TILE)
         return align(matrix, TILE) if isinstance(matrix, Quantized) else matrix
 
-    def pack(self, parts: Sequence[Aligned | Tensor]) -> Tiles | Tensor:
+    def pack(self, parts: Sequence[Prepared]) -> Tiles | Tensor:
         plain = [part.to(self.dtype) for part in parts if isinstance(part, Tensor)]
         if not plain:
-            return pack([part for part in parts if isinstance(part, Aligned)])
+            return pack([part for part in parts if not isinstance(part, Tensor)])
         return plain[0].contiguous() if len(plain) == 1 else torch.cat(plain)  # a tied head stays the embedding's
 
     def stack(self, weights: Sequence[Tiles | Tensor]) -> Tiles | Tensor:
@@ -93,14 +115,16 @@ class TiledLayout:
         columns = padded(matrix.outputs, TILE)
         if not matrix.groups:
             return matrix.inputs * columns * self.dtype.itemsize
+        if matrix.blocks is not None:
+            return int(padded(matrix.inputs, TILE) * columns * matrix.blocks.bits_per_weight / 8)
         inputs, unit = aligned_shape(matrix, TILE)
         scaled = TILE if matrix.stepped else 2 * unit if _paired(unit, symmetric=matrix.symmetric) else unit
         return int(inputs * matrix.bits / 8 + inputs // scaled * 4) * columns
 
 
-def pack(parts: Sequence[Aligned]) -> Tiles:
+def pack(parts: Sequence[Aligned | AlignedBlocks]) -> Tiles:
     """One matrix from parts that `can_join`, each with whole tiles and whole blocks."""
-    return _joined([_pack_part(part) for part in parts])
+    return _joined([_pack_part(part) if isinstance(part, Aligned) else _pack_blocks(part.matrix) for part in parts])
 
 
 def _paired(unit: int, *, symmetric: bool) -> bool:
@@ -111,14 +135,15 @@ def _paired(unit: int, *, symmetric: bool) -> bool:
 def _joined(parts: Sequence[Tiles]) -> Tiles:
     words, scales = torch.cat([part.words for part in parts]), torch.cat([part.scales for part in parts])
     joined = replace(parts[0], words=words, scales=scales.contiguous())
-    steps, runs, start = [], [], 0
+    if steps := [part.steps for part in parts if part.steps is not None]:
+        joined = replace(joined, steps=torch.cat(steps).contiguous())
+    runs, start = [], 0
     for part in parts:
-        if part.steps is not None and part.runs is not None:
-            steps.append(part.steps)
+        if part.runs is not None:
             runs.append(part.runs.clone())
             runs[-1][:, 6] += start
             start += len(part.words) // WORDS_PER_BIT
-    return replace(joined, steps=torch.cat(steps).contiguous(), runs=torch.cat(runs)) if runs else joined
+    return replace(joined, runs=torch.cat(runs)) if runs else joined
 
 
 def _pack_part(part: Aligned) -> Tiles:
@@ -148,6 +173,26 @@ def _pack_part(part: Aligned) -> Tiles:
     return Tiles(words.flatten(), scales, blocks, bits, steps, runs, part.fp8, paired)
 
 
+def _pack_blocks(matrix: BlockQuantized) -> Tiles:
+    """Its scales and steps are views, which `_joined` lays out."""
+    kind, (tiles, blocks) = matrix.kind, (size // TILE for size in matrix.codes.shape)
+
+    def by_tile(fields: Tensor) -> Tensor:
+        return fields.contiguous().view(torch.int32).view(tiles, TILE, -1).transpose(1, 2)
+
+    def of_blocks(values: Tensor) -> Tensor:
+        if kind.scale_bits == 4:
+            values = values[:, ::2] | values[:, 1::2] << 4
+        elif kind.scale_bits == 8:
+            values = values.view(torch.uint8) ^ 0x80
+        return values.reshape(tiles * TILE, blocks, -1)
+
+    fields = torch.cat([of_blocks(values) for values in (matrix.scales, matrix.offsets) if values is not None], 2)
+    words = _pack_run(matrix.codes.T, kind.bits, in_halves=kind.group == 16)
+    steps = None if matrix.steps is None else by_tile(matrix.steps)
+    return Tiles(words.flatten(), by_tile(fields), blocks, kind.bits, steps, kind=kind)
+
+
 def _pack_fp8(codes: Tensor) -> Tensor:
     """int16 [tiles, blocks, planes, outputs, lanes] from uint8 [blocks * 128, tiles * 128]."""
     even, odd = codes.reshape(len(codes) // TILE, 2, 2, 32, -1, TILE).unbind(2)
@@ -157,7 +202,7 @@ def _pack_fp8(codes: Tensor) -> Tensor:
     return words.permute(3, 0, 1, 4, 2)
 
 
-def _pack_run(codes: Tensor, bits: int) -> Tensor:
+def _pack_run(codes: Tensor, bits: int, *, in_halves: bool = False) -> Tensor:
     """int16 [tiles, words] from uint8 [blocks * 128, tiles * 128]."""
     blocks, tiles, stored = len(codes) // TILE, codes.shape[1] // TILE, []
     for width, skip in zip(PLANES[bits], (0, PLANES[bits][0]), strict=True):
@@ -167,5 +212,6 @@ def _pack_run(codes: Tensor, bits: int) -> Tensor:
             for j in range(4):
                 for high in range(4 // width):
                     plane |= ((lanes[:, j, high] >> skip) & (2**width - 1)).short() << (4 * high + j) * width
-            stored.append(plane.permute(2, 0, 3, 1).flatten(2))
+            halves = plane.unflatten(1, (2 if in_halves and width == 4 else 1, -1))
+            stored.append(halves.permute(3, 0, 1, 4, 2).flatten(2))
     return torch.cat(stored, 2).flatten(1)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import torch
@@ -12,12 +12,21 @@ from torch.nn import functional
 
 from cogmill.adapters.pack import Target
 from cogmill.formats.architectures import Activation
-from cogmill.formats.quantized import Matrix, Quantized
+from cogmill.formats.quantized import Matrix, shape_of, with_outputs
 from cogmill.kernels.backend import Backend
-from cogmill.kernels.layout import Aligned, Permutation, can_join, permuted
+from cogmill.kernels.layout import (
+    Permutation,
+    Prepared,
+    SideBySide,
+    WeightLayout,
+    can_join,
+    permutation_of,
+    permuted,
+    share_inputs,
+)
 from cogmill.kernels.ops import LoraRows, LoraSite, Ops, PackedWeight, SiteKind
 from cogmill.kernels.reference.common import total
-from cogmill.kernels.tiles import TILE, Tiles
+from cogmill.kernels.tiles import Tiles
 
 
 @dataclass(frozen=True)
@@ -28,8 +37,7 @@ class Projection:
     @property
     def shape(self) -> tuple[int, int]:
         """(inputs, outputs)"""
-        matrix = self.matrix.codes if isinstance(self.matrix, Quantized) else self.matrix.T
-        return matrix.shape[0], matrix.shape[1]
+        return shape_of(self.matrix)
 
     def or_zeros(self, bias: Tensor | None) -> Tensor:
         return torch.zeros(self.shape[1]) if bias is None else bias
@@ -60,17 +68,19 @@ class Linear:
         layout = backend.layout
         columns = [_columns(part.shape[1], outputs, layout.column_multiple) for part in parts]
         self.starts = (0, *accumulate(map(len, columns[:-1])))
-        prepared = [layout.prepare(_select(part.matrix, index)) for part, index in zip(parts, columns, strict=True)]
+        prepared = [
+            layout.prepare(with_outputs(part.matrix, index)) for part, index in zip(parts, columns, strict=True)
+        ]
         biases = [
             part.or_zeros(part.bias)[index].to(backend.device) for part, index in zip(parts, columns, strict=True)
         ]
 
-        groups = [range(len(parts))] if can_join(prepared) else [[n] for n in range(len(parts))]
+        groups = [range(len(parts))] if share_inputs(prepared) else [[n] for n in range(len(parts))]
         self._products = [
             _Product(
-                layout.pack([prepared[n] for n in group]),
+                _packed(layout, [prepared[n] for n in group], [len(columns[n]) for n in group]),
                 torch.cat([biases[n] for n in group]) if any(parts[n].bias is not None for n in group) else None,
-                first.permutation if isinstance(first := prepared[group[0]], Aligned) else None,
+                permutation_of(prepared[group[0]]),
             )
             for group in groups
         ]
@@ -78,6 +88,7 @@ class Linear:
         self._site = site
         order = self.permutation and Permutation(self.permutation.gather.cpu(), self.permutation.scatter.cpu())
         inputs = parts[0].shape[0] if order is None else order.width
+        self._inputs = parts[0].shape[0]
         self.targets = [
             Target(*site, n, (inputs, len(index)), order, index.int(), part.bias)
             for n, (part, index) in enumerate(zip(parts, columns, strict=True))
@@ -97,11 +108,12 @@ class Linear:
         weight, bias, _ = self._products[0]
         return ops.multiply_and_gate(x, weight, bias, width, activation)
 
-    def keep_dense(self, dequantize: Callable[[Tiles], Tensor], room: int) -> int:
+    def keep_dense(self, dequantize: Callable[[Tiles | SideBySide], Tensor], room: int) -> int:
         """Keep a 16-bit copy of each packed matrix that fits in `room` bytes, and return the room that is left."""
-        for n, product in enumerate(self._products):
-            if isinstance(tiles := product.weight, Tiles) and (size := 2 * tiles.columns * tiles.blocks * TILE) <= room:
-                self._products[n] = product._replace(weight=replace(tiles, dense=dequantize(tiles)))
+        for n, (weight, bias, permutation) in enumerate(self._products):
+            inputs = self._inputs if permutation is None else permutation.width
+            if isinstance(weight, Tiles | SideBySide) and (size := 2 * weight.columns * inputs) <= room:
+                self._products[n] = _Product(replace(weight, dense=dequantize(weight)), bias, permutation)
                 room -= size
         return room
 
@@ -109,7 +121,7 @@ class Linear:
         if len(self._products) == 1:
             weight, bias, _ = self._products[0]
             return ops.multiply(x, weight, bias)
-        # This is rare: the parts were quantized differently.
+        # This is rare: the parts want their inputs in different orders.
         each = [ops.multiply(permuted(x, permutation), weight, bias) for weight, bias, permutation in self._products]
         return torch.cat([total(part) for part in each], 1)[None]
 
@@ -120,8 +132,13 @@ def _columns(count: int, permutation: Permutation | None, multiple: int) -> Tens
     return functional.pad(index, (0, -len(index) % multiple))
 
 
-def _select(matrix: Matrix, index: Tensor) -> Matrix:
-    count = matrix.codes.shape[1] if isinstance(matrix, Quantized) else len(matrix)
-    if torch.equal(index, torch.arange(count)):
-        return matrix
-    return matrix.columns(index) if isinstance(matrix, Quantized) else matrix[index.to(matrix.device)]
+def _packed(layout: WeightLayout, parts: Sequence[Prepared], widths: Sequence[int]) -> PackedWeight:
+    """One weight from parts that share their input. Each run of parts of one kind is packed as one."""
+    if can_join(parts):
+        return layout.pack(parts)
+    firsts = [n for n in range(len(parts)) if n == 0 or not can_join(parts[n - 1 : n + 1])]
+    runs, starts = list(pairwise([*firsts, len(parts)])), [0, *accumulate(widths)]
+    return SideBySide(
+        tuple(layout.pack(parts[first:stop]) for first, stop in runs),
+        tuple(slice(starts[first], starts[stop]) for first, stop in runs),
+    )

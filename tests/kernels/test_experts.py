@@ -7,7 +7,7 @@ from support.pocket import error
 
 from cogmill.kernels.cpu import experts as cpu
 from cogmill.kernels.cpu import library
-from cogmill.kernels.cpu.matmul import PackedLayout
+from cogmill.kernels.cpu.layout import PackedLayout
 from cogmill.kernels.experts import Router, stack_experts
 from cogmill.kernels.reference import experts as reference
 from cogmill.kernels.tiles import TiledLayout

@@ -40,7 +40,7 @@ from cogmill.model.loading import load_model
 from cogmill.model.rope import Rope
 from cogmill.model.runner import ModelRunner
 from cogmill.params import Params
-from support.matrices import SYMMETRIC, quantized
+from support.matrices import BLOCK_KINDS, SYMMETRIC, block_quantized, quantized
 from support.pocket import edit_json, edit_tensors
 
 CARDS = {
@@ -110,6 +110,23 @@ def other_forms(scratch):
     logits, router = torch.zeros(1, 400, 256), Router(2, normalize=False, shared_column=128)
     backend.decode.mix(x[:64], logits[:, :64], router, experts((4, 128, True), SYMMETRIC), torch.zeros(2, 64, 512))
     backend.prefill.mix(x, logits, router, experts(128, None), None)
+
+
+def block_forms(every_kind):
+    """Block-quantized matrices. Between them, the first three kinds take every path through the unpacking."""
+    backend, x = triton_backend(CPU, torch.half), torch.zeros(64, 512).half()
+    for n, name in enumerate(dict.fromkeys(["Q4_K", "Q3_K", "IQ4_NL", *(BLOCK_KINDS if every_kind else ())])):
+        matrix, _ = block_quantized(name, CPU, 512, 512)
+        weight = backend.layout.pack([backend.layout.prepare(matrix)])
+        backend.decode.multiply(x[:1], weight, None)
+        if n == 1 or every_kind:
+            backend.decode.multiply(x, weight, None)
+            backend.decode.embed(weight, torch.zeros(1, dtype=torch.int32), 512)
+            backend.dequantize(weight)
+        if every_kind:
+            backend.decode.multiply(x[:32].bfloat16(), weight, None)
+            experts = stack_experts(backend.layout, [(matrix, matrix, matrix)] * 2)
+            backend.prefill.mix(x, torch.zeros(1, 64, 128), Router(2, normalize=True), experts, None)
 
 
 def tuned_forms(capability):
@@ -209,6 +226,7 @@ def compile_all(capability, scratch):
     edit_json(scratch / "lora/adapter_config.json", use_dora=True)
     run_steps(gptq, scratch / "lora", [[64]])
     other_forms(scratch)
+    block_forms(every_kind=capability != 90)  # the suite compiles for that card alone, and has to be quick
     tuned_forms(capability)
     common = set(kernels)
     family_forms()

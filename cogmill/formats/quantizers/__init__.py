@@ -5,7 +5,7 @@ from typing import Protocol
 import torch
 
 from cogmill.formats.quantized import Matrix, Outline
-from cogmill.formats.quantizers import awq, compressed, exl2, fp8, gptq, plain
+from cogmill.formats.quantizers import awq, compressed, exl2, fp8, gguf_types, gptq, plain
 from cogmill.formats.quantizers.settings import ADVICE, QuantizationConfig
 from cogmill.formats.tensors import Tensors
 
@@ -41,6 +41,7 @@ class Quantizer(Protocol):
 
 # A file may mix formats, and is named for the first of these that it has.
 QUANTIZERS: dict[str, Quantizer] = {
+    "gguf": gguf_types,
     "exl2": exl2,
     "awq": awq,
     "gptq": gptq,

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from cogmill.formats.blocks import BlockQuantized
 from cogmill.formats.quantized import Quantized
 from cogmill.formats.tensors import Tensors
 
@@ -27,6 +28,13 @@ def read_scales(tensors: Tensors, name: str, device: torch.device) -> Tensor:
     if not scales.isfinite().all():
         raise tensors.fault(name, "holds values that are not finite in float16")
     return scales
+
+
+def finite(matrix: BlockQuantized, tensors: Tensors, scales: str) -> BlockQuantized:
+    """Return the matrix, once the tensor `scales` is known to give it no weight that a kernel cannot hold."""
+    if not matrix.fits_float16():
+        raise tensors.fault(scales, "has scales that give weights which are not finite in float16")
+    return matrix
 
 
 def read_groups(tensors: Tensors, name: str, groups: int, unset: int) -> Tensor | None:

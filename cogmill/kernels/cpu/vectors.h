@@ -17,6 +17,8 @@ enum { LANES = 16, REGISTERS = 32 };
 #define WIDEN(at) _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i *)(at)))
 #define EXTEND(at) _mm512_cvtepu16_epi32(_mm256_loadu_si256((const __m256i *)(at)))
 #define EXTEND_SIGNS(at) (shorts)_mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i *)(at)))
+#define EXTEND_BYTES(at) (ints)_mm512_cvtepi8_epi32(_mm_loadu_si128((const __m128i *)(at)))
+#define LOOK_UP(table, codes) _mm512_permutexvar_ps((__m512i)(codes), _mm512_loadu_ps(table))
 #elif defined(__AVX2__) && defined(__FMA__) && defined(__F16C__)
 #include <immintrin.h>
 enum { LANES = 8, REGISTERS = 16 };
@@ -24,6 +26,10 @@ enum { LANES = 8, REGISTERS = 16 };
 #define WIDEN(at) _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)(at)))
 #define EXTEND(at) _mm256_cvtepu16_epi32(_mm_loadu_si128((const __m128i *)(at)))
 #define EXTEND_SIGNS(at) (shorts)_mm_cvtepi8_epi16(_mm_loadl_epi64((const __m128i *)(at)))
+#define EXTEND_BYTES(at) (ints)_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i *)(at)))
+#define LOOK_UP(table, codes)                                                              \
+    _mm256_blendv_ps(_mm256_permutevar8x32_ps(_mm256_loadu_ps(table), (__m256i)(codes)), \
+                     _mm256_permutevar8x32_ps(_mm256_loadu_ps((table) + 8), (__m256i)(codes)), (__m256)((codes) << 28))
 #elif defined(__aarch64__)
 #include <arm_neon.h>
 enum { LANES = 4, REGISTERS = 32 };
@@ -39,6 +45,8 @@ typedef _Float16 halves __attribute__((vector_size(8), aligned(2), may_alias));
 #endif
 #ifndef EXTEND_SIGNS
 #define EXTEND_SIGNS(at) ((shorts){(at)[0], (at)[1], (at)[2], (at)[3]})
+#define EXTEND_BYTES(at) ((ints){(at)[0], (at)[1], (at)[2], (at)[3]})
+#define LOOK_UP(table, codes) ((floats){(table)[(codes)[0]], (table)[(codes)[1]], (table)[(codes)[2]], (table)[(codes)[3]]})
 #endif
 
 typedef float floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));

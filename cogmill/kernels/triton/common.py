@@ -64,6 +64,16 @@ def subtract(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def multiply_add(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
+    """`a * b + c` in float16, rounded once. The interpreter would round the product too."""
+    if _INTERPRETED:
+        result = (a.to(tl.float32) * b.to(tl.float32) + c.to(tl.float32)).to(tl.float16)
+    else:
+        result = tl.fma(a, b, c)
+    return result
+
+
+@triton.jit
 def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor) -> tl.tensor:
     """`tl.dot`. The interpreter would multiply the bits of bfloat16 operands as integers."""
     if _INTERPRETED and a.dtype == tl.bfloat16:

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from cogmill.kernels.experts import Experts, Product, Router, Stack
 from cogmill.kernels.tiles import TILE, Tiles
+from cogmill.kernels.triton.blocks import input_lanes
 from cogmill.kernels.triton.common import narrow, relay, row_tile, total, wait
 from cogmill.kernels.triton.launch import Launcher
 from cogmill.kernels.triton.matmul import blocks_per_program, packed_arguments, packed_sums, plain_sums
@@ -95,7 +96,7 @@ def _packed_experts(
     place, pair = _tile(OWNERS, PLACES, PAIRS, BM)
     if place >= 0:
         tile, first = place * tl.num_programs(1) + tl.program_id(1), tl.program_id(2) * share
-        x = X + (pair // readers)[None, :] * (blocks * 128) + tl.arange(0, 32)[:, None]
+        x = X + (pair // readers)[None, :] * (blocks * 128) + tl.arange(0, input_lanes(FORM, BM))[:, None]
         acc = packed_sums(
             tl.zeros((128, BM), tl.float32), x, pair[None, :] >= 0, WORDS, LANES, SCALES, STEPS, RUNS, tile, blocks,
             tl.arange(0, 128), first, tl.minimum(first + share, blocks), BITS, UNITS, FORM, SCALE_SUMS, PTX, False,

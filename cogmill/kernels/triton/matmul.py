@@ -5,6 +5,7 @@ a batch of one wastes seven columns, not 63 rows. Both kernels walk the inputs i
 so for a prompt, dequantizing first gives the same sums as the packed kernel.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,12 +15,14 @@ from torch import Tensor
 
 from cogmill.formats.architectures import Activation
 from cogmill.kernels.card import Card
-from cogmill.kernels.tiles import TILE, Tiles
+from cogmill.kernels.layout import SideBySide
+from cogmill.kernels.tiles import TILE, Tiles, Weight
 from cogmill.kernels.triton import activation, dense
+from cogmill.kernels.triton.blocks import block_weights, input_lanes, is_block_kind, lanes_of, load_planes
 from cogmill.kernels.triton.common import dot, rounded, row_tile, wait
+from cogmill.kernels.triton.dequantize import dequantize
 from cogmill.kernels.triton.launch import Launcher
 from cogmill.kernels.triton.unpack import (
-    dequantize,
     form_of,
     lane_masks,
     load_block,
@@ -69,6 +72,37 @@ def _add_blocks(
 
 
 @triton.jit
+def _add_block_kind(
+    acc: tl.tensor,
+    x: tl.tensor,
+    live: tl.tensor,
+    words: tl.tensor,
+    LANES: tl.tensor,
+    SCALES: tl.tensor,
+    STEPS: tl.tensor,
+    tile_block: tl.tensor,
+    n: tl.tensor,
+    first: tl.tensor,
+    last: tl.tensor,
+    UNITS: tl.constexpr,
+    FORM: tl.constexpr,
+    PTX: tl.constexpr,
+) -> tl.tensor:
+    """Add the blocks `first` to `last` of a block-quantized matrix's tile."""
+    for k in range(first, last):
+        planes = load_planes(words + k * (FORM.bits * 1024), LANES, n, FORM, PTX)
+        for piece in tl.static_range(128 // lanes_of(FORM)):
+            weights = block_weights(planes, SCALES, STEPS, tile_block + k, n, UNITS, FORM, piece, PTX)
+            if x.shape[0] > lanes_of(FORM):
+                both = tl.load(x + k * 128 + piece // 2 * 32, mask=live, other=0.0)
+                inputs = tl.split(tl.permute(tl.reshape(both, (2, 16, x.shape[1])), (1, 2, 0)))[piece % 2]
+            else:
+                inputs = tl.load(x + k * 128 + piece * lanes_of(FORM), mask=live, other=0.0)
+            acc = dot(rounded(weights, inputs.dtype), inputs, acc)
+    return acc
+
+
+@triton.jit
 def packed_sums(
     acc: tl.tensor,
     x: tl.tensor,
@@ -90,8 +124,14 @@ def packed_sums(
     PTX: tl.constexpr,
     PDL: tl.constexpr,
 ) -> tl.tensor:
-    """Wait, and add the blocks `first` to `last` for a tile's outputs `n`. `x` points at each row's first 32 inputs."""
-    if RUNS is None:
+    """Wait, and add the blocks `first` to `last` for a tile's outputs `n`. `x` points at each row's first lanes."""
+    if is_block_kind(FORM):
+        words = WORDS + (tile * blocks).to(tl.int64) * (BITS * 1024)
+        wait(PDL)
+        acc = _add_block_kind(
+            acc, x, live, words, LANES, SCALES, STEPS, tile * blocks, n, first, last, UNITS, FORM, PTX
+        )
+    elif RUNS is None:
         words = WORDS + (tile * blocks).to(tl.int64) * (BITS * 1024)
         wait(PDL)
         acc = _add_blocks(
@@ -172,7 +212,7 @@ def _packed(
     n = tl.program_id(1) % (128 // BN) * BN + tl.arange(0, BN)
     first = tl.program_id(2) * share
     last = tl.minimum(first + share, blocks)
-    x, live = X + m[None, :] * (blocks * 128) + tl.arange(0, 32)[:, None], m[None, :] < rows
+    x, live = X + m[None, :] * (blocks * 128) + tl.arange(0, input_lanes(FORM, BM))[:, None], m[None, :] < rows
     acc = packed_sums(
         tl.zeros((BN, BM), tl.float32), x, live, WORDS, LANES, SCALES, STEPS, RUNS, tile, blocks, n, first, last,
         BITS, UNITS, FORM, SCALE_SUMS, PTX, PDL,
@@ -229,36 +269,39 @@ def prompt_tile(card: Card, rows: int, columns: int, *, packed: bool = True) -> 
     return Tile(height if 2 * programs >= card.multiprocessors else height // 2, TILE // 2)
 
 
-def prefill(launch: Launcher, x: Tensor, weight: Tiles | Tensor, bias: Tensor | None) -> Tensor:
+def prefill(launch: Launcher, x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
     rows, tuning = len(x), launch.tuning
     if rows >= tuning.dense_rows:
         return dense.multiply(launch, x, _dequantized(launch, weight, x.dtype), bias)
-    if isinstance(weight, Tiles) and weight.dense is not None and rows >= tuning.kept_rows:
+    if not isinstance(weight, Tensor) and weight.dense is not None and rows >= tuning.kept_rows:
         weight = weight.dense
-    packed = isinstance(weight, Tiles)
-    tile = tuning.prompt_tiles.get(rows) or prompt_tile(launch.card, rows, _columns(weight), packed=packed)
-    return _product(launch, x, weight, bias, tile, _blocks(x), scale_sums=False)
+
+    def tile_for(part: Tiles | Tensor) -> Tile:
+        packed = isinstance(part, Tiles)
+        return tuning.prompt_tiles.get(rows) or prompt_tile(launch.card, rows, _columns(part), packed=packed)
+
+    return _product(launch, x, weight, bias, tile_for, _blocks(x), scale_sums=False)
 
 
 def prefill_and_gate(
-    launch: Launcher, x: Tensor, weight: Tiles | Tensor, bias: Tensor | None, width: int, function: Activation
+    launch: Launcher, x: Tensor, weight: Weight, bias: Tensor | None, width: int, function: Activation
 ) -> Tensor:
     if len(x) >= launch.tuning.dense_rows and launch.tuning.gate_in_product:
         return dense.multiply_and_gate(launch, x, _dequantized(launch, weight, x.dtype), bias, width, function)
     return activation.prefill(launch)(prefill(launch, x, weight, bias), width, x.dtype, function)
 
 
-def decode(launch: Launcher, x: Tensor, weight: Tiles | Tensor, bias: Tensor | None) -> Tensor:
+def decode(launch: Launcher, x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
     return _few_rows(launch, x, weight, bias, blocks_per_program(launch.card, _columns(weight) // TILE, _blocks(x)))
 
 
-def head(launch: Launcher, x: Tensor, weight: Tiles | Tensor, bias: Tensor | None) -> Tensor:
+def head(launch: Launcher, x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
     """One plane: a vocabulary has enough outputs to fill the card."""
     return _few_rows(launch, x, weight, bias, _blocks(x))
 
 
-def _dequantized(launch: Launcher, weight: Tiles | Tensor, dtype: torch.dtype) -> Tensor:
-    if not isinstance(weight, Tiles):
+def _dequantized(launch: Launcher, weight: Weight, dtype: torch.dtype) -> Tensor:
+    if isinstance(weight, Tensor):
         return weight
     return dequantize(launch, weight, dtype) if weight.dense is None else weight.dense
 
@@ -267,18 +310,20 @@ def _blocks(x: Tensor) -> int:
     return -(-x.shape[1] // TILE)
 
 
-def _columns(weight: Tiles | Tensor) -> int:
-    return weight.columns if isinstance(weight, Tiles) else len(weight)
+def _columns(weight: Weight) -> int:
+    return len(weight) if isinstance(weight, Tensor) else weight.columns
 
 
-def _few_rows(launch: Launcher, x: Tensor, weight: Tiles | Tensor, bias: Tensor | None, share: int) -> Tensor:
+def _few_rows(launch: Launcher, x: Tensor, weight: Weight, bias: Tensor | None, share: int) -> Tensor:
     height = row_tile(launch.card, len(x))
-    if isinstance(weight, Tiles):
+
+    def tile_for(part: Tiles | Tensor) -> Tile:
+        if isinstance(part, Tensor):
+            return Tile(height, TILE // 2)
         width = TILE // 2 if height == 64 and x.dtype == torch.bfloat16 else TILE  # or registers would spill
-        tile = launch.tuning.step_tiles.get(height) or Tile(height, width)
-    else:
-        tile = Tile(height, TILE // 2)
-    return _product(launch, x, weight, bias, tile, share, scale_sums=True)
+        return launch.tuning.step_tiles.get(height) or Tile(height, width)
+
+    return _product(launch, x, weight, bias, tile_for, share, scale_sums=True)
 
 
 def packed_arguments(card: Card, weight: Tiles, *, scale_sums: bool) -> dict[str, Any]:
@@ -287,30 +332,38 @@ def packed_arguments(card: Card, weight: Tiles, *, scale_sums: bool) -> dict[str
         "WORDS": weight.words, "LANES": lane_masks(weight.words.device), "SCALES": weight.scales,
         "STEPS": weight.steps, "RUNS": weight.runs, "blocks": weight.blocks, "BITS": weight.bits,
         "UNITS": weight.units, "FORM": form_of(weight), "PTX": card.ptx,
-        "SCALE_SUMS": scale_sums and weight.runs is None and weight.units == 1,
+        "SCALE_SUMS": scale_sums and weight.runs is None and weight.kind is None and weight.units == 1,
     }  # fmt: skip
 
 
 def _product(
     launch: Launcher,
     x: Tensor,
-    weight: Tiles | Tensor,
+    weight: Weight,
     bias: Tensor | None,
-    tile: Tile,
+    tile_for: Callable[[Tiles | Tensor], Tile],
     share: int,
     *,
     scale_sums: bool,
 ) -> Tensor:
-    """Each plane has the sums of `share` blocks of inputs."""
+    """Each plane has the sums of `share` blocks of inputs. Weights that lie side by side take a launch each."""
     (rows, inputs), columns = x.shape, _columns(weight)
     planes = x.new_empty(triton.cdiv(_blocks(x), share), rows, columns, dtype=torch.float32)
-    grid = triton.cdiv(rows, tile.height), columns // tile.width, len(planes)
-    common = {
-        "X": x, "BIAS": bias, "Y": planes, "rows": rows, "columns": columns, "BM": tile.height, "BN": tile.width,
-        "num_warps": tile.warps, "num_stages": tile.stages,
-    }  # fmt: skip
-    if isinstance(weight, Tiles):
-        launch(_packed, grid, share=share, **packed_arguments(launch.card, weight, scale_sums=scale_sums), **common)
-    else:
-        launch(_plain, grid, W=weight, inputs=inputs, share=share * TILE, BK=TILE, RAGGED=inputs % TILE != 0, **common)
+    parts = [(weight, bias, planes)]
+    if isinstance(weight, SideBySide):
+        spans = zip(weight.parts, weight.spans, strict=True)
+        parts = [(part, None if bias is None else bias[span], planes[..., span]) for part, span in spans]
+    for part, own_bias, y in parts:
+        assert not isinstance(part, SideBySide)
+        tile = tile_for(part)
+        grid = triton.cdiv(rows, tile.height), y.shape[2] // tile.width, len(planes)
+        common = {
+            "X": x, "BIAS": own_bias, "Y": y, "rows": rows, "columns": columns, "BM": tile.height, "BN": tile.width,
+            "num_warps": tile.warps, "num_stages": tile.stages,
+        }  # fmt: skip
+        if isinstance(part, Tiles):
+            launch(_packed, grid, share=share, **packed_arguments(launch.card, part, scale_sums=scale_sums), **common)
+        else:
+            ragged = inputs % TILE != 0
+            launch(_plain, grid, W=part, inputs=inputs, share=share * TILE, BK=TILE, RAGGED=ragged, **common)
     return planes

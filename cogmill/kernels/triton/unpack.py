@@ -15,10 +15,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from cogmill.formats.blocks import BlockKind
 from cogmill.formats.quantizers.exl2 import WIDTHS
-from cogmill.kernels.tiles import PLANES, TILE, Tiles
-from cogmill.kernels.triton.common import rounded, subtract, wait
-from cogmill.kernels.triton.launch import Launcher
+from cogmill.kernels.tiles import PLANES, Tiles
+from cogmill.kernels.triton.common import rounded, subtract
 
 
 @triton.constexpr_function
@@ -47,7 +47,7 @@ def _splice_ptx(shift: int, mask: int, constant: int | None) -> str:
 
 
 @triton.jit
-def _field(word: tl.tensor, SHIFT: tl.constexpr, MASK: tl.constexpr) -> tl.tensor:
+def field(word: tl.tensor, SHIFT: tl.constexpr, MASK: tl.constexpr) -> tl.tensor:
     return (word >> SHIFT if SHIFT >= 0 else word << -SHIFT) & MASK
 
 
@@ -58,8 +58,8 @@ def _lower_ptx(shift: int) -> str:
 
 
 @triton.jit
-def _lowered(words: tl.tensor, masks: tl.tensor, SHIFT: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
-    mask = tl.load(masks + tl.arange(0, 32))[None, :]
+def lowered(words: tl.tensor, masks: tl.tensor, SHIFT: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
+    mask = tl.load(masks + tl.arange(0, words.shape[1]))[None, :]
     if PTX:
         words = tl.inline_asm_elementwise(_lower_ptx(SHIFT), "=r,r,r", [words, mask], tl.int16, True, 2)
     else:
@@ -73,9 +73,9 @@ def _load_plane(block: tl.tensor, LANES: tl.tensor, n: tl.tensor, WIDTH: tl.cons
     lane = tl.arange(0, 32)[None, :]
     words = tl.load(block + n[:, None] * (8 * WIDTH) + lane % (8 * WIDTH))
     if WIDTH <= 2:
-        words = _lowered(words, LANES, 8, PTX)
+        words = lowered(words, LANES, 8, PTX)
     if WIDTH == 1:
-        words = _lowered(words, LANES + 32, 4, PTX)
+        words = lowered(words, LANES + 32, 4, PTX)
     return words
 
 
@@ -106,7 +106,7 @@ def unscaled(
     if FORM == "fp8":
         values = _fp8(low if J < 2 else high, J % 2, PTX)
     else:  # 8 bits do not fit in the mantissa of a bfloat16, and pay for a conversion
-        values = _centred(low, high, zero, BITS, J, DTYPE if BITS < 8 else tl.float16, PTX)
+        values = centred(low, high, zero, BITS, J, DTYPE if BITS < 8 else tl.float16, PTX)
     return rounded(values, DTYPE)
 
 
@@ -121,13 +121,13 @@ def _fp8(words: tl.tensor, ODD: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
                 _splice_ptx(-1, 0x8000, None), "=r,r,r", [words, value], tl.float16, True, 2
             )
     else:
-        word = _field(words, SHIFT, MASK) | _field(words, -1, -0x8000 if ODD else 0)
+        word = field(words, SHIFT, MASK) | field(words, -1, -0x8000 if ODD else 0)
         value = word.to(tl.int16).to(tl.float16, bitcast=True)
     return value
 
 
 @triton.jit
-def _centred(
+def centred(
     low: tl.tensor,
     high: tl.tensor,
     zero: tl.tensor,
@@ -153,7 +153,7 @@ def _centred(
                 _splice_ptx(HIGH_SHIFT, HIGH_MASK, None), "=r,r,r", [high, code], tl.int16, True, 2
             )
     else:
-        code = (_field(low, LOW_SHIFT, LOW_MASK) | _field(high, HIGH_SHIFT, HIGH_MASK) | BASE).to(tl.int16)
+        code = (field(low, LOW_SHIFT, LOW_MASK) | field(high, HIGH_SHIFT, HIGH_MASK) | BASE).to(tl.int16)
     return subtract(code.to(DTYPE, bitcast=True), rounded(zero + (1 << (MANTISSA - LIFT)), DTYPE))
 
 
@@ -183,77 +183,14 @@ def load_scale(
     return scale, zero
 
 
-@triton.jit
-def _write_block(
-    words: tl.tensor,
-    LANES: tl.tensor,
-    SCALES: tl.tensor,
-    STEPS: tl.tensor,
-    out: tl.tensor,
-    block: tl.tensor,
-    BITS: tl.constexpr,
-    UNITS: tl.constexpr,
-    FORM: tl.constexpr,
-    PTX: tl.constexpr,
-) -> None:
-    n = tl.arange(0, 128)
-    low, high = load_block(words, LANES, n, BITS, PTX)
-    for j in tl.static_range(4):
-        scale, zero = load_scale(SCALES, STEPS, block, n, BITS, UNITS, FORM, j)
-        weights = unscaled(low, high, zero, BITS, FORM, j, tl.float16, PTX) * scale
-        tl.store(out + j * 32, rounded(weights, out.dtype.element_ty))
-
-
-@triton.jit(do_not_specialize=["blocks"])
-def _dequantize(
-    WORDS: tl.tensor,
-    LANES: tl.tensor,
-    SCALES: tl.tensor,
-    STEPS: tl.tensor,
-    RUNS: tl.tensor,
-    OUT: tl.tensor,
-    blocks: tl.tensor,
-    BITS: tl.constexpr,
-    UNITS: tl.constexpr,
-    FORM: tl.constexpr,
-    PTX: tl.constexpr,
-    PDL: tl.constexpr,
-) -> None:
-    k, tile = tl.program_id(0), tl.program_id(1)
-    block = tile * blocks + k
-    n = (tile * 128 + tl.arange(0, 128)).to(tl.int64)
-    out = OUT + (n[:, None] * blocks + k) * 128 + tl.arange(0, 32)[None, :]
-    wait(PDL)
-    if RUNS is None:
-        words = WORDS + block.to(tl.int64) * (BITS * 1024)
-        _write_block(words, LANES, SCALES, STEPS, out, block, BITS, UNITS, FORM, PTX)
-    else:
-        start, offset = 0, tl.load(RUNS + tile * 8 + 6)
-        for run in tl.static_range(6):
-            end = tl.load(RUNS + tile * 8 + run)
-            if (start <= k) & (k < end):
-                words = WORDS + (offset + (k - start) * width_of_run(run)).to(tl.int64) * 1024
-                _write_block(words, LANES, SCALES, STEPS, out, block, width_of_run(run), UNITS, FORM, PTX)
-            start, offset = end, offset + (end - start) * width_of_run(run)
-
-
 @cache
 def lane_masks(device: torch.device) -> Tensor:
     """int16 [2, 32]: all ones in the lanes whose fields lie 8 bits further up their word, and in those 4 bits up."""
     return -(torch.arange(32) >> torch.tensor([[4], [3]]) & 1).to(device, torch.int16)
 
 
-def form_of(tiles: Tiles) -> str:
+def form_of(tiles: Tiles) -> str | BlockKind:
     """The kernels' FORM."""
+    if tiles.kind is not None:
+        return tiles.kind
     return "fp8" if tiles.fp8 else "paired" if tiles.paired else "integer"
-
-
-def dequantize(launch: Launcher, tiles: Tiles, dtype: torch.dtype = torch.float16) -> Tensor:
-    out = torch.empty(tiles.columns, tiles.blocks * TILE, dtype=dtype, device=tiles.words.device)
-    launch(
-        _dequantize, (tiles.blocks, tiles.columns // TILE),
-        WORDS=tiles.words, LANES=lane_masks(out.device), SCALES=tiles.scales, STEPS=tiles.steps, RUNS=tiles.runs,
-        OUT=out, blocks=tiles.blocks, BITS=tiles.bits, UNITS=tiles.units, FORM=form_of(tiles),
-        PTX=launch.card.ptx,
-    )  # fmt: skip
-    return out

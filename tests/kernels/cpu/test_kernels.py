@@ -9,7 +9,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 from support import adapters, pocket
-from support.matrices import fp8
+from support.matrices import BLOCK_KINDS, awkward_inputs, block_quantized, fp8
 
 from bench.synthetic import gptq_matrix
 from cogmill.formats.quantized import FP8_UNIT
@@ -23,6 +23,7 @@ from cogmill.kernels.cpu import lora as lora_cpu
 from cogmill.kernels.cpu import matmul as matmul_cpu
 from cogmill.kernels.cpu import norm as norm_cpu
 from cogmill.kernels.cpu import rope as rotate_cpu
+from cogmill.kernels.cpu.layout import PackedLayout
 from cogmill.kernels.kv_cache import PAGE, KVCache
 from cogmill.kernels.layout import Permutation, permuted
 from cogmill.kernels.ops import Heads, Scoring
@@ -59,14 +60,15 @@ def kernels(build, monkeypatch):
 @pytest.fixture
 def check(kernels):
     def run(matrix, dense, held_as, bound):
-        prepared, x = matmul_cpu.PackedLayout().prepare(matrix), torch.randn(270, dense.shape[1])
-        weight, inputs = matmul_cpu.PackedLayout().pack([prepared]), permuted(x, getattr(prepared, "permutation", None))
+        prepared, x = PackedLayout().prepare(matrix), torch.randn(270, dense.shape[1])
+        weight, inputs = PackedLayout().pack([prepared]), permuted(x, getattr(prepared, "permutation", None))
         assert weight.codes.dtype == held_as
         whole = matmul_cpu.multiply(inputs, weight, None)[0]
         assert pocket.error(whole, x.double() @ dense.double().T) < bound
         for rows in ROWS:
             part = matmul_cpu.multiply(inputs[5 : 5 + rows], weight, None)[0]
             assert torch.equal(part, whole[5 : 5 + rows]), rows
+        return weight
 
     return run
 
@@ -75,8 +77,14 @@ def check(kernels):
 def test_quantized_products_are_exact_and_treat_rows_alike(check, tmp_path, bits, group):
     save_file({f"m.{k}": v for k, v in gptq_matrix(576, 192, bits, group, torch.randperm(576)).items()}, tmp_path / "m")
     source = gptq.read(Tensors([tmp_path / "m"]), "m", 576, 192, QuantizationConfig("gptq"), torch.device("cpu"))
-    held_as = torch.int32 if bits <= 4 else torch.float16
-    check(source, source.dequantize(), held_as, 3e-4)  # the reference rounds weights to float16
+    check(source, source.dequantize(), torch.int32, 3e-4)  # the reference rounds weights to float16
+
+
+@pytest.mark.parametrize("name", BLOCK_KINDS)
+def test_block_quantized_products_and_embeddings_are_exact(check, name):
+    source, want = block_quantized(name, torch.device("cpu"), awkward_inputs(name), 128)
+    weight, tokens = check(source, want, torch.int32, 1e-6), torch.tensor([127, 0, 70], dtype=torch.int32)
+    assert torch.equal(matmul_cpu.embed(weight, tokens, weight.inputs)[:, : want.shape[1]], want[tokens])
 
 
 @pytest.mark.parametrize(("inputs", "block"), [(576, 128), (301, 301)])

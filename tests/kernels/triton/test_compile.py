@@ -59,7 +59,7 @@ def test_a_load_compiles_on_threads_all_that_its_steps_launch():
     done = run("compile_at_start")
     assert done.returncode == 0, done.stderr[-4000:]
     report = json.loads(done.stdout)
-    assert set(report["compiled"]) == LAUNCHED - {"_capped"} and sorted(report["launchers"]) == sorted(
+    assert set(report["compiled"]) == LAUNCHED - {"_capped", "_embed"} and sorted(report["launchers"]) == sorted(
         report["compiled"]
     )
     assert {name.rpartition("_")[0] for name in report["threads"]} == {"cogmill-compile"}

@@ -13,8 +13,8 @@ from cogmill.kernels.backend import triton_backend
 from cogmill.kernels.layout import align, can_join, permuted
 from cogmill.kernels.reference import matmul, unpack
 from cogmill.kernels.reference.common import total
+from cogmill.kernels.triton import dequantize as unpack_triton
 from cogmill.kernels.triton import matmul as matmul_triton
-from cogmill.kernels.triton import unpack as unpack_triton
 from cogmill.model import graphs
 
 MATRICES = {  # inputs, and the kind that `quantized` takes

@@ -49,7 +49,9 @@ def spoilt(name):
     return lambda *arguments: spoil(operation, *arguments)
 
 
-USED = [name for name in OPERATIONS if name.split(".")[0] not in ("head", "sampler") and "mix" not in name]
+USED = [
+    name for name in OPERATIONS if name.split(".")[0] not in ("head", "sampler") and not name.endswith(("mix", "embed"))
+]
 
 
 @pytest.mark.parametrize("name", [*USED, "head.multiply", "sampler.draw", "sampler.draw_and_commit"])
