@@ -224,6 +224,7 @@ def test_a_failed_engine_fails_its_predictions_and_its_health():
         assert requests.get(f"{client.url}/health-check", timeout=60).json() == {"status": "DEFUNCT"}
 
 
+@pytest.mark.slow
 def test_the_examples_in_the_docs_run_against_the_command(tmp_path):
     pages = [(ROOT / name).read_text() for name in ("README.md", "docs/deploying.md", "docs/replicate-api.md")]
     examples = [re.search(r"```python\n(import replicate\n.*?)```", page, re.DOTALL)[1] for page in pages]

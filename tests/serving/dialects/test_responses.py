@@ -160,3 +160,11 @@ def test_allowed_tools_and_namespaces_narrow_the_choice():
     }
     params = translate.parse("/v1/chat/completions", chat, ["base"], 100).params
     assert (list(params.callable_tools()), params.tool_choice) == (["time"], "required")
+
+
+def test_namespaces_are_within_the_limits_of_tools():
+    with pytest.raises(InputError, match="a name such as a tool has"):
+        parse(tools=[MAPS | {"name": "a" * 129}])
+    many = MAPS | {"tools": [CLOCK | {"name": f"f{n}"} for n in range(129)]}
+    with pytest.raises(InputError, match="129 entries; the limit is 128"):
+        parse(tools=[many], tool_choice={"type": "allowed_tools", "mode": "auto", "tools": []})

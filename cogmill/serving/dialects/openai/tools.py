@@ -3,7 +3,9 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+from cogmill import limits
 from cogmill.errors import InputError, brief
+from cogmill.params import TOOL_NAME
 
 # OpenAI runs these itself, or has trained its models on them. A model here is not shown them, and never calls one.
 BUILT_IN = (
@@ -36,6 +38,7 @@ def tools_of(fields: Mapping[str, Any]) -> Tools:
                 namespaced[function["name"]] = tool["name"], name
         elif not _is_built_in(tool):
             functions.append(tool)
+    limits.check(len(functions), limits.TOOLS, "entries", "tools")
     functions = [_visible(function) for function in functions if _is_direct(function)]
 
     match choice:
@@ -54,8 +57,8 @@ def qualified(namespace: str | None, name: str) -> str:
 def _members(namespace: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
     """Each function's own name, and the function as the model sees it. The first brings the namespace's description."""
     prefix, members, about = namespace.get("name"), namespace.get("tools"), namespace.get("description")
-    if not isinstance(prefix, str) or not isinstance(members, list):
-        raise InputError("a namespace in tools should have a name, and a list of tools", "tools")
+    if not (isinstance(prefix, str) and TOOL_NAME.fullmatch(prefix) and isinstance(members, list)):
+        raise InputError("a namespace in tools should have a name such as a tool has, and a list of tools", "tools")
     for n, member in enumerate(members):
         if not isinstance(member, dict) or not isinstance(name := member.get("name"), str):
             raise InputError(f"the namespace {brief(prefix)} holds {brief(member)}, which has no name", "tools")
