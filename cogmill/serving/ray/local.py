@@ -14,10 +14,11 @@ from ray.exceptions import RayError
 
 from cogmill import hardware
 from cogmill.errors import EngineError, InputError, ModelError
-from cogmill.options import LoadOptions, cache_home, options_from_environment
+from cogmill.options import LoadOptions, cache_home, default_model, options_from_environment
 from cogmill.serving.options import DEFAULTS, ServerOptions
 from cogmill.serving.ray.deployment import build, gpus_per_replica
 from cogmill.serving.ray.replicas import last_line
+from cogmill.sources.locate import locate_model
 
 _STATUS_SECONDS = 2.0
 
@@ -33,7 +34,10 @@ def run(
 ) -> None:
     """Serve until SIGTERM or Ctrl-C. This raises once no replica can be started."""
     options = LoadOptions.parse(values := options_from_environment(flags))
-    if hardware.pick_device(options.device).type == "cpu":
+    device = hardware.pick_device(options.device).type
+    # A wrong name should not wait for Ray and its retries, and the replicas should not each begin the download.
+    locate_model(options.model or default_model(device), options)
+    if device == "cpu":
         values = {"threads": max(1, hardware.cpu_threads() // replicas), **values, "device": "cpu"}
     scaling = {"min_replicas": replicas, "max_replicas": replicas, "max_waiting": max_waiting}
     application = build(values | scaling | server.listening_on(host).model_dump())
@@ -44,11 +48,7 @@ def run(
     try:
         check_gpus(LoadOptions.parse(values), replicas, ray.cluster_resources().get("GPU", 0))
         serve.start(http_options={"host": host, "port": port})
-        try:
-            serve.run(application)
-        except RuntimeError as error:
-            _check_replicas()  # the deployment's status has the reason, which this error lacks
-            raise _failed_load(str(error)) from None
+        deploy(application)
         stop = threading.Event()
         signal.signal(signal.SIGTERM, lambda *_: stop.set())
         while not stop.wait(_STATUS_SECONDS):
@@ -58,6 +58,15 @@ def run(
     finally:
         serve.shutdown()
         ray.shutdown()
+
+
+def deploy(application: Any) -> None:
+    """Start the replicas, or raise the reason why they do not load."""
+    try:
+        serve.run(application)
+    except RuntimeError as error:
+        _check_replicas()  # the deployment's status has the reason, which this error lacks
+        raise _failed_load(str(error)) from None
 
 
 def check_gpus(options: LoadOptions, replicas: int, found: float) -> None:

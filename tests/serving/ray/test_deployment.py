@@ -1,11 +1,11 @@
 """Two real replicas on a Ray of their own."""
 
 import contextlib
-import os
 import shutil
 import time
 import tomllib
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import openai
 import psutil
@@ -16,8 +16,7 @@ from support import pocket
 from support.openai_server import ENDLESS, command, metrics, post
 from support.pocket import ANSWERS, HELLO, ROOT
 
-from bench.cog_client import Server
-from cogmill import LLM, InputError
+from cogmill import LLM, InputError, ModelError
 from cogmill.options import LoadOptions
 
 pytest.importorskip("ray")
@@ -28,7 +27,7 @@ from ray.serve.schema import ServeDeploySchema
 
 from cogmill.serving.ray import build
 from cogmill.serving.ray.deployment import on_this_node
-from cogmill.serving.ray.local import check_gpus
+from cogmill.serving.ray.local import check_gpus, deploy, run
 
 ONE_TRY = {"RAY_SERVE_MAX_PER_REPLICA_RETRY_COUNT": "1"}  # Ray would start each replica three times before giving up
 
@@ -140,16 +139,27 @@ def test_replicas_share_adapters_and_metrics_and_one_is_killed_under_load(tmp_pa
         for replica in replicas(server):
             replica.kill()
         assert server.process.wait(600) == 1
-        assert "error: no replica could be started" in server.log.read_text()
+        (line,) = [line for line in server.log.read_text().splitlines() if line.startswith("error: ")]
+        assert line.startswith("error: no replica could be started") and f"{model} does not exist" in line
 
 
-@pytest.mark.slow
-def test_a_failed_load_ends_the_command_and_says_why(tmp_path):
-    flags = ("--api", "ray", "--device", "cpu", "--model", "/no/such/model")
-    with contextlib.closing(Server(*flags, log=tmp_path / "log", environment=os.environ | ONE_TRY)) as server:
-        assert server.process.wait(600) == 1
-    (line,) = [line for line in server.log.read_text().splitlines() if line.startswith("error: ")]
-    assert "/no/such/model does not exist" in line
+def test_a_missing_model_is_refused_before_ray_starts(monkeypatch):
+    monkeypatch.delattr(ray, "init")
+    with pytest.raises(ModelError, match="/no/such/model does not exist"):
+        run({"model": "/no/such/model", "device": "cpu"}, "127.0.0.1", 5000, 1, None, 0)
+
+
+def test_a_first_load_that_fails_gives_the_replicas_reason(monkeypatch):
+    def fail(application):
+        raise RuntimeError("Deploying application default failed")
+
+    report = "The deployment failed to start 3 times in a row. Error:\nTraceback ...\nModelError: it is damaged\n"
+    deployments = {"cogmill": SimpleNamespace(replica_states={}, message=report)}
+    status = SimpleNamespace(applications={"default": SimpleNamespace(deployments=deployments)})
+    monkeypatch.setattr(serve, "run", fail)
+    monkeypatch.setattr(serve, "status", lambda: status)
+    with pytest.raises(ModelError, match="no replica could be started: ModelError: it is damaged"):
+        deploy(None)
 
 
 def test_the_cluster_config_builds_an_application(built):
