@@ -25,11 +25,13 @@ def _saved(adapter: Adapter, module: str, base: Matrix) -> Tensor | None:
     return None if torch.equal(weight.to(original.dtype), original) else weight
 
 
-def adapted_embedding(base: Tensor, adapter: Adapter) -> Tensor | None:
+def adapted_embedding(base: Matrix, adapter: Adapter) -> Tensor | None:
     table, pair = _saved(adapter, EMBEDDING, base), adapter.pair(EMBEDDING)
     if pair is None:
         return table
-    return torch.addmm(base[: adapter.vocabulary].cpu().float() if table is None else table, pair.a.T, pair.b.T)
+    if table is None:
+        table = dense(base)[: adapter.vocabulary].cpu().float()
+    return torch.addmm(table, pair.a.T, pair.b.T)
 
 
 def adapted_head(base: Matrix, adapter: Adapter, checkpoint: Checkpoint) -> tuple[Tensor, Tensor | None] | None:
@@ -37,7 +39,7 @@ def adapted_head(base: Matrix, adapter: Adapter, checkpoint: Checkpoint) -> tupl
     weight, pair = _saved(adapter, HEAD, base), adapter.pair(HEAD)
     if checkpoint.tied and _head_follows_embedding(adapter):
         follows_lora = adapter.ties_head and pair is None
-        weight = adapted_embedding(dense(base), adapter) if follows_lora else _saved(adapter, EMBEDDING, base)
+        weight = adapted_embedding(base, adapter) if follows_lora else _saved(adapter, EMBEDDING, base)
     is_smaller = adapter.vocabulary < checkpoint.config.vocabulary
     if weight is None and is_smaller and (pair is not None or adapter.has(HEAD, "bias")):
         weight = dense(base)[: adapter.vocabulary].cpu().float()  # its update has no rows for the padding
@@ -60,10 +62,11 @@ def _head_follows_embedding(adapter: Adapter) -> bool:
 
 def changes_ends(adapter: Adapter, checkpoint: Checkpoint) -> str | None:
     """The end of which the adapter needs a copy of its own, if any. PEFT often saves them unchanged."""
-    if EMBEDDING in adapter.keys and adapted_embedding(checkpoint.weight(EMBEDDING), adapter) is not None:
+    cpu = torch.device("cpu")
+    if EMBEDDING in adapter.keys and adapted_embedding(checkpoint.embedding(cpu), adapter) is not None:
         return EMBEDDING
     if adapter.saves_tokens or adapter.vocabulary != checkpoint.config.vocabulary:
-        base = checkpoint.matrix(HEAD, torch.device("cpu"))
+        base = checkpoint.matrix(HEAD, cpu)
         return None if adapted_head(base, adapter, checkpoint) is None else HEAD
     return None
 

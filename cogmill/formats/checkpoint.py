@@ -8,7 +8,7 @@ from torch import Tensor
 
 from cogmill.formats.config import EMBEDDING, HEAD, ModelConfig
 from cogmill.formats.quantized import Matrix, Outline, with_outputs
-from cogmill.formats.quantizers import layout_of, plain, quantizer_of
+from cogmill.formats.quantizers import Quantizer, gguf_types, layout_of, plain, quantizer_of
 from cogmill.formats.quantizers.settings import QuantizationConfig
 from cogmill.formats.tensors import FLOATS, Tensors
 
@@ -59,11 +59,20 @@ class Checkpoint:
 
     def matrix(self, module: str, device: torch.device) -> Matrix:
         if module == HEAD and self.tied:
-            return self.weight(EMBEDDING).to(device)
+            return self.embedding(device)
         if module in self._parts:
             fused, outputs = self._parts[module]
             return with_outputs(self.matrix(fused, device), torch.arange(outputs.start, outputs.stop))
         return self._quantizers[module].read(self.tensors, module, *self._stored[module], self.settings, device)
+
+    def embedding(self, device: torch.device, module: str = EMBEDDING) -> Matrix:
+        """A table with a row for each token. As a matrix, it has an output for each."""
+        tokens, width = self.tensors[f"{module}.weight"].shape
+        return self._table_quantizer(module).read(self.tensors, module, width, tokens, self.settings, device)
+
+    def embedding_outline(self, module: str = EMBEDDING) -> Outline:
+        tokens, width = self.tensors[f"{module}.weight"].shape
+        return self._table_quantizer(module).check(self.tensors, module, width, tokens)
 
     def expert(self, module: str, device: torch.device) -> Matrix:
         """A matrix of an expert, which may have no bias."""
@@ -72,9 +81,9 @@ class Checkpoint:
         return self.matrix(module, device)
 
     def weight(self, module: str) -> Tensor:
-        """The embedding, or what a norm multiplies by."""
+        """The weights that a norm multiplies by."""
         weight, offset = self.tensors.read(f"{module}.weight"), self.config.architecture.norm_offset
-        return weight.float() + offset if offset and module != EMBEDDING else weight
+        return weight.float() + offset if offset else weight
 
     def bias(self, module: str) -> Tensor | None:
         """The bias in float32, or None where it is absent or all zeros, as old quantizers wrote it."""
@@ -88,10 +97,14 @@ class Checkpoint:
         for module, quantizer in self._quantizers.items():
             self.outlines[module] = quantizer.check_indices(self.tensors, module, *self._stored[module], self.settings)
 
+    def _table_quantizer(self, module: str) -> Quantizer:
+        """Only GGUF files quantize their embeddings."""
+        return gguf_types if gguf_types.holds(self.tensors, module) else plain
+
     def _check(self) -> dict[str, Outline]:
         """Check that every tensor is there with the right shape, and that none is left over."""
         tensors, config = self.tensors, self.config
-        tensors.expect(f"{EMBEDDING}.weight", FLOATS, config.vocabulary, config.hidden)
+        self._table_quantizer(EMBEDDING).check(tensors, EMBEDDING, config.hidden, config.vocabulary)
         known = {f"{EMBEDDING}.weight"}
         for module, width in config.norms().items():
             tensors.expect(f"{module}.weight", FLOATS, width)

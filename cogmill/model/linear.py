@@ -95,6 +95,12 @@ class Linear:
             if site is not None
         ]
 
+    @property
+    def weight(self) -> PackedWeight:
+        """The weight of a projection that runs as one product."""
+        (product,) = self._products
+        return product.weight
+
     def __call__(self, ops: Ops, x: Tensor, lora: LoraRows | None) -> Tensor:
         """Planes [splits, rows, columns], in which part n begins at `starts[n]`."""
         if lora is None or self._site is None or self._site.kind not in lora.kinds:

@@ -10,19 +10,19 @@ from torch import Tensor
 
 from cogmill.adapters.pack import Target
 from cogmill.formats.checkpoint import Checkpoint
-from cogmill.formats.config import EMBEDDING, FINAL_NORM, HEAD, in_layer
+from cogmill.formats.config import FINAL_NORM, HEAD, in_layer
 from cogmill.formats.peft import Adapter
-from cogmill.formats.quantized import Matrix, Outline
+from cogmill.formats.quantized import Matrix
 from cogmill.kernels.backend import Backend
 from cogmill.kernels.experts import Router, stack_experts
-from cogmill.kernels.layout import Permutation, padded
+from cogmill.kernels.layout import Permutation
 from cogmill.kernels.ops import Heads, Scoring, SiteKind
 from cogmill.model.experts import Mixture
 from cogmill.model.layers import MLP, Layer, Norm, SelfAttention
 from cogmill.model.linear import Linear, Projection, Site
 from cogmill.model.model import Model
 from cogmill.model.rope import steady_channels
-from cogmill.model.vocabulary import Embedding, Head
+from cogmill.model.vocabulary import Embedding, Head, table_dtype
 
 
 def load_model(
@@ -30,12 +30,8 @@ def load_model(
 ) -> Model:
     """`advance` is told of each layer."""
     reader, layers = _Reader(checkpoint, adapters, backend), []
-    table = torch.zeros(
-        _table_shape(checkpoint, backend), dtype=_embedding_dtype(checkpoint, backend), device=backend.device
-    )
-    rows = table[: checkpoint.config.vocabulary].copy_(checkpoint.weight(EMBEDDING))
-    head = Head(backend, checkpoint, table, adapters)  # the largest matrix, while there is most room
-    embedding = Embedding(rows, adapters, backend.device)
+    head = Head(backend, checkpoint, adapters)  # the largest matrix, while there is most room
+    embedding = Embedding(backend, checkpoint, head, adapters)
     for n in range(checkpoint.config.layers):
         layers.append(reader.layer(n))
         advance(1)
@@ -47,11 +43,11 @@ def load_model(
 
 def weight_bytes(checkpoint: Checkpoint, backend: Backend) -> int:
     """What `load_model` will take for the base's matrices."""
-    (rows, hidden), matrices = _table_shape(checkpoint, backend), list(checkpoint.outlines.values())
-    if checkpoint.tied and backend.dtype == torch.float32:
-        matrices.append(Outline(hidden, rows, 16, 16))  # the head cannot share the embedding's memory
-    embedding = rows * hidden * _embedding_dtype(checkpoint, backend).itemsize
-    return embedding + sum(n * backend.layout.size(matrix) for matrix, n in Counter(matrices).items())
+    table, size = checkpoint.embedding_outline(), backend.layout.size
+    matrices = sum(n * size(matrix) for matrix, n in Counter(checkpoint.outlines.values()).items())
+    if checkpoint.tied or table.blocks:
+        return matrices + size(table)
+    return matrices + table.inputs * table.outputs * table_dtype(checkpoint, backend).itemsize
 
 
 def step_bytes(checkpoint: Checkpoint, backend: Backend) -> int:
@@ -61,18 +57,6 @@ def step_bytes(checkpoint: Checkpoint, backend: Backend) -> int:
         expert = [checkpoint.outlines[in_layer(n, name)] for n in mixture.layers for name in names.expert(0)]
         idle = (mixture.experts - mixture.top_k) * sum(map(backend.layout.size, expert))
     return weight_bytes(checkpoint, backend) - idle
-
-
-def _table_shape(checkpoint: Checkpoint, backend: Backend) -> tuple[int, int]:
-    """The embedding's. One that is also the head has whole tiles, so that a GPU holds it once."""
-    config = checkpoint.config
-    return padded(config.vocabulary, backend.layout.column_multiple if checkpoint.tied else 1), config.hidden
-
-
-def _embedding_dtype(checkpoint: Checkpoint, backend: Backend) -> torch.dtype:
-    """A CPU keeps the table as it is stored, and widens the rows that it reads."""
-    stored: torch.dtype = getattr(torch, checkpoint.tensors[f"{EMBEDDING}.weight"].dtype)
-    return stored if backend.dtype == torch.float32 else backend.dtype
 
 
 class _Reader:

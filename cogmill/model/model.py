@@ -31,7 +31,7 @@ class Model:
 
     def forward(self, batch: Batch, caches: Sequence[KVCache]) -> Tensor:
         """What `head` takes, for every row. Each norm adds the last update to the residual, in place."""
-        residual, update = self.embedding(batch.tokens, batch.lora), None
+        residual, update = self.embedding(batch.ops, batch.tokens, batch.lora), None
         if self.config.architecture.scales_embedding:
             residual *= self.config.hidden**0.5
         for layer, cache in zip(self.layers, caches, strict=True):

@@ -65,7 +65,8 @@ class ExLlamaRuntime(SerialRuntime):
                 raise ModelError(f"{files.folder} could not be loaded by exllama; check gpu_split ({error})") from None
             raise
         with torch.no_grad():
-            model.embed_tokens.weight[0] = checkpoint.weight(EMBEDDING)[0]  # it wipes the padding token's row
+            # The library wipes the padding token's row
+            model.embed_tokens.weight[0] = checkpoint.tensors.read(f"{EMBEDDING}.weight")[0]
             for held in model.sincos.values():  # it fixes the base at 10000 and knows no scaling from the config
                 for target, table in zip(held, tables, strict=True):
                     target.copy_(table)
