@@ -5,7 +5,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import zip_longest
 from typing import Any, TypeAlias
 
-from cogmill.batch.run import Row, run_batch
+from cogmill.batch.run import run_batch
+from cogmill.batch.work import Row
 from cogmill.errors import InputError, brief
 from cogmill.loaded import LoadedModel
 from cogmill.params import Params, Prompt

@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from datetime import datetime
 from pathlib import Path
 from typing import Any, Self, Unpack
 
@@ -21,7 +22,8 @@ from cogmill.adapters.startup import StartupAdapters
 from cogmill.catalog import Catalog, check_name
 from cogmill.engine.job import Drawn, PromptLogits
 from cogmill.engine.loop import Engine, Stats
-from cogmill.errors import EngineError, InputError, brief
+from cogmill.errors import EngineError, InputError, ModelError, brief
+from cogmill.formats.identity import Stamp, content_files, stamps_of
 from cogmill.options import LoadKeywords, LoadOptions, default_model
 from cogmill.params import Params, Prompt
 from cogmill.prepare import Request
@@ -45,6 +47,8 @@ class LoadedModel:
         self.device = hardware.pick_device(self.options.device)
         self.files = locate_model(self.options.model or default_model(self.device.type), self.options)
         self.name = self.files.name
+        self._places = [file.absolute() for file in self.files.weights], self.files.folder.absolute()
+        self._stamps = stamps_of(content_files(*self._places))
         self.runtime = choose.choose(self.files, self.options, self.device)
         loras = StartupAdapters(self.options)
         self._runtime = choose.load(self.runtime, self.files, loras, self.options, self.device)
@@ -61,11 +65,14 @@ class LoadedModel:
             *(self.context_length, ", ".join(self.loras) or "none"),
         )
 
-    def prepare(self, prompt: Prompt, params: Params) -> Request:
-        """Check and encode a prompt, and compile its constraint. All bad input raises here."""
+    def prepare(self, prompt: Prompt, params: Params, now: datetime | None = None) -> Request:
+        """Check and encode a prompt, and compile its constraint. All bad input raises here.
+
+        A chat template that asks for the date is told `now`, or else the clock's.
+        """
         if self.options.share_prefixes:
             params = params.model_copy(update={"cache_salt": None})
-        return self._catalog[params.lora].prepare(prompt, params, params.lora or self.name)
+        return self._catalog[params.lora].prepare(prompt, params, params.lora or self.name, now)
 
     def submit(self, request: Request, notify: Callable[[bool], object] | None = None) -> Stream:
         """Start an answer. `notify` is called when there is more to `read`, and told whether that is the last.
@@ -150,6 +157,21 @@ class LoadedModel:
     def borrow_lora(self, source: str | os.PathLike[str]) -> AbstractContextManager[str]:
         """`add_lora` for the length of a `with` block, under a name that follows from the content and is not listed."""
         return self._catalog.borrow(self._located(source))
+
+    def digests(self, digest: Callable[[Stamp], str]) -> dict[str, str]:
+        """What `digest` gives for each of the model's files, by role, as long as they are the ones that were loaded."""
+
+        def check() -> None:
+            if stamps_of(content_files(*self._places)) != self._stamps:
+                raise ModelError(
+                    f"the files of {self.name} have changed since it was loaded, so its answers cannot be cached; "
+                    "load it again"
+                )
+
+        check()
+        digests = {role: digest(stamp) for role, stamp in self._stamps.items()}
+        check()
+        return digests
 
     @property
     def healthy(self) -> bool:

@@ -21,6 +21,7 @@ CONSTRAINTS = ("json_schema", "regex", "choices", "grammar")
 TOOL_MODES = ("auto", "none", "required")
 TOOL_NAME = re.compile(r"[A-Za-z0-9_.-]{1,128}")
 _INT32_MAX = 2**31 - 1
+NO_LIMIT = _INT32_MAX  # as `max_new_tokens`: the answer may fill the context
 
 
 class Params(Settings):

@@ -4,6 +4,7 @@ import secrets
 from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from datetime import datetime
 from functools import partial
 from typing import Self
 
@@ -82,14 +83,14 @@ class Preparer:
         self.served, self.encoder = served, encoder
         self._compiler, self._runtime = compiler, runtime
 
-    def prepare(self, prompt: Prompt, params: Params, model: str) -> Request:
+    def prepare(self, prompt: Prompt, params: Params, model: str, now: datetime | None) -> Request:
         served, tokenizer, context = self.served, self.served.tokenizer, self._runtime.capacity.context
         if params.lora_scale != 1 and not served.scalable:
             message = f"lora_scale={params.lora_scale} cannot apply to {params.lora!r}, which replaces whole tensors"
             raise InputError(message, "lora_scale")
         checked_ids(list(params.logit_bias), served.vocabulary, "logit_bias")
         checked_ids(params.stop_token_ids, served.vocabulary, "stop_token_ids")
-        ids = self.encoder.encode(prompt, served.vocabulary, context, params)
+        ids = self.encoder.encode(prompt, served.vocabulary, context, params, now)
         if not ids:
             raise InputError("the prompt has no tokens, so there is nothing to continue", "prompt")
         if params.max_new_tokens and len(ids) == context:

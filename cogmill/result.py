@@ -114,7 +114,7 @@ class Completion:
     content: str = _ALL_OF_IT  # `text` without the thoughts and the calls
     tool_calls: list[ToolCall] = field(default_factory=list)
     reasoning_tokens: int = field(default=0, compare=False)  # those drawn up to the end of the thoughts
-    stop_string: str | None = field(default=None, compare=False)  # the one that ended it; a cache does not keep this
+    stop_string: str | None = field(default=None, compare=False)  # the one that ended it
 
     def __post_init__(self) -> None:
         if self.content == _ALL_OF_IT:

@@ -1,28 +1,56 @@
 """Finished answers in an SQLite file, which several processes may share.
 
-Format 1, marked by `application_id` and `user_version`:
+Format 2, marked by `application_id` and `user_version`:
 
-    answers(key, completion)            key: SHA-256 of the model, the prompt and the parameters; completion: JSON
-    digests(path, stamp, digest)        the SHA-256 of each model file, kept for as long as its size and times hold
+    answers(key, completion)        key: the request's SHA-256, then the runtime, device and context as text;
+                                    completion: a `Record` as JSON
+    digests(path, stamp, digest)    the SHA-256 of each model file, kept for as long as its size and times hold
+    pins(name, value)               what the first run settled for all later ones, such as the templates' date
 
-A completion has `reasoning`, `reasoning_tokens`, `content` and `tool_calls` only where they add to its text.
+A file that began in format 1 keeps those rows in `answers`, where their keys are a SHA-256 alone. See `format1`.
 """
 
-import dataclasses
-import hashlib
 import json
 import os
 import sqlite3
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple, Self
 
 from cogmill.errors import InputError
-from cogmill.result import Completion, TokenLogprob, ToolCall
+from cogmill.formats.identity import Stamp, sha256_of
+from cogmill.result import Completion
 
-FORMAT = 1
+FORMAT = 2
 _APPLICATION = int.from_bytes(b"cogm")
+
+
+class Conditions(NamedTuple):
+    """What we chose for a run, unless the user did. No key holds these, so a later choice orphans no answer."""
+
+    runtime: str
+    device: str
+    context: int
+
+
+class Record(NamedTuple):
+    """An answer as the model gave it. Its text is made again each time that it is read."""
+
+    conditions: Conditions
+    seed: int
+    tokens: list[int]  # those that were drawn
+    # With `logprobs`, each scored token's own and its alternatives': first the prompt's, if it is echoed.
+    scores: list[tuple[float, list[tuple[int, float]]]]
+
+    @classmethod
+    def of(cls, done: Completion, conditions: Conditions) -> Self:
+        scores = [
+            (token.logprob, [(other.id, other.logprob or 0.0) for other in token.top])
+            for token in done.logprobs or ()
+            if token.logprob is not None
+        ]
+        return cls(conditions, done.seed, done.token_ids[len(done.token_ids) - done.completion_tokens :], scores)
 
 
 class AnswerCache:
@@ -33,6 +61,7 @@ class AnswerCache:
             self._db = sqlite3.connect(path, timeout=60, isolation_level=None, check_same_thread=False)
             try:
                 self._open()
+                self.has_format1 = self._pin("began in format") == "1"
             except BaseException:
                 self._db.close()
                 raise
@@ -40,35 +69,44 @@ class AnswerCache:
     def close(self) -> None:
         self._db.close()
 
-    def get(self, key: bytes) -> Completion | None:
+    def get(self, key: bytes) -> list[Record]:
+        """The answers to a request, one for each set of conditions that it was run under, with the newest first."""
+        query = "SELECT completion FROM answers WHERE key > ? AND key < ? ORDER BY rowid DESC"
+        with self._explained():
+            rows = self._db.execute(query, (key, key + b"\xff")).fetchall()
+        stored = [json.loads(text) for (text,) in rows]
+        return [Record(**fields | {"conditions": Conditions(*fields["conditions"])}) for fields in stored]
+
+    def put(self, key: bytes, record: Record) -> None:
+        row = key + json.dumps(record.conditions).encode(), json.dumps(record._asdict())
+        with self._explained():
+            self._db.execute("INSERT OR REPLACE INTO answers VALUES (?, ?)", row)
+
+    def format1_row(self, key: bytes) -> str | None:
         with self._explained():
             row = self._db.execute("SELECT completion FROM answers WHERE key = ?", (key,)).fetchone()
-        if row is None:
-            return None
-        fields = json.loads(row[0])
-        logprobs, fields["tool_calls"] = fields.pop("logprobs"), [ToolCall(**c) for c in fields.get("tool_calls", ())]
-        return Completion(**fields, logprobs=None if logprobs is None else [_logprob(entry) for entry in logprobs])
+        return None if row is None else str(row[0])
 
-    def put(self, key: bytes, completion: Completion) -> None:
-        fields = dataclasses.asdict(completion)
-        del fields["steps"], fields["cached_tokens"], fields["stop_string"]  # which format 1 does not hold
-        implied = {"reasoning": None, "reasoning_tokens": 0, "content": completion.text, "tool_calls": list[ToolCall]()}
-        kept = {name: value for name, value in fields.items() if name not in implied or value != implied[name]}
-        text = json.dumps(kept, default=bytes.hex)
+    def pinned(self, name: str, value: str) -> str:
+        """The value that was first given under this name, by any run."""
         with self._explained():
-            self._db.execute("INSERT OR REPLACE INTO answers VALUES (?, ?)", (key, text))
+            if self._pin(name) is None:
+                self._db.execute("INSERT OR IGNORE INTO pins VALUES (?, ?)", (name, value))
+            return str(self._pin(name))
 
-    def digest(self, file: Path) -> str:
+    def digest(self, stamp: Stamp) -> str:
         """A file's identity is its content, so a copy keeps its answers and a file changed in place loses them."""
-        facts, path = file.stat(), os.fsencode(file.resolve())
-        stamp = f"{facts.st_size} {facts.st_mtime_ns} {facts.st_ctime_ns}"
+        known = os.fsencode(stamp.path.resolve()), stamp.facts
         with self._explained():
-            row = self._db.execute("SELECT digest FROM digests WHERE path = ? AND stamp = ?", (path, stamp)).fetchone()
+            row = self._db.execute("SELECT digest FROM digests WHERE path = ? AND stamp = ?", known).fetchone()
             if row is None:
-                with file.open("rb") as content:
-                    row = (hashlib.file_digest(content, "sha256").hexdigest(),)
-                self._db.execute("INSERT OR REPLACE INTO digests VALUES (?, ?, ?)", (path, stamp, row[0]))
+                row = (sha256_of(stamp.path),)
+                self._db.execute("INSERT OR REPLACE INTO digests VALUES (?, ?, ?)", (*known, *row))
         return str(row[0])
+
+    def _pin(self, name: str) -> str | None:
+        row = self._db.execute("SELECT value FROM pins WHERE name = ?", (name,)).fetchone()
+        return None if row is None else str(row[0])
 
     def _open(self) -> None:
         db = self._db
@@ -78,14 +116,20 @@ class AnswerCache:
             db.execute("CREATE TABLE answers (key BLOB PRIMARY KEY, completion TEXT NOT NULL)")
             db.execute("CREATE TABLE digests (path BLOB PRIMARY KEY, stamp TEXT NOT NULL, digest TEXT NOT NULL)")
             db.execute(f"PRAGMA application_id = {_APPLICATION}")
-            db.execute(f"PRAGMA user_version = {FORMAT}")
+            self._complete(began_in=FORMAT)
         elif application != _APPLICATION:
             raise InputError(f"cache={str(self._path)!r} is another program's database; it was left as it is", "cache")
+        elif version == 1:
+            self._complete(began_in=1)
         elif version != FORMAT:
-            raise InputError(
-                f"cache={str(self._path)!r} has format {version}, and this cogmill reads {FORMAT}", "cache"
-            )
+            message = f"cache={str(self._path)!r} has format {version}, and this cogmill reads up to {FORMAT}"
+            raise InputError(message, "cache")
         db.execute("COMMIT")
+
+    def _complete(self, began_in: int) -> None:
+        self._db.execute("CREATE TABLE pins (name TEXT PRIMARY KEY, value TEXT NOT NULL)")
+        self._db.execute("INSERT INTO pins VALUES ('began in format', ?)", (str(began_in),))
+        self._db.execute(f"PRAGMA user_version = {FORMAT}")
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
@@ -93,8 +137,3 @@ class AnswerCache:
             yield
         except (sqlite3.Error, OSError) as error:
             raise InputError(f"cache={str(self._path)!r} cannot be used: {error}", "cache") from None
-
-
-def _logprob(entry: dict[str, Any]) -> TokenLogprob:
-    entry.update(piece=bytes.fromhex(entry["piece"]), top=tuple(map(_logprob, entry["top"])))
-    return TokenLogprob(**entry)

@@ -4,50 +4,22 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, replace
+from datetime import datetime
 from queue import Empty, SimpleQueue
 
 from cogmill import limits
 from cogmill.batch.cache import AnswerCache
-from cogmill.batch.keys import Keys
+from cogmill.batch.keys import Seeds
+from cogmill.batch.stored import StoredAnswers
+from cogmill.batch.work import Answer, Pause, Row
 from cogmill.errors import BusyError, CacheMissError, CogmillError, EngineError, InputError, brief
 from cogmill.loaded import LoadedModel
-from cogmill.params import Params, Prompt
 from cogmill.prepare import Request
 from cogmill.progress import progress as progress_bar
 from cogmill.result import Completion
 from cogmill.stream import Stream
 
 _READ_AHEAD = 8192  # answers that may wait behind a slow one
-
-
-@dataclass(frozen=True)
-class Row:
-    place: str  # how errors name it
-    prompt: Prompt = ""
-    params: Params | None = None
-    error: CogmillError | None = None  # why it has no prompt or no parameters
-    n: int | None = None  # answers, in place of the batch's number
-
-
-class Pause:
-    """In place of a row that cannot be made until a running answer has ended."""
-
-
-@dataclass(eq=False)
-class Answer:
-    row: Row
-    index: int  # among the row's answers
-    request: Request | None  # None if the row was refused
-    outcome: Completion | CogmillError | None = None
-    key: bytes = b""
-
-    def completion(self) -> Completion:
-        if isinstance(self.outcome, InputError):
-            raise type(self.outcome)(f"{self.row.place}: {self.outcome}", self.outcome.param)
-        if not isinstance(self.outcome, Completion):
-            raise type(self.outcome or EngineError())(f"{self.row.place}: {self.outcome}")
-        return self.outcome
 
 
 def run_batch(
@@ -78,25 +50,32 @@ def run_batch(
 
     def answers() -> Iterator[Answer]:
         with ExitStack() as stack:
-            store = None if cache is None else stack.enter_context(closing(AnswerCache(cache)))
+            store = None
+            if cache is not None:
+                file = stack.enter_context(closing(AnswerCache(cache)))
+                store = stack.enter_context(closing(StoredAnswers(llm, file, force=force, cache_only=cache_only)))
+            wanted = _wanted(llm, rows, n, None if store is None else store.now)
+            if eager and not cache_only:  # which may have an earlier release's answer to a row that is now refused
+                wanted = _all_checked(wanted)
             advance = stack.enter_context(progress_bar("Answers", total and total * n, show=progress))
-            window = stack.enter_context(closing(_Window(llm, store, advance, force=force, cache_only=cache_only)))
-            wanted = _wanted(llm, rows, n)
-            yield from window.run(_all_checked(wanted) if eager else wanted)
+            window = stack.enter_context(closing(_Window(llm, store, advance, cache_only=cache_only)))
+            yield from window.run(wanted)
 
     return answers()
 
 
-def _wanted(llm: LoadedModel, rows: Iterable[Row | Pause], n: int) -> Iterator[Answer | Pause]:
+def _wanted(llm: LoadedModel, rows: Iterable[Row | Pause], n: int, now: datetime | None) -> Iterator[Answer | Pause]:
     """The answers that the rows ask for. A row is prepared once for all of them."""
+    seeds = Seeds()
     for row in rows:
         if isinstance(row, Pause):
             yield row
             continue
         request, error = None, row.error
         if error is None and row.params is not None:
+            params = seeds.given(row.prompt, row.params, row.adapter_source) if row.seed_from_prompt else row.params
             try:
-                request = llm.prepare(row.prompt, row.params)
+                request = llm.prepare(row.prompt, params, now)
             except (InputError, EngineError) as refusal:  # the second, if the chat template's process was killed
                 if not llm.healthy:
                     raise
@@ -116,17 +95,12 @@ def _all_checked(wanted: Iterable[Answer | Pause]) -> Iterator[Answer | Pause]:
 
 
 class _Window:
+    """The answers that are under way, and those that wait for an earlier one to be passed on."""
+
     def __init__(
-        self,
-        llm: LoadedModel,
-        cache: AnswerCache | None,
-        advance: Callable[[int], None],
-        *,
-        force: bool,
-        cache_only: bool,
+        self, llm: LoadedModel, store: StoredAnswers | None, advance: Callable[[int], None], *, cache_only: bool
     ) -> None:
-        self._llm, self._cache, self._advance, self._force, self._cache_only = llm, cache, advance, force, cache_only
-        self._keys = None if cache is None else Keys(llm, cache)
+        self._llm, self._store, self._advance, self._cache_only = llm, store, advance, cache_only
         self._streams: dict[Answer, Stream] = {}
         self._ready: SimpleQueue[Answer] = SimpleQueue()  # those whose streams have news
         self._missing: list[str] = []
@@ -155,22 +129,14 @@ class _Window:
 
     def _start(self, answer: Answer) -> bool:
         """Whether the answer is to be passed on. After a cache miss none is, or they would be out of place."""
-        row, request = answer.row, answer.request
-        if request is None:
+        if self._store is not None and (found := self._store.find(answer)):
+            self._settle(answer, found)
+        elif answer.request is None:  # it has its error already
             self._advance(1)
-            return not self._missing
-
-        found = None
-        if self._keys is not None and self._cache is not None:
-            keys = self._keys.next(row.prompt, request.params)
-            answer.key = keys[0]
-            found = None if self._force else next(filter(None, map(self._cache.get, keys)), None)
-        if found:
-            self._settle(answer, replace(found, model=request.model))
         elif self._cache_only:
-            self._missing.append(f"{row.place} (answer {answer.index + 1})" if answer.index else row.place)
+            self._missing.append(answer.place)
         else:
-            self._submit(answer, request)
+            self._submit(answer, answer.request)
         return not self._missing
 
     def _submit(self, answer: Answer, request: Request) -> None:
@@ -203,8 +169,8 @@ class _Window:
                     raise
                 self._settle(answer, error)
             if stream.completion is not None:
-                if self._cache is not None:
-                    self._cache.put(answer.key, stream.completion)
+                if self._store is not None:
+                    self._store.keep(answer, stream.completion)
                 self._settle(answer, stream.completion)
 
     def _settle(self, answer: Answer, outcome: Completion | CogmillError) -> None:

@@ -3,23 +3,21 @@
 import json
 import logging
 import re
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
 from pydantic import TypeAdapter
 
 from cogmill.batch.columns import BARE, PARAMETERS, PROMPTS
-from cogmill.batch.keys import digest_of
 from cogmill.batch.rows import FileRow
-from cogmill.batch.run import Row
+from cogmill.batch.work import Row
 from cogmill.errors import CogmillError, InputError, ModelError, brief, kind_of
 from cogmill.inputs.files import from_file, named_file
 from cogmill.inputs.translate import ALIASES, Translation, params_of, translate
 from cogmill.llm import LLM
-from cogmill.params import Params, Prompt
+from cogmill.params import Params
 from cogmill.settings import assignments
 
 log = logging.getLogger(__name__)
@@ -32,63 +30,51 @@ _LIKE_A_LIST = re.compile(r"""\[\s*['"]""")  # as pandas saves one
 _NO_LIST = 'A stop string looks like a list, but is taken as text. Write a list as ["a", "b"].'
 
 
-class Seeds:
-    """A seed for each row that has none, from its prompt, so that a resumed or reordered file gets the same answers."""
-
-    def __init__(self) -> None:
-        self._repeats: Counter[tuple[bytes, str | None]] = Counter()
-
-    def given(self, prompt: Prompt, params: Params, source: str | None = None) -> Params:
-        """Repeats are counted for each adapter's `source`, so one that fails to load moves no other row's seed."""
-        if params.seed is not None:
-            return params
-        key = digest_of(prompt)
-        self._repeats[key, source] += 1
-        seed = int.from_bytes(digest_of([key.hex(), self._repeats[key, source]])[:4])
-        return params.model_copy(update={"seed": seed})
-
-
 class Translator:
+    """Makes a batch's rows. It holds the adapters that they name in `replicate_weights` until it is closed."""
+
     def __init__(self, llm: LLM, defaults: Mapping[str, Any]) -> None:
-        self._llm, self._defaults = llm, defaults
-        self._seeds, self._notes = Seeds(), set[str]()
-        self._failed: dict[str, CogmillError] = {}  # by adapter, so that a dead link is tried once
+        self._llm, self._defaults, self._notes = llm, defaults, set[str]()
+        self._borrowed = ExitStack()
+        # Each source is resolved once, so that all its rows get one version, and a dead link is tried once.
+        self._adapters: dict[str, str | CogmillError] = {}
 
-    @contextmanager
-    def row(self, file_row: FileRow) -> Iterator[Row]:
-        """Submit the row inside the block: an adapter that it names in `replicate_weights` is borrowed for so long.
+    def row(self, file_row: FileRow) -> Row:
+        """Raises `BusyError` if other rows' adapters leave no memory for this one's."""
+        row = Row(f"line {file_row.line}", seed_from_prompt=True)
+        try:
+            inputs = inputs_of(file_row, self._defaults)
+            if source := inputs.get("replicate_weights") or None:
+                params_of(inputs, [])  # a mistake should not wait for a download
+                inputs["lora"] = self._adapter(inputs.pop("replicate_weights"))
+            params = params_of(inputs, [*self._llm.loras, *self._llm.lora_errors])
+            is_list = isinstance(inputs.get("prompt"), list)
+            row = replace(row, params=params, adapter_source=source, inputs=None if is_list else inputs)
+            translation = self._translated(inputs)
+        except (InputError, ModelError) as error:
+            return replace(row, error=error)
+        self._once(logging.INFO, row.place, translation.note)
+        if any(map(_LIKE_A_LIST.match, params.stop)):
+            self._once(logging.WARNING, row.place, _NO_LIST)
+        return replace(row, prompt=translation.prompt, params=translation.params)
 
-        Raises `BusyError` if other rows' adapters leave no memory for that one.
-        """
-        place = f"line {file_row.line}"
-        with ExitStack() as borrowed:
-            try:
-                inputs = inputs_of(file_row, self._defaults)
-                if source := inputs.get("replicate_weights") or None:
-                    params_of(inputs, [])  # a mistake should not wait for a download
-                    inputs["lora"] = self._borrow(inputs.pop("replicate_weights"), borrowed)
-                request = self._translated(inputs)
-            except (InputError, ModelError) as error:
-                row = Row(place, error=error)
-            else:
-                self._once(logging.INFO, place, request.note)
-                if any(map(_LIKE_A_LIST.match, request.params.stop)):
-                    self._once(logging.WARNING, place, _NO_LIST)
-                row = Row(place, request.prompt, self._seeds.given(request.prompt, request.params, source))
-            yield row
+    def close(self) -> None:
+        self._borrowed.close()
 
     def _once(self, level: int, place: str, note: str) -> None:
         if note and note not in self._notes:
             self._notes.add(note)
             log.log(level, "From %s: %s", place, note)
 
-    def _borrow(self, source: str, borrowed: ExitStack) -> str:
-        if source not in self._failed:
+    def _adapter(self, source: str) -> str:
+        if source not in self._adapters:
             try:
-                return borrowed.enter_context(self._llm.borrow_lora(source))
+                self._adapters[source] = self._borrowed.enter_context(self._llm.borrow_lora(source))
             except (InputError, ModelError) as error:
-                self._failed[source] = error.with_traceback(None)
-        raise InputError(f"replicate_weights could not be loaded: {self._failed[source]}", "replicate_weights")
+                self._adapters[source] = error.with_traceback(None)
+        if isinstance(name := self._adapters[source], CogmillError):
+            raise InputError(f"replicate_weights could not be loaded: {name}", "replicate_weights")
+        return name
 
     def _translated(self, inputs: dict[str, Any]) -> Translation:
         if isinstance(inputs.get("prompt"), list):

@@ -10,11 +10,12 @@ from cogmill.batch.columns import PROMPTS, plain
 from cogmill.batch.keys import digest_of
 from cogmill.batch.output import Write
 from cogmill.batch.rows import RowFile
-from cogmill.batch.run import Row, run_batch
-from cogmill.cli.batch_inputs import Seeds
+from cogmill.batch.run import run_batch
+from cogmill.batch.work import Row
 from cogmill.errors import CogmillError, InputError, brief, kind_of
 from cogmill.inputs.translate import DEFAULT_ADAPTER
 from cogmill.llm import LLM
+from cogmill.params import NO_LIMIT
 from cogmill.progress import progress
 from cogmill.result import Completion
 from cogmill.serving.dialects import translate
@@ -49,7 +50,7 @@ def holds_requests(source: RowFile) -> bool:
 
 def answer(llm: LLM, source: RowFile, total: int, write: Write, server: ServerOptions, **settings: Any) -> int:
     """Returns how many requests failed."""
-    failed, pending, seeds = 0, deque[_Line](), Seeds()
+    failed, pending = 0, deque[_Line]()
     if DEFAULT_ADAPTER in llm.loras:
         log.warning("The adapter in %s answers only the requests that give that name as their model.", DEFAULT_ADAPTER)
 
@@ -60,7 +61,9 @@ def answer(llm: LLM, source: RowFile, total: int, write: Write, server: ServerOp
             if isinstance(request, InputError):
                 yield Row(place, error=request)
             else:
-                yield from (Row(place, one, seeds.given(one, request.params), n=request.n) for one in request.prompts)
+                yield from (
+                    Row(place, one, request.params, n=request.n, seed_from_prompt=True) for one in request.prompts
+                )
 
     with progress("Requests", total) as advance:
         for result in run_batch(llm, rows(), None, **settings):
@@ -103,7 +106,8 @@ def _request(llm: LLM, value: Any, server: ServerOptions) -> ApiRequest:
         raise InputError(f"method={brief(method)}: should be POST", "method")
     models = [server.served_model_name or llm.name, *llm.loras]
     try:
-        request = translate.parse(value.get("url", ""), value.get("body"), models, llm.context_length)
+        # An answer's key holds its limit, which must therefore not be the context.
+        request = translate.parse(value.get("url", ""), value.get("body"), models, NO_LIMIT)
     except UnknownModelError as error:
         raise UnknownModelError(f"{error}. --served-model-name renames the base", "model") from None
     if request.stream:

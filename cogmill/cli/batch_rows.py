@@ -2,7 +2,7 @@
 
 import logging
 from collections import deque
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import asdict
 from itertools import combinations
@@ -12,7 +12,8 @@ from typing import Any
 from cogmill.batch import output
 from cogmill.batch.columns import BARE, NEST, PARAMETERS, PROMPTS, is_nested, listed, output_names, plain
 from cogmill.batch.rows import FileRow, RowFile
-from cogmill.batch.run import Answer, Pause, Row, run_batch
+from cogmill.batch.run import run_batch
+from cogmill.batch.work import Answer, Pause, Row
 from cogmill.cli import batch_openai
 from cogmill.cli.batch_inputs import Translator, defaults_of, inputs_of
 from cogmill.errors import BusyError, InputError, brief
@@ -66,25 +67,25 @@ def _run_rows(
     parts = output_names(_PARTS, set(carried.values()), "output_")
     failed, pending = 0, deque[FileRow]()
 
-    def rows(translator: Translator) -> Generator[Row | Pause, None, None]:
+    def rows(translator: Translator) -> Iterator[Row | Pause]:
         for file_row in source:
             pending.append(file_row)
             while True:
                 try:
-                    with translator.row(file_row) as row:
-                        yield row  # the next is asked for once this one's answers are all under way
+                    row = translator.row(file_row)
                     break
                 except BusyError:
                     if len(pending) == 1:  # no other row can make room
                         raise
                 yield Pause()
+            yield row
 
     with (
         output.writer(target, [_COLUMNS[0], *carried.values(), *_COLUMNS[1:]], list(parts.values())) as write,
         LLM(**options) as llm,
-        closing(rows(Translator(llm, defaults))) as upcoming,
+        closing(Translator(llm, defaults)) as translator,
     ):
-        for answer in run_batch(llm, upcoming, total, progress=True, **settings):
+        for answer in run_batch(llm, rows(translator), total, progress=True, **settings):
             file_row = pending.popleft() if answer.index + 1 == settings.get("n", 1) else pending[0]
             if not isinstance(answer.outcome, Completion):
                 failed += 1

@@ -112,7 +112,7 @@ def test_rows_name_their_own_adapters(batch, tmp_path, monkeypatch):
     rows += [{"prompt": HELLO, **GREEDY, "replicate_weights": "lora-pirate"}]
     status, records, _ = batch("in.jsonl", jsonl(*rows), "-n", 2)
     names = ["lora-pirate", None, "lora-robot", "base", None, "lora-pirate", None, None, "base"]
-    assert status == 1 and sources.count("./absent") == 1
+    assert status == 1 and sources == ["lora-pirate", "./absent", "trained.zip"]
     for answers in (records[::2], records[1::2]):
         assert [record.get("text") for record in answers] == [ANSWERS[HELLO].get(name) for name in names]
         assert "absent" in answers[4]["error"] and all("replicate_weights" in answers[n]["error"] for n in (1, 6, 7))
@@ -193,3 +193,15 @@ def test_a_table_with_no_thoughts_or_calls_has_no_columns_for_them(cogmill, tmp_
     assert cogmill("batch", "in.csv", "-o", "out.csv", "--model", POCKET / "gptq-4bit", *SHORT)[0] == 0
     header = "line,reasoning,answer,text,finish_reason,seed,prompt_tokens,completion_tokens,logprobs,error\r\n"
     assert (tmp_path / "out.csv").read_bytes().startswith(header.encode("utf-8-sig"))
+
+
+def test_all_of_a_sources_rows_get_the_version_that_its_first_row_got(batch, tmp_path, monkeypatch):
+    folder, submit = pocket.copy("lora-pirate", tmp_path), LLM.submit
+
+    def retrained(*arguments):
+        shutil.copytree(POCKET / "lora-robot", folder, dirs_exist_ok=True)
+        return submit(*arguments)
+
+    monkeypatch.setattr(LLM, "submit", retrained)
+    rows = [{"prompt": HELLO, **GREEDY, "params.replicate_weights": "lora-pirate"}] * 3
+    assert [record["text"] for record in batch("in.jsonl", jsonl(*rows))[1]] == [ANSWERS[HELLO]["lora-pirate"]] * 3

@@ -1,6 +1,7 @@
 """From a prompt in any of its three forms to token ids."""
 
 from collections.abc import Callable, Mapping, Sequence
+from datetime import datetime
 from numbers import Integral, Number
 from typing import Any
 
@@ -30,7 +31,12 @@ class PromptEncoder:
         return self._chat.is_formatted(text)
 
     def encode(
-        self, prompt: Prompt, vocabulary: int, context: int | None = None, params: Params | None = None
+        self,
+        prompt: Prompt,
+        vocabulary: int,
+        context: int | None = None,
+        params: Params | None = None,
+        now: datetime | None = None,
     ) -> list[int]:
         """Token ids are taken as they are. Text and messages get exactly one BOS, if the model uses one.
 
@@ -48,7 +54,7 @@ class PromptEncoder:
                 f"prompt should be a string, a list of token ids or a list of messages, not {kind}", "prompt"
             )
         elif is_chat(prompt):
-            ids = self._encoded(*self._chat_for(params).render(checked_messages(prompt), params), context)
+            ids = self._encoded(*self._chat_for(params).render(checked_messages(prompt), params, now), context)
         else:
             limits.check(len(prompt), limits.PROMPT_BYTES, "token ids", "prompt")
             ids = prompt

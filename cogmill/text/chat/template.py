@@ -4,6 +4,7 @@ import contextlib
 import re
 import secrets
 from collections.abc import Callable
+from datetime import datetime
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -97,7 +98,9 @@ class Chat:
         # A template that knows nothing of tools may still print a result, as the words of the assistant.
         return ToolSupport(family, told in text, value in text, value in text and result in text)
 
-    def render(self, messages: list[dict[str, Any]], params: Params) -> tuple[str, Callable[[str], list[int]]]:
+    def render(
+        self, messages: list[dict[str, Any]], params: Params, now: datetime | None = None
+    ) -> tuple[str, Callable[[str], list[int]]]:
         """The conversation as text, and the function that encodes that text or a slice of it."""
         if params.continue_final_message and (messages[-1]["role"] != "assistant" or "tool_calls" in messages[-1]):
             message = "continue_final_message needs a last message that is the assistant's, and has no tool_calls"
@@ -120,6 +123,8 @@ class Chat:
             messages = self._escaped(messages, params)
         if tools:
             given["tools"] = tools
+        if now is not None:
+            given["strftime_now"] = now.isoformat()  # which the worker makes a function of
 
         text = self._continued(messages, given) if params.continue_final_message else self._run(messages, **given)
         if self.thoughts and text.rstrip().endswith(self.thoughts[0]) and wants_thoughts(params) is False:

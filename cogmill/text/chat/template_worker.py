@@ -40,13 +40,14 @@ def _compiled(source: str) -> Template:
     extensions: list[Any] = ["jinja2.ext.loopcontrols", _Generation]
     environment = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
     environment.filters["tojson"] = _to_json
-    environment.globals.update(raise_exception=_refuse, strftime_now=lambda form: datetime.now().strftime(form))
+    environment.globals["raise_exception"] = _refuse
     return environment.from_string(source)
 
 
 def _render(source: str, variables: dict[str, Any], limit: int) -> str:
+    now = datetime.fromisoformat(variables["strftime_now"]) if "strftime_now" in variables else datetime.now()
     parts, length = [], 0
-    for part in _compiled(source).generate(variables):
+    for part in _compiled(source).generate(variables | {"strftime_now": lambda form: now.strftime(form)}):
         parts.append(part)
         if (length := length + len(part)) > limit:
             _refuse(f"its output passed the limit of {limit:,} characters")
