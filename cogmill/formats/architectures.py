@@ -208,8 +208,6 @@ ARCHITECTURES = {
         ),
     )
 }
-# `runtime="auto"` has always taken these to the native runtime, and the others once went to exllamav2.
-ALWAYS_NATIVE = ("llama", "mistral", "qwen2", "qwen3")
 _MULTIMODAL = {"Gemma3ForConditionalGeneration": "gemma3"}  # and the architecture of their language models
 
 

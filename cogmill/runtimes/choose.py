@@ -9,7 +9,7 @@ import torch
 
 from cogmill.adapters.startup import StartupAdapters
 from cogmill.errors import InputError, ModelError
-from cogmill.formats.architectures import ALWAYS_NATIVE, architecture_of, native_architecture
+from cogmill.formats.architectures import architecture_of, native_architecture
 from cogmill.formats.containers import open_checkpoint
 from cogmill.formats.files import read_json
 from cogmill.formats.quantizers import layout_of
@@ -104,7 +104,7 @@ def left_to_exllamav2(files: ModelFiles) -> str | None:
     content = read_json(files.folder / "config.json")
     if native_architecture(content) is None:
         return f"the native runtime lacks {architecture_of(content)}"
-    if architecture_of(content) in ALWAYS_NATIVE or not _suits_exllamav2(files):
+    if not _suits_exllamav2(files):
         return None
     try:
         open_checkpoint(files.folder, files.weights)
