@@ -1,24 +1,25 @@
-"""Chat messages, from the shapes in which callers give them to the one that templates expect."""
+"""Chat messages, from the shapes in which callers give them to one checked form."""
 
-import hashlib
-import json
-import re
-from collections import defaultdict, deque
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import chain, groupby
+from collections.abc import Mapping, Sequence
 from typing import Any
+
+import pydantic_core
 
 from cogmill import limits
 from cogmill.errors import InputError, brief, kind_of
 from cogmill.params import TOOL_NAME
 from cogmill.settings import from_json, to_json
-from cogmill.text.answer.families import ID, PLAIN, Family
 
 _FIELDS = {  # besides `role`, `content` and `name`
     "system": (),
     "user": (),
-    "assistant": ("tool_calls", "reasoning_content", "reasoning", "parsed"),
+    "assistant": ("tool_calls", "reasoning_content", "reasoning", "refusal"),
     "tool": ("tool_call_id",),
+}
+# Clients' own labels, and their second readings of the content or the thoughts. No template would show them.
+_HARMLESS = {
+    *("id", "status", "cache_control", "provider_specific_fields", "provider_metadata", "extra_content"),
+    *("parsed", "annotations", "thinking_blocks", "reasoning_details"),
 }
 
 
@@ -46,91 +47,10 @@ def checked_messages(messages: Sequence[Any]) -> list[dict[str, Any]]:
     return checked
 
 
-def uses_tools(messages: Sequence[Mapping[str, Any]]) -> bool:
-    return any(message["role"] == "tool" or "tool_calls" in message for message in messages)
-
-
-def for_template(messages: list[dict[str, Any]], family: Family | None) -> list[dict[str, Any]]:
-    """Checked messages, in which arguments are objects, every call has an id, and a result has its tool's name."""
-
-    def fitting(given: str) -> str:
-        if family is None or not family.short_ids or re.fullmatch(ID, given):
-            return given
-        return hashlib.sha256(given.encode()).hexdigest()[:9]
-
-    shaped: list[dict[str, Any]] = []
-    calls: list[tuple[str, dict[str, str]]] = []  # the id and the function of each of the latest
-    for are_results, group in groupby(messages, lambda message: message["role"] == "tool"):
-        for message in _paired(list(group), calls, len(shaped)) if are_results else map(dict, group):
-            if are_results:
-                message["tool_call_id"] = fitting(message["tool_call_id"])
-            elif made := message.get("tool_calls"):
-                calls = [(call["id"] or f"call_{len(shaped)}_{k}", call["function"]) for k, call in enumerate(made)]
-                message["tool_calls"] = [
-                    {
-                        "id": fitting(given),
-                        "type": "function",
-                        "function": one | {"arguments": json.loads(one["arguments"])},
-                    }
-                    for given, one in calls
-                ]
-            shaped.append(message)
-    return shaped
-
-
-def _paired(
-    results: list[dict[str, Any]], calls: list[tuple[str, dict[str, str]]], start: int
-) -> Iterator[dict[str, Any]]:
-    """In the order of their calls: most templates write no ids, so the model has only that to go by.
-
-    A result with no id answers the first call that no other does. One that answers no call comes last.
-    """
-    named: defaultdict[str, deque[int]] = defaultdict(deque)
-    for n, result in enumerate(results):
-        named[result.get("tool_call_id", "")].append(n)
-    for given, function in calls:
-        if waiting := named[given] or named[""]:
-            yield {"name": function["name"], **results[waiting.popleft()], "tool_call_id": given}
-    for n in sorted(chain(*named.values())):
-        yield results[n] | {"tool_call_id": results[n].get("tool_call_id") or f"call_{start + n}"}
-
-
-def with_calls_as_text(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """For a template that would drop `tool_calls`. They are written as the family `PLAIN` writes them."""
-    written = []
-    for message in messages:
-        written.append(message := dict(message))
-        calls = [json.dumps(call["function"], ensure_ascii=False) for call in message.pop("tool_calls", ())]
-        message["content"] = "\n".join(filter(None, [message["content"], *calls]))
-    return written
-
-
-def with_results_as_text(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """For a template that has no `tool` role. Results in a row make one turn, since roles may have to alternate."""
-    written: list[dict[str, Any]] = []
-    for n, message in enumerate(messages):
-        if message["role"] != "tool":
-            written.append(message)
-            continue
-        result = f"The result of {message.get('name', 'the call')}: {message['content']}"
-        if n and messages[n - 1]["role"] == "tool":
-            written[-1]["content"] += f"\n{result}"
-        else:
-            written.append({"role": "user", "content": result})
-    return written
-
-
-def with_tools_as_text(messages: list[dict[str, Any]], tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """For a template that would drop `tools`. They go in the first message, since it may have no `system` role."""
-    listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-    told = f"You can call these functions:\n{listed}\nA call is written {PLAIN.call}."
-    return [messages[0] | {"content": f"{told}\n\n{messages[0]['content']}"}, *messages[1:]]
-
-
 def _fields(message: Any, where: str) -> dict[str, Any]:
     if not isinstance(message, Mapping):
         raise InputError(f"{where} should be an object with a role and content, not {kind_of(message)}", "messages")
-    fields = {key: value for key, value in message.items() if not _is_unset(value)}
+    fields = {key: value for key, value in message.items() if key not in _HARMLESS and not _is_unset(value)}
     if fields.get("role") == "developer":  # OpenAI's newer name
         fields["role"] = "system"
     if not isinstance(role := fields.get("role"), str) or role not in _FIELDS:
@@ -138,12 +58,13 @@ def _fields(message: Any, where: str) -> dict[str, Any]:
     if unknown := fields.keys() - {"role", "content", "name", *_FIELDS[role]}:
         name = brief(next(iter(unknown)))
         raise InputError(f"{where} has {name}, which is not supported for the role {role}", "messages")
-    fields.pop("parsed", None)  # the official client's own reading of the content
+    if "refusal" in fields:  # which is what the assistant said
+        fields.setdefault("content", fields.pop("refusal"))
     if "reasoning" in fields:  # vLLM's name
         fields.setdefault("reasoning_content", fields.pop("reasoning"))
     if isinstance(fields.get("content"), list):
         fields["content"] = "\n".join(_text_of(part, where) for part in fields["content"])
-    if fields.keys() & {"tool_calls", "reasoning_content"}:
+    if "content" in message or role == "assistant":  # null, or a list of no parts
         fields.setdefault("content", "")
     return fields
 
@@ -155,9 +76,9 @@ def _is_unset(value: Any) -> bool:
 def _text_of(part: Any, where: str) -> str:
     if not isinstance(part, Mapping):
         raise InputError(f"{where} has a part that is {kind_of(part)}, and should be an object with a type", "messages")
-    if (kind := part.get("type")) != "text" or not isinstance(part.get("text"), str):
+    if (kind := part.get("type")) not in ("text", "refusal") or not isinstance(part.get(kind), str):
         raise InputError(f"{where} has a part of type {brief(kind)}; only text parts are supported", "messages")
-    return str(part["text"])
+    return str(part[kind])
 
 
 def _call(call: Any, where: str) -> dict[str, Any]:
@@ -172,9 +93,22 @@ def _call(call: Any, where: str) -> dict[str, Any]:
     try:
         if isinstance(arguments, str):
             limits.check_text(arguments, "messages")
-        if not isinstance(parsed := {} if arguments in (None, "") else from_json(arguments), Mapping):
+        if not isinstance(parsed := {} if arguments in (None, "") else _arguments(arguments), Mapping):
             raise ValueError("should be a JSON object")
         text = to_json(parsed, "messages")
     except ValueError as error:
         raise InputError(f"{where}.function.arguments: {error}", "messages") from None
     return {"id": given, "type": "function", "function": {"name": name, "arguments": text}}
+
+
+def _arguments(given: Any) -> Any:
+    """Arguments that the token limit cut short count for as much of them as was written."""
+    try:
+        return from_json(given)
+    except ValueError as error:
+        try:
+            pydantic_core.from_json(given)
+        except ValueError as fault:
+            if str(fault).startswith("EOF") and given.lstrip().startswith("{"):
+                return pydantic_core.from_json(given, allow_partial="trailing-strings")
+        raise error

@@ -5,7 +5,7 @@ import re
 import secrets
 from collections.abc import Callable
 from datetime import datetime
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from typing import Any, NamedTuple
 
 from cogmill.errors import InputError
@@ -13,15 +13,16 @@ from cogmill.params import Params
 from cogmill.text.answer import families
 from cogmill.text.chat.escaper import ESCAPE, PRINTED_ESCAPE, MarkerEscaper
 from cogmill.text.chat.filled import Filled
-from cogmill.text.chat.messages import (
+from cogmill.text.chat.history import (
     for_template,
     uses_tools,
     with_calls_as_text,
+    with_one_system_message,
     with_results_as_text,
     with_tools_as_text,
 )
 from cogmill.text.chat.sandbox import OUTPUT_LIMIT, Sandbox
-from cogmill.text.chat.variables import variables, wants_thoughts
+from cogmill.text.chat.variables import DATE, variables, wants_thoughts
 from cogmill.text.tokenizers.base import NO_MARKERS, Tokenizer, any_of, split
 
 _PROBE_LENGTH = 2**16  # characters that a template may write for a few short messages, besides its own text
@@ -43,6 +44,7 @@ class Chat:
     def __init__(self, tokenizer: Tokenizer, sandbox: Sandbox, template: str | None) -> None:
         self._tokenizer, self._sandbox, self._template = tokenizer, sandbox, template
         self._tool_support: ToolSupport | None = None
+        self._takes_system: dict[bool, bool] = {}  # a further such message, by whether it follows other turns
         answer, question, source = secrets.token_hex(8), secrets.token_hex(8), template or ""
         turns = [_turn("user", "a"), _turn("assistant", answer), _turn("user", question)]
         ongoing, ended = self._probe(turns), self._probe(turns[:2], add_generation_prompt=False)
@@ -108,6 +110,8 @@ class Chat:
         given = variables(params, self._source(), thinks=self.thoughts is not None)
         given = {name: self._escaper.value(value, "chat_template_kwargs") for name, value in given.items()}
         tools = self._escaper.value(self._tools(params), "tools")
+        if not self._takes_system_messages([message["role"] for message in messages]):
+            messages = with_one_system_message(messages)
         if tools or uses_tools(messages):
             support, family = self.tool_support, self.tool_support.family
             messages = self._escaped(for_template(messages, family), params)
@@ -124,7 +128,7 @@ class Chat:
         if tools:
             given["tools"] = tools
         if now is not None:
-            given["strftime_now"] = now.isoformat()  # which the worker makes a function of
+            given.setdefault(DATE, now.isoformat())
 
         text = self._continued(messages, given) if params.continue_final_message else self._run(messages, **given)
         if self.thoughts and text.rstrip().endswith(self.thoughts[0]) and wants_thoughts(params) is False:
@@ -135,6 +139,17 @@ class Chat:
         """As `render`, for a prompt that has its format already. Its fillings are text, as a message's content is."""
         text = self._escaper.spans(prompt, prompt.spans)
         return text, self._encoder(text)
+
+    def _takes_system_messages(self, roles: list[str]) -> bool:
+        """Whether the template would show them all. Many refuse any but a first one, and some leave the others out."""
+        if "system" not in roles[1:]:
+            return True
+        if (later := "system" in roles[len(list(takewhile("system".__eq__, roles))) :]) not in self._takes_system:
+            first, second = secrets.token_hex(8), secrets.token_hex(8)
+            between = [_turn("user", "a"), _turn("assistant", "b")] if later else []
+            text = self._probe([_turn("system", first), *between, _turn("system", second), _turn("user", "c")])
+            self._takes_system[later] = first in text and second in text
+        return self._takes_system[later]
 
     def _encoder(self, whole: str) -> Callable[[str], list[int]]:
         forged = ESCAPE in whole

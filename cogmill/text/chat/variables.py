@@ -1,16 +1,18 @@
 """What a request adds to a chat template's variables: `chat_template_kwargs` and `reasoning_effort`."""
 
 import re
+from datetime import datetime
 from typing import Any
 
 from cogmill.errors import InputError, brief
 from cogmill.params import Params
 
+DATE = "strftime_now"  # the function with which templates read the clock. As a variable, it holds the time to tell them
 _PARAM = "chat_template_kwargs"
 _SWITCHES = ("enable_thinking", "thinking")  # Qwen's name for it, and DeepSeek's
 _RESERVED = re.compile(
     r"messages|tools|custom_tools|chat_template|add_generation_prompt|continue_final_message|\w+_token"
-    r"|raise_exception|strftime_now|namespace|range|dict"
+    r"|raise_exception|namespace|range|dict"
 )
 
 
@@ -37,7 +39,9 @@ def variables(params: Params, source: str, *, thinks: bool) -> dict[str, Any]:
     for name in given:
         if _RESERVED.fullmatch(name):
             raise InputError(f"{_PARAM} cannot set {brief(name)}", _PARAM)
-        if name not in words and name not in _SWITCHES:
+        if name == DATE:
+            _check_date(given[name])
+        elif name not in words and name not in _SWITCHES:
             raise InputError(f"{_PARAM} has {brief(name)}, which this model's chat template does not use", _PARAM)
     if wish and not thinks and not words & {*_SWITCHES, "reasoning_effort"}:
         param = _PARAM if params.reasoning_effort is None else "reasoning_effort"
@@ -48,3 +52,11 @@ def variables(params: Params, source: str, *, thinks: bool) -> dict[str, Any]:
         if given.get("reasoning_effort", params.reasoning_effort) != params.reasoning_effort:
             raise InputError(f"reasoning_effort is given twice, once in {_PARAM}, and the two disagree", _PARAM)
     return dict(given) | implied
+
+
+def _check_date(value: Any) -> None:
+    try:
+        datetime.fromisoformat(value)
+    except (TypeError, ValueError):
+        message = f"{_PARAM} has {DATE}={brief(value)}, which should be a date such as '2026-05-01', or one with a time"
+        raise InputError(message, _PARAM) from None
