@@ -7,7 +7,7 @@ has the scale and the offset.
 import struct
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -68,7 +68,8 @@ class BlockQuantized:
 
     def changed(self, change: Callable[[Tensor], Tensor]) -> Self:
         """The matrix with the same change to each of its tensors."""
-        return replace(self, **{name: change(value) for name, value in vars(self).items() if isinstance(value, Tensor)})
+        changed: dict[str, Any] = {name: change(one) for name, one in vars(self).items() if isinstance(one, Tensor)}
+        return replace(self, **changed)
 
     def columns(self, index: Tensor) -> Self:
         """The matrix made of the given outputs."""

@@ -38,6 +38,7 @@ def restate_numbers(node: dict[str, Any]) -> None:
 
 def _given(node: dict[str, Any], inclusive: str, exclusive: str) -> list[tuple[float, bool]]:
     """The bounds on one side, each with whether it is excluded. None, if llguidance should name one as malformed."""
+    given: list[tuple[Any, bool]]
     if isinstance(node.get(exclusive), bool):  # as draft 4 and OpenAPI 3.0 write it
         given = [(node.get(inclusive), node[exclusive])]
     else:

@@ -137,7 +137,8 @@ def _joined(parts: Sequence[Packed]) -> Packed:
 
 def _by_tile(values: Tensor) -> Tensor:
     """Lay [outputs, ...] out as [tiles, ..., 64]."""
-    return values.unflatten(0, (-1, TILE)).movedim(1, -1).contiguous()
+    tiles: Tensor = values.unflatten(0, (-1, TILE))
+    return tiles.movedim(1, -1).contiguous()
 
 
 def _pack_quantized(part: Aligned | AlignedBlocks) -> Packed:

@@ -77,7 +77,7 @@ def _slices(plane: Tensor, width: int) -> Tensor:
     """The fields of a plane [..., 1, words], as [..., 4 slices, 32 lanes]."""
     lane, j = torch.arange(32, device=plane.device), torch.arange(4, device=plane.device)[:, None]
     shift = ((4 * (lane // (8 * width)) + j) * width).short()
-    return (plane[..., lane % (8 * width)] >> shift) & (2**width - 1)
+    return (plane[..., lane % (8 * width)] >> shift) & ((1 << width) - 1)
 
 
 def _unpack_fp8(words: Tensor) -> Tensor:
