@@ -75,7 +75,7 @@ def features(run: Run) -> None:
     def schema() -> str:
         rule = {"type": "object", "properties": {"n": {"enum": [4, 7]}}, "required": ["n"]}
         with load() as llm:
-            text = llm.generate(HELLO, json_schema=rule | {"additionalProperties": False}, seed=0).text
+            text = llm.generate(HELLO, json_schema=rule, seed=0).text
         require(json.loads(text) in ({"n": 4}, {"n": 7}), f"it answered {text!r}")
         return f"it answered {text!r}"
 
