@@ -54,7 +54,9 @@ def free_memory(device: torch.device, cgroup: Path = CGROUP) -> int:
     free: int = psutil.virtual_memory().available
     cap = _numbers(cgroup / "memory.max") or _numbers(cgroup / "memory/memory.limit_in_bytes")
     used, limit = psutil.Process().memory_info(), resource.getrlimit(resource.RLIMIT_AS)[0]  # `ulimit -v`
-    return min([free, *[most - used.rss for most in cap], *[limit - used.vms] * (limit != resource.RLIM_INFINITY)])
+    if limit != resource.RLIM_INFINITY:
+        free = min(free, limit - used.vms)
+    return min([free, *(most - used.rss for most in cap)])
 
 
 def _numbers(*files: Path) -> list[int]:

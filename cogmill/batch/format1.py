@@ -49,7 +49,7 @@ _LENGTH_KEYS = (
 _DEFAULT_LENGTHS = (2048, 4096, 8192, 32768, 131072)  # of architectures that declared none, and exllamav2's most
 
 
-class Lookup(NamedTuple):
+class KeyParts(NamedTuple):
     """All of an answer's key but the model."""
 
     adapter: list[str] | None
@@ -103,7 +103,7 @@ class Format1:
         name = f"the files of format 1's {digest_of(digests[llm.files.folder]).hex()}"
         self._same_files = cache.pinned(name, content.hex()) == content.hex()
 
-    def lookups(self, answer: Answer) -> list[Lookup]:
+    def lookups(self, answer: Answer) -> list[KeyParts]:
         """Every answer of the batch must pass through here, in order."""
         found = []
         for reading in self._readings:
@@ -115,7 +115,7 @@ class Format1:
                 found.append(lookup)
         return found
 
-    def rows(self, lookups: list[Lookup]) -> list[StoredRow]:
+    def rows(self, lookups: list[KeyParts]) -> list[StoredRow]:
         rows = [row for lookup in lookups for row in self._rows(lookup)]
         for lookup in () if rows or self._has_told_of_penalty else lookups:
             as_then = lookup._replace(fields=lookup.fields | {"repetition_penalty": _DEFAULT_PENALTY})
@@ -129,7 +129,7 @@ class Format1:
         stamps = stamps_of(content_files(self._llm.files.weights, folder))
         return [self._cache.digest(stamp) for role, stamp in stamps.items() if role not in _UNKEYED_FILES]
 
-    def _lookup(self, answer: Answer, reading: _Reading) -> Lookup | None:
+    def _lookup(self, answer: Answer, reading: _Reading) -> KeyParts | None:
         row = answer.row
         if row.params is None:
             return None
@@ -151,9 +151,9 @@ class Format1:
             reading.repeats[request] += 1
             repeat = reading.repeats[request]
         was_left = "repetition_penalty" not in params.model_fields_set
-        return Lookup(adapter, keyed, fields, repeat, is_current=prompt == row.prompt, penalty_was_left=was_left)
+        return KeyParts(adapter, keyed, fields, repeat, is_current=prompt == row.prompt, penalty_was_left=was_left)
 
-    def _rows(self, lookup: Lookup) -> Iterator[StoredRow]:
+    def _rows(self, lookup: KeyParts) -> Iterator[StoredRow]:
         for model, conditions in self._models.items():
             variants = [lookup.fields]
             if lookup.fields["max_new_tokens"] == NO_LIMIT:  # one of OpenAI's requests, which then got the context

@@ -5,7 +5,7 @@ from dataclasses import replace
 from datetime import datetime
 
 from cogmill.batch.cache import AnswerCache, Conditions, Record
-from cogmill.batch.format1 import Format1, Lookup
+from cogmill.batch.format1 import Format1, KeyParts
 from cogmill.batch.keys import Keys, digest_of
 from cogmill.batch.work import Answer
 from cogmill.engine.job import Drawn, Score
@@ -53,7 +53,7 @@ class StoredAnswers:
                 *(len(self._outdated), places),
             )
 
-    def _migrated(self, answer: Answer, lookups: list[Lookup]) -> Completion | None:
+    def _migrated(self, answer: Answer, lookups: list[KeyParts]) -> Completion | None:
         """A row of format 1 is adopted if it still stands. `cache_only` has no better answer than one that does not."""
         if self._format1 is None:
             return None

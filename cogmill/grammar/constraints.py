@@ -71,11 +71,11 @@ class Constraint:
         if not triggers and not (thoughts and thoughts.opened):
             ways = [self._lead(bare, " ", 1) + " @answer" if drops_space else "@answer"]
             if thoughts is not None:  # the last token of a text may run past it
-                rest = " /(?s:.*)/" * isinstance(thoughts.opening, str)
-                ways.append('" "? ' * drops_space + grammars.marker(thoughts.opening) + rest)
+                rest = " /(?s:.*)/" if isinstance(thoughts.opening, str) else ""
+                ways.append(('" "? ' if drops_space else "") + grammars.marker(thoughts.opening) + rest)
             self._first_rule = " | ".join(ways)
             self.first = bare if ways == ["@answer"] else self._checked(self._first_rule)
-        self._strays = {marker: self._strays_of(marker) for marker in self.markers.waking_texts()}
+        self._breaking = {marker: self._breaking_tokens(marker) for marker in self.markers.waking_texts()}
         self._bans: dict[Place, Mask | None] = {}
 
     def refresh(self) -> None:
@@ -104,11 +104,12 @@ class Constraint:
     def ban(self, place: Place) -> Mask | None:
         """While it is dormant, the tokens that would wake it and break it at once. Mostly there are none."""
         if place not in self._bans:
-            tokens = [n for marker, count in self.markers.progress(place) for n in self._strays[marker][count]]
+            tokens = [n for marker, count in self.markers.progress(place) for n in self._breaking[marker][count]]
             self._bans[place] = self.lexicon.mask_of(tokens) if tokens else None
         return self._bans[place]
 
-    def _strays_of(self, marker: bytes) -> list[list[int]]:
+    def _breaking_tokens(self, marker: bytes) -> list[list[int]]:
+        """By the bytes of the marker that are there: the tokens that end it, and go on with what cannot follow."""
         assert self.later is not None
         trial, spell = self.later.deep_copy(), self.lexicon.spelling.greedily
         trial.consume_tokens([] if self.markers.binds else spell(marker))
@@ -221,7 +222,7 @@ def reworded(fault: str, param: str) -> str:
     fault = _QUOTED_LINE.sub("", fault)
     for pattern, replacement in (
         *_REWORDINGS,
-        (r"^(at )?(\d+)\((\d+)\): ", r"line \2, column \3: " * (param == "grammar")),
+        (r"^(at )?(\d+)\((\d+)\): ", r"line \2, column \3: " if param == "grammar" else ""),
     ):
         fault = re.sub(pattern, replacement, fault)
     fault = " ".join(fault.split())

@@ -59,8 +59,11 @@ def _sets(folder: Path, names: list[str]) -> list[list[str]]:
             shards = [name]
             if shard := _SHARD.fullmatch(name):
                 stem, number, count, suffix = shard.groups()
-                first = 0 if f"{stem}-00000-of-{count}{suffix}" in names else 1
-                last = int(count) - (first == 0 and f"{stem}-{count}-of-{count}{suffix}" not in names)
+                first, last = 1, int(count)
+                if f"{stem}-00000-of-{count}{suffix}" in names:
+                    first = 0
+                    if f"{stem}-{count}-of-{count}{suffix}" not in names:
+                        last -= 1
                 shards = [f"{stem}-{n:05}-of-{count}{suffix}" for n in range(first, max(last, int(number)) + 1)]
             sets.append(shards)
             taken.update(shards)

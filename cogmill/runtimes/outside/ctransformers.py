@@ -90,8 +90,8 @@ class GgmlTokenizer(Tokenizer):
     def encode_parts(self, parts: Sequence[str | int], markers: frozenset[str] = NO_MARKERS) -> list[int]:
         ids: list[int] = []
         for part in parts:
-            space = self.adds_space and not ids  # even before a space, as sentencepiece does
-            ids += [part] if isinstance(part, int) else self._encode(" " * space + part)
+            space = " " if self.adds_space and not ids else ""  # even before a space, as sentencepiece does
+            ids += [part] if isinstance(part, int) else self._encode(space + part)
         return ids
 
     def _encode(self, text: str) -> list[int]:

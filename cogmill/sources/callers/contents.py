@@ -12,7 +12,7 @@ from cogmill.formats.files import first_bytes, kind_of, read_json
 from cogmill.formats.peft import WEIGHT_FILES
 from cogmill.sources import side_files
 from cogmill.sources.callers import caps, pickle_index
-from cogmill.sources.callers.pickle_index import WIDTHS, Place
+from cogmill.sources.callers.pickle_index import WIDTHS, StoredTensor
 from cogmill.workers.pool import WorkerError, call_once
 
 CONFIG = "adapter_config.json"
@@ -47,12 +47,12 @@ def make_safetensors(folder: Path, reserve: Callable[[int], None]) -> None:
         return
     if kind != "pickle":
         raise ModelError(f"{file} is a {kind.upper()} file, and should be a safetensors or PyTorch file")
-    places = _places(file)
-    ends = list(accumulate((place.size for place in places.values()), initial=0))
+    tensors = _stored_tensors(file)
+    ends = list(accumulate((one.size for one in tensors.values()), initial=0))
     caps.check(ends[-1], caps.UNPACKED_BYTES, "bytes of tensors", str(file))
     entries = {
-        name: {"dtype": place.dtype, "shape": place.shape, "data_offsets": ends[n : n + 2]}
-        for n, (name, place) in enumerate(places.items())
+        name: {"dtype": one.dtype, "shape": one.shape, "data_offsets": ends[n : n + 2]}
+        for n, (name, one) in enumerate(tensors.items())
     }
     header = json.dumps(entries).encode()
     header += b" " * (-len(header) % 8)
@@ -61,12 +61,12 @@ def make_safetensors(folder: Path, reserve: Callable[[int], None]) -> None:
     file.unlink()  # the new file may have its name
     with (folder / WEIGHT_FILES[0]).open("wb") as out:
         out.write(len(header).to_bytes(8, "little") + header)
-        for place in places.values():
-            tensor = np.ndarray(place.shape, f"u{WIDTHS[place.dtype]}", stored, place.start, place.strides)
+        for one in tensors.values():
+            tensor = np.ndarray(one.shape, f"u{WIDTHS[one.dtype]}", stored, one.start, one.strides)
             out.write(np.ascontiguousarray(tensor).data)
 
 
-def _places(file: Path) -> dict[str, Place]:
+def _stored_tensors(file: Path) -> dict[str, StoredTensor]:
     """Widest first, which keeps each one aligned."""
     seconds, mebibytes = caps.PICKLE_SECONDS, caps.PICKLE_MEBIBYTES
     try:
@@ -77,5 +77,5 @@ def _places(file: Path) -> dict[str, Place]:
     caps.check(len(text), caps.TEXT_BYTES, "bytes in its list of tensors", str(file))
     if isinstance(index := json.loads(text), str):
         raise ModelError(f"{file} {index}")
-    places = {name: Place(*fields) for name, fields in index.items()}
-    return dict(sorted(places.items(), key=lambda item: -WIDTHS[item[1].dtype]))
+    tensors = {name: StoredTensor(*fields) for name, fields in index.items()}
+    return dict(sorted(tensors.items(), key=lambda item: -WIDTHS[item[1].dtype]))

@@ -17,7 +17,7 @@ WIDTHS = {"F16": 2, "BF16": 2, "F32": 4, "F64": 8}
 _STORAGES = {"HalfStorage": "F16", "BFloat16Storage": "BF16", "FloatStorage": "F32", "DoubleStorage": "F64"}
 
 
-class Place(NamedTuple):
+class StoredTensor(NamedTuple):
     dtype: str  # as safetensors spells it
     start: int  # of its first element in the file. This and the strides are in bytes.
     shape: list[int]
@@ -34,27 +34,29 @@ class _Storage(NamedTuple):
     size: int
 
 
-class _RefusedError(Exception):
+class _BadPickleError(Exception):
     pass
 
 
-def _place(storage: Any, offset: Any, shape: Any, strides: Any, _grad: Any, _hooks: Any, flags: Any = None) -> Place:
+def _rebuild(
+    storage: Any, offset: Any, shape: Any, strides: Any, _grad: Any, _hooks: Any, flags: Any = None
+) -> StoredTensor:
     if flags or not all(type(number) is int and 0 <= number < 2**48 for number in (offset, *shape, *strides)):
         raise ValueError
     width = WIDTHS[storage.dtype]
-    place = Place(storage.dtype, storage.start + offset * width, list(shape), [stride * width for stride in strides])
+    tensor = StoredTensor(storage.dtype, storage.start + offset * width, list(shape), [n * width for n in strides])
     last = offset + sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))
-    if type(storage) is not _Storage or len(shape) > 2 or not 0 < place.size <= storage.size > last * width:
-        raise _RefusedError("holds a tensor that is empty, is no matrix or vector, or is larger than its storage")
-    return place
+    if type(storage) is not _Storage or len(shape) > 2 or not 0 < tensor.size <= storage.size > last * width:
+        raise _BadPickleError("holds a tensor that is empty, is no matrix or vector, or is larger than its storage")
+    return tensor
 
 
-class _Reader(pickle.Unpickler):
+class _IndexReader(pickle.Unpickler):
     def __init__(self, file: IO[bytes]) -> None:
         self._file, self._zip = file, zipfile.ZipFile(file)
         self._folder = self._zip.namelist()[0].partition("/")[0]
         if (order := f"{self._folder}/byteorder") in self._zip.namelist() and self._zip.read(order) != b"little":
-            raise _RefusedError("was saved on a big-endian machine")
+            raise _BadPickleError("was saved on a big-endian machine")
         super().__init__(self._zip.open(f"{self._folder}/data.pkl"))
 
     def find_class(self, module: str, name: str) -> Any:
@@ -62,12 +64,12 @@ class _Reader(pickle.Unpickler):
             case "collections", "OrderedDict":
                 return OrderedDict
             case "torch._utils", "_rebuild_tensor_v2":
-                return _place
+                return _rebuild
             case "torch._utils", "_rebuild_parameter":
                 return lambda tensor, _grad, _hooks: tensor
             case "torch", _ if name in _STORAGES:
                 return _STORAGES[name]
-        raise _RefusedError(f"holds {module[:40]}.{name[:40]}; only floating-point tensors are read")
+        raise _BadPickleError(f"holds {module[:40]}.{name[:40]}; only floating-point tensors are read")
 
     def persistent_load(self, identity: Any) -> _Storage:
         _, dtype, key, _device, _count = identity
@@ -79,15 +81,15 @@ class _Reader(pickle.Unpickler):
         return _Storage(dtype, start, member.file_size)
 
 
-def _index(path: str) -> dict[str, Place] | str:
+def _index(path: str) -> dict[str, StoredTensor] | str:
     """Or what is wrong with the file."""
     try:
         with Path(path).open("rb") as file:
-            content = _Reader(file).load()
-        if not all(type(name) is str and type(place) is Place for name, place in content.items()):
-            raise _RefusedError("should hold tensors by name and nothing else")
+            content = _IndexReader(file).load()
+        if not all(type(name) is str and type(tensor) is StoredTensor for name, tensor in content.items()):
+            raise _BadPickleError("should hold tensors by name and nothing else")
         return dict(content)
-    except _RefusedError as error:
+    except _BadPickleError as error:
         return str(error)
     except MemoryError:
         raise

@@ -97,5 +97,5 @@ def _last_turn(chat: Chat, tokenizer: Tokenizer, ids: Sequence[int]) -> str:
     others = set(chat.ids.values()) - own.keys()
     start = next((n for n in range(len(ids), 0, -1) if ids[n - 1] in others), 0)
     if own:  # any other token stands for itself by a letter, or by nothing if it is whitespace
-        return "".join(own.get(token) or "x" * bool(tokenizer.piece(token).strip()) for token in ids[start:])
+        return "".join(own.get(token, "x" if tokenizer.piece(token).strip() else "") for token in ids[start:])
     return tokenizer.decode(ids[start:])

@@ -73,7 +73,8 @@ class Parser:
         """Read so many more, and the markers among and after them that print nothing."""
         end = 0
         while end < len(self._waiting) and (characters or self._waiting[end] in self._marked.values()):
-            characters -= ord(self._waiting[end]) not in SIGILS
+            if ord(self._waiting[end]) not in SIGILS:
+                characters -= 1
             end += 1
         self._scanner.text += self._waiting[:end]
         self._waiting = self._waiting[end:]
