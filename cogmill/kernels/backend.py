@@ -80,7 +80,11 @@ def cpu_backend() -> Backend:
         cpu_experts.mix,
         cpu_matmul.embed,
     )
-    return Backend("C kernels", *common, ops, ops, ops, decode_attention=cpu_attention.DecodeAttention)
+    return replace(
+        Backend("C kernels", *common, ops, ops, ops),
+        prefill_attention=cpu_attention.PrefillAttention,
+        decode_attention=cpu_attention.DecodeAttention,
+    )
 
 
 def triton_backend(device: torch.device, dtype: torch.dtype, tuning: Tuning = UNTUNED) -> Backend:

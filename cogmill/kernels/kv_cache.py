@@ -1,10 +1,11 @@
 """The KV cache's layout. Besides this file, only `triton/kv_cache.py` and `cpu/kv_cache.h` know it.
 
 At 8 bits, each head of each token has a scale of its own, which takes its largest channel to 127. So what a slot holds
-depends on its token alone, and every reader, a prompt included, gets the same rounded values.
+depends on its token alone, and every reader, a prompt included, gets the same rounded values. A CPU holds 16 bits in
+the same way, since such integers are several times as exact as float16 and cannot overflow.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Self
 
 import torch
@@ -25,7 +26,11 @@ class KVCache:
     @classmethod
     def allocate(
         cls, pages: int, kv_heads: int, head_dim: int, dtype: torch.dtype, device: torch.device, bits: int = 16
-    ) -> Self:
+    ) -> "KVCache":
+        if dtype == torch.float32:
+            shape = pages, kv_heads, 2, PAGE
+            codes = torch.empty(*shape, head_dim, dtype=torch.int8 if bits == 8 else torch.int16, device=device)
+            return HeadMajorCache(codes, torch.empty(shape, device=device), dtype)
         data = torch.empty(pages * PAGE, 2, kv_heads, head_dim, dtype=torch.int8 if bits == 8 else dtype, device=device)
         return cls(data, data.new_empty(data.shape[:3], dtype=torch.float32), dtype) if bits == 8 else cls(data)
 
@@ -36,6 +41,10 @@ class KVCache:
     @property
     def head_dim(self) -> int:
         return self.data.shape[3]
+
+    @property
+    def bits(self) -> int:
+        return 8 * self.data.itemsize
 
     @property
     def dtype(self) -> torch.dtype:
@@ -81,3 +90,50 @@ class KVCache:
 
         heads = gathered(self.data)
         return (heads if self.scales is None else heads.mul_(gathered(self.scales)[..., None])).unbind(1)
+
+
+@dataclass(frozen=True)
+class HeadMajorCache(KVCache):
+    """The layout for float32 arithmetic, in which each head's share of a page is one run of memory.
+
+    `data` is integers [pages, KV heads, 2, PAGE, head_dim], and `scales` [pages, KV heads, 2, PAGE]. The values come
+    first. The keys are stored transposed, as [head_dim, PAGE], so that a vector holds one channel of several tokens.
+    """
+
+    scales: Tensor = field()
+
+    @property
+    def kv_heads(self) -> int:
+        return self.data.shape[1]
+
+    @property
+    def head_dim(self) -> int:
+        return self.data.shape[4]
+
+    @property
+    def bytes_per_token(self) -> int:
+        return (self.data.nbytes + self.scales.nbytes) // (len(self.data) * PAGE)
+
+    def clear(self, pages: range) -> None:
+        self.data[pages.start : pages.stop].zero_()
+        self.scales[pages.start : pages.stop].zero_()
+
+    def write(self, slots: Tensor, keys: Tensor, values: Tensor) -> None:
+        places = slots // PAGE, slots % PAGE
+        for heads, (codes, scales) in zip((keys, values), self._halves(), strict=True):
+            scales[places] = own = heads.abs().amax(2) / torch.iinfo(codes.dtype).max
+            codes[places] = (heads / own[..., None]).nan_to_num(0).round().to(codes.dtype)
+
+    def read(self, slots: Tensor) -> tuple[Tensor, ...]:
+        places = slots // PAGE, slots % PAGE
+        return tuple(codes[places] * scales[places][..., None] for codes, scales in self._halves())
+
+    def read_pages(self, pages: Tensor) -> tuple[Tensor, ...]:
+        return tuple((codes[pages] * scales[pages][..., None]).flatten(0, 1) for codes, scales in self._halves())
+
+    def _halves(self) -> list[tuple[Tensor, Tensor]]:
+        """Views of the keys and of the values: codes [pages, PAGE, KV heads, head_dim], and their scales."""
+        values, keys = self.data.unbind(2)
+        value_scales, key_scales = self.scales.permute(2, 0, 3, 1)
+        keys = keys.view(*keys.shape[:2], self.head_dim, PAGE).permute(0, 3, 1, 2)
+        return [(keys, key_scales), (values.transpose(1, 2), value_scales)]

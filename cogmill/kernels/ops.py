@@ -156,6 +156,7 @@ class Scoring:
     scale: float  # on their products
     window: int | None = None  # a query sees so many tokens, up to and including its own, or all of them
     cap: float | None = None  # turns a scaled product x into cap * tanh(x / cap)
+    sinks: Tensor | None = None  # float32 [heads]: a further score in each softmax, which has no value
 
 
 class Attention(Protocol):

@@ -1,33 +1,40 @@
-// The KV cache, whose layout kernels/kv_cache.py gives. It holds floats, or bytes if it has scales.
+// The KV cache, as `HeadMajorCache` in kernels/kv_cache.py lays it out. It holds integers of 8 or 16 bits.
 
-#include <math.h>
-#include <stdint.h>
-#include <string.h>
+#pragma once
 
-// Heads are counted through the whole cache. A slot has those of its keys, and then those of its values.
-static inline int64_t key_head(int64_t slot, int64_t kv_head, int64_t kv_heads) { return 2 * kv_heads * slot + kv_head; }
-static inline int64_t key_to_value(int64_t kv_heads) { return kv_heads; }
+#include "vectors.h"
 
-static inline void write_head(void *cache, float *scales, int64_t head, const float *x, int64_t size) {
-    if (!scales) {
-        memcpy((float *)cache + head * size, x, size * sizeof(float));
-        return;
-    }
-    float largest = 0;
-    for (int64_t d = 0; d < size; d++) largest = fabsf(x[d]) > largest || isnan(x[d]) ? fabsf(x[d]) : largest;
-    float scale = scales[head] = largest / 127;
-    int8_t *codes = (int8_t *)cache + head * size;
-    for (int64_t d = 0; d < size; d++) codes[d] = isnormal(scale) ? rintf(x[d] / scale) : 0;
+enum { PAGE = 64 };
+enum { KEYS, VALUES };
+
+typedef struct {
+    char *codes;
+    float *scales;
+    int64_t bits, kv_heads, head_dim;
+} Cache;
+
+// One head's keys of one page are [head_dim, PAGE], and its values [PAGE, head_dim]. Each has PAGE scales.
+typedef struct {
+    char *codes;
+    float *scales;
+} HeadPage;
+
+INLINE HeadPage head_page(Cache cache, int64_t page, int64_t kv_head, int half) {
+    const int64_t first = ((page * cache.kv_heads + kv_head) * 2 + (half == KEYS)) * PAGE;
+    return (HeadPage){cache.codes + first * cache.head_dim * (cache.bits / 8), cache.scales + first};
 }
 
-// One head of `count` consecutive slots, as floats that lie `*step` apart. Bytes are widened into `spare`.
-static inline const float *read_heads(const void *cache, const float *scales, int64_t head, int64_t count,
-                                      int64_t *step, int64_t kv_heads, int64_t size, float *restrict spare) {
-    *step = scales ? size : 2 * kv_heads * size;
-    if (!scales) return (const float *)cache + head * size;
-    for (int64_t t = 0; t < count; t++, head += 2 * kv_heads) {
-        const int8_t *codes = (const int8_t *)cache + head * size;
-        for (int64_t d = 0; d < size; d++) spare[t * size + d] = codes[d] * scales[head];
+INLINE void write_head(Cache cache, int64_t slot, int64_t kv_head, int half, const float *x) {
+    const HeadPage own = head_page(cache, slot / PAGE, kv_head, half);
+    const int64_t size = cache.head_dim, token = slot % PAGE;
+    const float scale = own.scales[token] = largest_magnitude(x, size) / (cache.bits == 8 ? INT8_MAX : INT16_MAX);
+    int32_t codes[size];
+    for (int64_t d = 0; d < size; d++) codes[d] = isnormal(scale) ? rintf(x[d] / scale) : 0;
+
+    const int64_t first = half == KEYS ? token : token * size, step = half == KEYS ? PAGE : 1;
+    if (cache.bits == 8) {
+        for (int64_t d = 0; d < size; d++) ((int8_t *)own.codes)[first + d * step] = codes[d];
+    } else {
+        for (int64_t d = 0; d < size; d++) ((int16_t *)own.codes)[first + d * step] = codes[d];
     }
-    return spare;
 }

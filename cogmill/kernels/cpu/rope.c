@@ -16,9 +16,10 @@ static void rotate_head(const float *head, const float *weight, const float *cos
 }
 
 void rotate(const float *y, const float *norm_weight, const float *key_offset, const float *cos_sin,
-            const int32_t *slots, void *cache, float *scales, float *queries, int64_t rows, int64_t columns,
+            const int32_t *slots, char *cache, float *scales, float *queries, int64_t rows, int64_t columns,
             int64_t key_column, int64_t value_column, int64_t heads, int64_t kv_heads, int64_t head_dim, int64_t pairs,
-            double eps) {
+            int64_t bits, double eps) {
+    const Cache held = {cache, scales, bits, kv_heads, head_dim};
     const float *key_weight = norm_weight ? norm_weight + head_dim : 0;
     EACH_ROW {
         const float *own = y + row * columns, *angles = cos_sin + row * 2 * pairs;
@@ -26,11 +27,10 @@ void rotate(const float *y, const float *norm_weight, const float *key_offset, c
             rotate_head(own + at, norm_weight, angles, queries + row * heads * head_dim + at, head_dim, pairs, eps);
         for (int64_t n = 0; n < kv_heads; n++) {
             float key[head_dim];
-            int64_t head = key_head(slots[row], n, kv_heads);
             rotate_head(own + key_column + n * head_dim, key_weight, angles, key, head_dim, pairs, eps);
             for (int64_t d = 0; scales && key_offset && d < head_dim; d++) key[d] -= key_offset[n * head_dim + d];
-            write_head(cache, scales, head, key, head_dim);
-            write_head(cache, scales, head + key_to_value(kv_heads), own + value_column + n * head_dim, head_dim);
+            write_head(held, slots[row], n, KEYS, key);
+            write_head(held, slots[row], n, VALUES, own + value_column + n * head_dim);
         }
     }
 }

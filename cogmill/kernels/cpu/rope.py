@@ -14,6 +14,6 @@ def rotate(planes: Tensor, heads: Heads, cos_sin: Tensor, slots: Tensor, cache: 
         "rotate", y=planes, norm_weight=heads.norm_weight, cos_sin=cos_sin, slots=slots, cache=cache.data,
         scales=cache.scales, queries=queries, rows=rows, columns=columns, key_column=heads.key_column,
         value_column=heads.value_column, heads=heads.queries, kv_heads=cache.kv_heads, head_dim=cache.head_dim,
-        key_offset=heads.key_offset, pairs=cos_sin.shape[2], eps=float(heads.eps),
+        key_offset=heads.key_offset, pairs=cos_sin.shape[2], eps=heads.eps, bits=cache.bits,
     )  # fmt: skip
     return queries

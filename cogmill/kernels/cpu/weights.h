@@ -55,8 +55,6 @@ INLINE const char *codes_at(const Matrix *matrix, int64_t tile, int64_t first) {
     return matrix->codes + (tile * matrix->inputs + first) * matrix->bits * (TILE / 8);
 }
 
-INLINE floats to_floats(ints values) { return __builtin_convertvector(values, floats); }
-
 // Fill `out` for the `depth` inputs of a tile from `first`.
 static __attribute__((noinline)) void read_scales(const Matrix *matrix, int64_t tile, int64_t first, int64_t depth,
                                                   Scales *out) {

@@ -61,7 +61,7 @@ def _attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, 
     For a prompt on a card, PyTorch would scale the operands before their product. TF32, if the process allows it, would
     then round them, which large scores cannot bear. Unscaled, they fit it exactly.
     """
-    if scoring.cap is None and (mask is None or queries.is_cpu):
+    if scoring.cap is None and scoring.sinks is None and (mask is None or queries.is_cpu):
         return functional.scaled_dot_product_attention(
             queries, keys, values, mask, scale=scoring.scale, enable_gqa=mask is not None
         )
@@ -69,7 +69,13 @@ def _attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, 
     scores.mul_(scoring.scale / (scoring.cap or 1))
     if scoring.cap is not None:
         scores.tanh_().mul_(scoring.cap)
-    return ((scores if mask is None else scores.add_(mask)).softmax(-1) @ values[:, :, None]).flatten(1, 2)
+    if mask is not None:
+        scores += mask
+    if scoring.sinks is None:
+        return (scores.softmax(-1) @ values[:, :, None]).flatten(1, 2)
+    # A prompt's queries are [heads, tokens], and those of a decode step [KV heads, group].
+    sinks = scoring.sinks.view(1, keys.shape[1], scores.shape[2], -1, 1).expand(*scores.shape[:-1], 1)
+    return (torch.cat([scores, sinks], -1).softmax(-1)[..., :-1] @ values[:, :, None]).flatten(1, 2)
 
 
 def _oldest(position: int, window: int | None) -> int:

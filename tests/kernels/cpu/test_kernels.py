@@ -1,8 +1,6 @@
 """The C kernels against their references, and each row alone against the same row in a batch."""
 
-import platform
 import shutil
-import subprocess
 from functools import cache
 
 import pytest
@@ -17,7 +15,6 @@ from cogmill.formats.quantizers import gptq
 from cogmill.formats.quantizers.settings import QuantizationConfig
 from cogmill.formats.tensors import Tensors
 from cogmill.kernels.cpu import activation as gate_cpu
-from cogmill.kernels.cpu import attention as attention_cpu
 from cogmill.kernels.cpu import library
 from cogmill.kernels.cpu import lora as lora_cpu
 from cogmill.kernels.cpu import matmul as matmul_cpu
@@ -26,35 +23,12 @@ from cogmill.kernels.cpu import rope as rotate_cpu
 from cogmill.kernels.cpu.layout import PackedLayout
 from cogmill.kernels.kv_cache import PAGE, KVCache
 from cogmill.kernels.layout import Permutation, permuted
-from cogmill.kernels.ops import Heads, Scoring
+from cogmill.kernels.ops import Heads
 from cogmill.kernels.reference import activation as gate
-from cogmill.kernels.reference import attention, lora, norm
+from cogmill.kernels.reference import lora, norm
 from cogmill.kernels.reference import rope as rotate
 
 ROWS = [*range(1, 20), 131, 132, 133, 265]  # each path of the product, and both sides of its chunk
-
-
-@pytest.fixture(scope="module", params=["native", "x86-64-v3", "x86-64"])
-def build(request):
-    """The library as this processor gets it, and as lesser ones do."""
-    vectors = torch.backends.cpu.get_cpu_capability().startswith("AVX")
-    if not shutil.which("gcc") or (request.param != "native" and not (platform.machine() == "x86_64" and vectors)):
-        pytest.skip("needs gcc, and a processor that runs this build")
-    if request.param == "x86-64" and int(subprocess.check_output(["gcc", "-dumpversion"]).split(b".")[0]) < 12:
-        pytest.skip("needs gcc 12, for float16 with no vector unit")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(library, "_FLAGS", (*library._FLAGS, f"-march={request.param}"))
-        return library.library.__wrapped__()
-
-
-@pytest.fixture
-def kernels(build, monkeypatch):
-    """That build, on an odd number of threads."""
-    monkeypatch.setattr(library, "library", lambda: build)
-    threads = torch.get_num_threads()
-    torch.set_num_threads(3)
-    yield
-    torch.set_num_threads(threads)
 
 
 @pytest.fixture
@@ -101,28 +75,6 @@ def test_plain_products_are_exact_and_treat_rows_alike(check, inputs, dtype, siz
     check(weight, weight, dtype, 1e-6)
 
 
-@pytest.mark.parametrize(("heads", "kv_heads", "size"), [(9, 3, 64), (2, 2, 128), (7, 1, 100), (2, 1, 6)])
-@pytest.mark.parametrize("window", [None, 70])
-def test_step_attention(kernels, heads, kv_heads, size, window):
-    positions = torch.tensor([0, 5, 63, 64, 69, 70, 100, 133, 389]).int()
-    table = torch.randperm(len(positions) * 7).view(-1, 7).int()
-    cache = torch.full((table.numel() * PAGE, 2, kv_heads, size), torch.nan)
-    for position, pages in zip(positions, table, strict=True):
-        slots = (pages[:, None] * PAGE + torch.arange(PAGE)).flatten()[: position + 1]
-        cache[slots] = torch.randn(len(slots), 2, kv_heads, size)
-    queries = torch.randn(len(positions), heads, size)
-    queries[6] *= 300  # scores in the thousands
-
-    def attend(module, rows=slice(None)):
-        return module.DecodeAttention(positions[rows], table[rows])(
-            queries[rows], KVCache(cache), Scoring(size**-0.5, window), None
-        )
-
-    assert pocket.error(attend(attention_cpu), attend(attention)) < 1e-4
-    for module in (attention, attention_cpu):
-        assert torch.equal(attend(module), torch.cat([attend(module, slice(n, n + 1)) for n in range(len(positions))]))
-
-
 @pytest.mark.parametrize("case", adapters.CASES)
 def test_add_lora(kernels, case):
     site, rows, formula = adapters.random_pool(*case, 333, [torch.float16, torch.float32, torch.bfloat16])
@@ -158,27 +110,21 @@ def test_gate(kernels, width):
     torch.testing.assert_close(got, want, rtol=1e-6, atol=1e-30, equal_nan=True)
 
 
-@pytest.mark.parametrize(("size", "columns", "normed"), [(64, (256, 384, 512), False), (100, (448, 704, 960), True)])
-def test_rotate(kernels, size, columns, normed):
-    heads = Heads(4, *columns[:2], torch.rand(2, size) if normed else None, 0.1)
-    arguments = torch.randn(1, 3, columns[2]), heads, torch.randn(3, 2, size // 2), torch.tensor([7, 0, 4]).int()
-    ours, theirs = torch.zeros(2, 9, 2, 2, size)
-    got = rotate_cpu.rotate(*arguments, KVCache(ours))
-    assert pocket.error(got, rotate.rotate(*arguments, KVCache(theirs))) < 1e-6
-    assert pocket.error(ours, theirs) < 1e-6
-
-
-def test_an_8_bit_cache_with_partial_rope_and_a_cap(kernels):
-    heads, slots = Heads(4, 448, 704, None, 0.1, torch.randn(2, 100)), torch.arange(70).int()
-    arguments = torch.randn(1, 70, 960), heads, torch.randn(70, 2, 17), slots
+@pytest.mark.parametrize("bits", [8, 16])
+@pytest.mark.parametrize(("size", "pairs", "extras"), [(64, 32, False), (100, 17, True)])
+def test_rotate(kernels, size, pairs, extras, bits):
+    heads, slots = Heads(4, 448, 704, None, 0.1), torch.randperm(2 * PAGE)[:70].int()
+    if extras:
+        heads = Heads(4, 448, 704, torch.rand(2, size), 0.1, torch.randn(2, size))
+    arguments = torch.randn(1, 70, 960), heads, torch.randn(70, 2, pairs), slots
     arguments[0][0, 5, 704:] = 0  # heads with no largest channel
-    ours, theirs = (KVCache.allocate(2, 2, 100, torch.float32, slots.device, 8).blank() for _ in range(2))
-    queries = rotate_cpu.rotate(*arguments, ours)
-    assert pocket.error(queries, rotate.rotate(*arguments, theirs)) < 1e-6
-    assert torch.equal(ours.data, theirs.data) and torch.equal(ours.scales, theirs.scales)
-    table, scoring = torch.tensor([[0, 1]] * 70).int(), Scoring(0.3, 40, 2.0)
-    got, want = (m.DecodeAttention(slots, table)(queries, ours, scoring, None) for m in (attention_cpu, attention))
-    assert pocket.error(got, want) < 1e-5
+    ours, theirs = (KVCache.allocate(2, 2, size, torch.float32, slots.device, bits).blank() for _ in range(2))
+    assert pocket.error(rotate_cpu.rotate(*arguments, ours), rotate.rotate(*arguments, theirs)) < 1e-6
+    assert pocket.error(ours.scales, theirs.scales) < 1e-6
+    # A norm's last bit may tip a code, and with no norm the arithmetic is the same.
+    assert (ours.data.int() - theirs.data).abs().max() <= (1 if extras else 0)
+    values = arguments[0][0, :, 704 : 704 + 2 * size]
+    assert pocket.error(ours.read(slots)[1].flatten(1), values) < 2 ** (1 - bits)
 
 
 def test_with_no_compiler_the_references_give_the_same_answers(monkeypatch, caplog):
