@@ -17,6 +17,7 @@ from cogmill.kernels.cpu import lora as cpu_lora
 from cogmill.kernels.cpu import matmul as cpu_matmul
 from cogmill.kernels.cpu import norm as cpu_norm
 from cogmill.kernels.cpu import rope as cpu_rope
+from cogmill.kernels.cpu import sample as cpu_sample
 from cogmill.kernels.cpu.layout import PackedLayout
 from cogmill.kernels.layout import SideBySide, WeightLayout
 from cogmill.kernels.ops import MakeDecodeAttention, MakePrefillAttention, Ops, SamplerOps
@@ -84,6 +85,7 @@ def cpu_backend() -> Backend:
         Backend("C kernels", *common, ops, ops, ops),
         prefill_attention=cpu_attention.PrefillAttention,
         decode_attention=cpu_attention.DecodeAttention,
+        sampler=SamplerOps(cpu_sample.draw, cpu_sample.commit, cpu_sample.draw_and_commit),
     )
 
 

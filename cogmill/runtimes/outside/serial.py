@@ -19,7 +19,7 @@ from cogmill.engine.pages import pages_for
 from cogmill.engine.readout import Readout
 from cogmill.engine.sampler import Sampler
 from cogmill.engine.scheduler import Capacity, Drafter, Step
-from cogmill.kernels.backend import cpu_backend
+from cogmill.kernels.backend import reference_backend
 from cogmill.text.tokenizers.base import Tokenizer
 
 
@@ -53,7 +53,8 @@ class SerialRuntime(ABC):
         for index, (name, files) in enumerate(loras.files.items(), 1):
             files.check_unchanged()
             self.served[name] = ServedModel(tokenizers[name], vocabulary, files, index)
-        self._sampler = Sampler(cpu_backend(), 1, vocabulary)
+        # The reference draws on this thread alone, and so leaves the cores to the library's threads.
+        self._sampler = Sampler(reference_backend(torch.device("cpu"), torch.float32, ""), 1, vocabulary)
         self._seq_ids, self._position = torch.zeros(2, 1, dtype=torch.int32)
         self._adapter = (0, 1.0)
         self._cache_salt: str | None = None
