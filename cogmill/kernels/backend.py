@@ -48,6 +48,7 @@ class Backend:
     rebuild: Callable[[Tuning], "Backend"] | None = None  # under other launch settings, if it has any
     replaced: frozenset[str] = frozenset()  # the operations that failed their check, and are the reference
     capturable: bool = False  # its own operations read no tensor on the host, so a step can be a CUDA graph
+    replays_in_c: bool = False  # a decode step is recorded, as `cpu/replay.py` describes
     needs_check: bool = False  # its kernels are compiled for the card at load, and may be the first to meet it
 
 
@@ -86,6 +87,7 @@ def cpu_backend() -> Backend:
         prefill_attention=cpu_attention.PrefillAttention,
         decode_attention=cpu_attention.DecodeAttention,
         sampler=SamplerOps(cpu_sample.draw, cpu_sample.commit, cpu_sample.draw_and_commit),
+        replays_in_c=True,
     )
 
 

@@ -10,6 +10,7 @@ from cogmill.adapters.pool import LoraPool
 from cogmill.engine.pages import pages_for
 from cogmill.engine.scheduler import Capacity
 from cogmill.kernels.backend import Backend
+from cogmill.kernels.cpu.replay import Replays
 from cogmill.kernels.kv_cache import KVCache
 from cogmill.kernels.ops import Attention, LoraRows, Ops, SiteKinds
 from cogmill.kernels.tuning import Tuning
@@ -70,6 +71,8 @@ class Forward:
 
     def step(self, function: graphs.Decode, most_rows: int) -> graphs.DecodeGraphs:
         """From a function of a decode step's fields to one of its rows."""
+        if self.backend.replays_in_c:
+            function = Replays(function)
         return graphs.DecodeGraphs(function, self._inputs, padding(self.spare_page), most_rows)
 
     def decode(self, tokens: Tensor, fields: Tensor, kinds: SiteKinds | None) -> Tensor:

@@ -11,6 +11,8 @@ from cogmill.options import MAX_DRAFTS, LoadOptions
 from cogmill.params import Params
 
 _TIMED_ROWS = 8  # where steps are not padded, and their cost grows in a line
+_TIMINGS = 5  # of a step, whose first two on a CPU are slowed by Python, as it is run and then recorded
+_SLOW_STEP = 0.2  # seconds, beside which Python's share is small, so that two timings are enough
 _HOST_SECONDS = 0.0003  # until the engine has measured it: from one step's result to the next one's launch
 
 
@@ -34,8 +36,8 @@ def measure_costs(runner: ModelRunner, verify: DecodeGraphs, weight_bytes: int) 
         """A card is given a few steps at once, as it is in a run of plain steps, which leaves out the host's time."""
         # Each row has its own token, or a mixture would send them all to the same experts.
         rows = [padding(forward.spare_page, token=n % vocabulary, seq_id=seq_id) for n in range(count)]
-        times = []
-        for _ in range(2):
+        times: list[float] = []
+        while len(times) < 2 or (len(times) < _TIMINGS and min(times) < _SLOW_STEP):
             started = time.perf_counter()
             for _ in range(queued):
                 outputs = step(rows, None)
@@ -48,7 +50,8 @@ def measure_costs(runner: ModelRunner, verify: DecodeGraphs, weight_bytes: int) 
         timed = {size: one if size == 1 else max(one, seconds(verify, size)) for size in verify.sizes}
         by_rows = tuple(timed[padded_size(verify.sizes, count)] for count in counts)
     else:
-        row = max(0.01 * one, (seconds(verify, _TIMED_ROWS) - one) / (_TIMED_ROWS - 1))
+        row = (seconds(verify, _TIMED_ROWS) - one) / (_TIMED_ROWS - 1)
+        row = min(max(row, 0.01 * one), 0.8 * one)  # a timing beyond these was disturbed, and would last all day
         by_rows = tuple(one + (count - 1) * row for count in counts)
     draft_step = 0 if runner.draft_model is None else seconds(runner.draft_model.draft, 1)
     return StepCosts(by_rows, one * forward.bytes_per_token / weight_bytes, draft_step)
