@@ -5,9 +5,12 @@ from pathlib import Path
 from cogmill.adapters.ends import check_new_tokens
 from cogmill.errors import ModelError
 from cogmill.formats.checkpoint import Checkpoint
+from cogmill.formats.files import kind_of
+from cogmill.formats.gguf.adapter import GgufAdapter
 from cogmill.formats.peft import Adapter
 from cogmill.text.tokenizers.base import Tokenizer
 from cogmill.text.tokenizers.folder import for_adapter, has_tokenizer, load_tokenizer
+from cogmill.text.tokenizers.gguf_vocabulary import GgufTokenizer
 
 
 def read_adapter(
@@ -23,14 +26,21 @@ def read_adapter(
 
 def open_adapter(path: Path, checkpoint: Checkpoint) -> Adapter:
     """The reader of an adapter's files, checked against the base's shapes. Packing needs nothing else of them."""
+    if not path.is_dir() and kind_of(path) == "gguf":
+        return GgufAdapter(path, checkpoint)
     return Adapter(path, checkpoint.shapes, checkpoint.config.norms(), checkpoint.config)
 
 
 def tokenizer_of(adapter: Adapter, checkpoint: Checkpoint, base: Tokenizer, model_folder: Path) -> Tokenizer:
     """The tokenizer that goes with an adapter, once it is known to name all of the adapter's tokens."""
     vocabulary = checkpoint.config.vocabulary
-    if adapter.saves_tokens and has_tokenizer(adapter.folder):  # it trained new tokens, which this tokenizer knows
-        tokenizer = load_tokenizer(adapter.folder, model_folder)
+    is_gguf = isinstance(adapter, GgufAdapter)  # whose folder is not its own
+    if adapter.saves_tokens and not is_gguf and has_tokenizer(adapter.folder):  # which knows the tokens that it trained
+        if isinstance(base, GgufTokenizer):  # no config beside the model names its end tokens
+            tokenizer = load_tokenizer(adapter.folder)
+            tokenizer.end_ids, tokenizer.guessed_end_ids = tokenizer.end_ids | base.end_ids, base.guessed_end_ids
+        else:
+            tokenizer = load_tokenizer(adapter.folder, model_folder)
         tokenizer.chat_template = tokenizer.chat_template or base.chat_template
     elif adapter.vocabulary > max(vocabulary, len(base.pieces)):
         raise ModelError(
@@ -42,6 +52,8 @@ def tokenizer_of(adapter: Adapter, checkpoint: Checkpoint, base: Tokenizer, mode
             f"{adapter.folder} has rows for {adapter.vocabulary} tokens, and the tokenizer has {len(base.pieces)}. "
             "Was the adapter trained on another base?"
         )
+    elif isinstance(adapter, GgufAdapter):
+        tokenizer = base.with_template(adapter.header.chat_template)
     else:
         tokenizer = for_adapter(base, adapter.folder)
     check_new_tokens(adapter, checkpoint)

@@ -1,6 +1,7 @@
 """The work of `cogmill inspect`, which reads only headers."""
 
 import tempfile
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -13,6 +14,7 @@ from cogmill.adapters import pack
 from cogmill.adapters.read import read_adapter
 from cogmill.errors import CogmillError, InputError, ModelError
 from cogmill.formats import ggml, gguf
+from cogmill.formats.checkpoint import Checkpoint
 from cogmill.formats.containers import open_checkpoint
 from cogmill.formats.peft import Adapter
 from cogmill.formats.quantizers import layout_of, title
@@ -27,7 +29,7 @@ from cogmill.options import LoadOptions, default_model
 from cogmill.runtimes import choose
 from cogmill.runtimes.outside import exllamav2_config
 from cogmill.sources.locate import ModelFiles, locate_adapter, locate_model, on_hub
-from cogmill.text.tokenizers.folder import load_tokenizer
+from cogmill.text.tokenizers.containers import open_tokenizer
 
 AdapterCheck = Callable[[Path], int | None]  # raises, or may give the bytes that the adapter takes
 
@@ -58,12 +60,12 @@ def run(options: LoadOptions) -> Report:
                 raise ModelError(message)
 
         check: AdapterCheck | None = None
-        if files.kind == "gguf":
-            check = _gguf(files, size, options, report)
+        if files.kind == "gguf" and report.facts.get("Runtime") != "native":
+            check = _llamacpp(files, size, options, report)
         elif files.kind == "ggml":
             report.facts["Format"] = f"GGML, {ggml.model_type(files.weights[0], options.model_type)}"
             report.facts["Memory"] = f"{_size(size)} of weights, and the cache"
-        elif reason := choose.left_to_exllamav2(files):
+        elif files.kind != "gguf" and (reason := choose.left_to_exllamav2(files)):
             _exllamav2(files, size, reason, report)
         else:
             check = _native(files, options, device, report, whole=not on_hub(name))
@@ -80,10 +82,10 @@ def run(options: LoadOptions) -> Report:
 def _native(
     files: ModelFiles, options: LoadOptions, device: torch.device, report: Report, *, whole: bool
 ) -> AdapterCheck:
-    checkpoint = open_checkpoint(files.folder, files.weights)
+    checkpoint = open_checkpoint(files.folder, files.weights, headers_only=not whole)
     config, backend = checkpoint.config, backend_for(device, checkpoint.stored_dtype)
     context = options.max_seq_len or natural_length(config.rope, options.rope_scale)
-    stored = title(checkpoint.layout, checkpoint.settings)
+    stored = _gguf_title(checkpoint) if files.kind == "gguf" else title(checkpoint.layout, checkpoint.settings)
     report.facts |= {
         "Format": f"{stored}, {config.architecture.name}, {config.layers} layers",
         "Bits": f"{checkpoint.bits:.3g} for each weight of the projections",
@@ -113,7 +115,7 @@ def _native(
         return taken
 
     note_memory()
-    tokenizer = load_tokenizer(files.folder)
+    tokenizer = open_tokenizer(files.folder, files.weights)
     report.facts["Chat template"] = "yes" if tokenizer.chat_template else "no"
     return check
 
@@ -133,7 +135,15 @@ def _exllamav2(files: ModelFiles, size: int, reason: str, report: Report) -> Non
         raise ModelError(f"{reason}. That leaves the exllamav2 runtime, which needs CUDA")
 
 
-def _gguf(files: ModelFiles, size: int, options: LoadOptions, report: Report) -> AdapterCheck:
+def _gguf_title(checkpoint: Checkpoint) -> str:
+    """With its matrices' types, the commonest first."""
+    weights = Counter[str]()
+    for module, outline in checkpoint.outlines.items():
+        weights[checkpoint.tensors[f"{module}.weight"].dtype] += outline.inputs * outline.outputs
+    return f"GGUF ({', '.join(kind for kind, _ in weights.most_common())})"
+
+
+def _llamacpp(files: ModelFiles, size: int, options: LoadOptions, report: Report) -> AdapterCheck:
     header = gguf.read_model(files.weights)
     context = options.max_seq_len or int((header.number("context_length") or 0) * (options.rope_scale or 1))
     report.facts |= {
@@ -143,6 +153,8 @@ def _gguf(files: ModelFiles, size: int, options: LoadOptions, report: Report) ->
         "Memory": _needs(size, header.bytes_per_token * context),
         "Chat template": "yes" if header.chat_template else "no",
     }
+    if reason := choose.left_to_llamacpp(files, header):
+        report.facts["Not native"] = reason
     return lambda path: gguf.check_adapter(path, header)
 
 

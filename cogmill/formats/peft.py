@@ -48,7 +48,7 @@ _PLAIN_STARTS = ("true", "false", "none", "gaussian", "eva", "orthogonal", "mica
 Alpha = Annotated[float, Field(strict=True, ge=-1e6, le=1e6)]
 
 
-class _AdapterConfig(BaseModel):
+class AdapterConfig(BaseModel):
     model_config = ConfigDict(allow_inf_nan=False)
 
     peft_type: Literal["LORA"] = "LORA"
@@ -84,9 +84,7 @@ class Adapter:
         and a norm as what it multiplies by.
         """
         self.folder = path if path.is_dir() else path.parent
-        self._config_path = self.folder / "adapter_config.json"
-        self.tensors = Tensors([_weights_file(path)])
-        self._config = _read_config(self._config_path)
+        self.tensors, self._config, self._config_path = self._open(path)
         self._trained_as: dict[str, str] = {}  # the names that PEFT matched its patterns against
         self.keys = self._sort_keys()  # module → role → tensor name
         self._offsets = dict.fromkeys(norms, base.architecture.norm_offset) if base else {}
@@ -161,6 +159,11 @@ class Adapter:
     def ties_head(self) -> bool:
         return self._config.ensure_weight_tying
 
+    def _open(self, path: Path) -> tuple[Tensors, AdapterConfig, Path]:
+        """The tensors under PEFT's names, their config, and the file that has it."""
+        config_path = self.folder / "adapter_config.json"
+        return Tensors([_weights_file(path)]), _read_config(config_path), config_path
+
     def _stored(self, module: str) -> str:
         return self._parts[module][0] if module in self._parts else module
 
@@ -218,7 +221,7 @@ class Adapter:
         if (found := self.tensors[name].shape) != shape:
             raise self.tensors.fault(
                 name,
-                f"has the shape {list(found)}, but this model and adapter_config.json call for {list(shape)}. "
+                f"has the shape {list(found)}, but this model and the adapter's config call for {list(shape)}. "
                 "Was the adapter trained on another base?",
             )
         self.tensors.expect(name, FLOATS, *shape)
@@ -241,7 +244,7 @@ def _weights_file(path: Path) -> Path:
     raise ModelError(f"{path} holds neither {' nor '.join(WEIGHT_FILES)}")
 
 
-def _read_config(path: Path) -> _AdapterConfig:
+def _read_config(path: Path) -> AdapterConfig:
     content = read_json(path)
     if targets := content.get("target_parameters"):  # how PEFT names experts that transformers has stacked
         raise ModelError(
@@ -253,4 +256,4 @@ def _read_config(path: Path) -> _AdapterConfig:
         if (variant and value) or (key == "init_lora_weights" and str(value).lower() not in _PLAIN_STARTS):
             setting = f"{brief(key)[1:-1]}={brief(value)}"
             raise ModelError(f"{path}: {setting} is not supported; save the adapter as plain LoRA or DoRA")
-    return validated(_AdapterConfig, content, path)
+    return validated(AdapterConfig, content, path)

@@ -3,26 +3,32 @@
 import importlib
 import importlib.util
 import logging
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 
+from cogmill import hardware
+from cogmill.adapters.read import open_adapter
 from cogmill.adapters.startup import StartupAdapters
 from cogmill.errors import InputError, ModelError
+from cogmill.formats import gguf
 from cogmill.formats.architectures import architecture_of, native_architecture
 from cogmill.formats.containers import open_checkpoint
 from cogmill.formats.files import read_json
 from cogmill.formats.quantizers import layout_of
 from cogmill.formats.quantizers.settings import read_settings
 from cogmill.formats.tensors import Tensors
+from cogmill.kernels.backend import backend_for
 from cogmill.options import LoadOptions
 from cogmill.runtimes.base import Runtime
 from cogmill.runtimes.outside import exllamav2_config
-from cogmill.sources.locate import ModelFiles
+from cogmill.sources.locate import ModelFiles, locate_adapter
+from cogmill.text.tokenizers.gguf_vocabulary import check_tokenizer
 
 log = logging.getLogger(__name__)
 
-_TENSOR_FILES = ("safetensors", "pickle")
 _TRUE_OF_ALL = (("max_batch", 1), ("speculation", "off"), ("lora_memory", 0))
 _ROPE = ("rope_scale", "rope_alpha")
 
@@ -39,7 +45,7 @@ class _Entry:
 
 RUNTIMES = {
     "native": _Entry(
-        "NativeRuntime", _TENSOR_FILES,
+        "NativeRuntime", ("safetensors", "pickle", "gguf"),
         ("loras", "lora_memory", "threads", "cache_tokens", "cache_bits", "max_batch", "speculation", "draft_model",
          *_ROPE),
     ),
@@ -69,14 +75,22 @@ def choose(files: ModelFiles, options: LoadOptions, device: torch.device) -> str
     if files.kind not in entry.reads:
         able = " or ".join(other for other in RUNTIMES if files.kind in RUNTIMES[other].reads)
         raise ModelError(f"{files.weights[0]} is a {files.kind} file, which runtime={name!r} cannot read; {able} can")
-    for option in sorted({option for other in RUNTIMES.values() for option in other.takes} - set(entry.takes)):
+    if option := _untaken_option(name, options):
+        able = ", ".join(other for other in RUNTIMES if option in RUNTIMES[other].takes)
         value = getattr(options, option)
-        if value != LoadOptions.model_fields[option].default and (option, value) not in _TRUE_OF_ALL:
-            able = ", ".join(other for other in RUNTIMES if option in RUNTIMES[other].takes)
-            raise InputError(f"the {name} runtime does not take {option}={value!r}; these do: {able}", option)
+        raise InputError(f"the {name} runtime does not take {option}={value!r}; these do: {able}", option)
     if entry.needs_cuda and device.type != "cuda":
         raise ModelError(f"the {name} runtime needs a CUDA device, and this one is {device}")
     return name
+
+
+def _untaken_option(name: str, options: LoadOptions) -> str | None:
+    """The first option that was set and that this runtime does not take."""
+    for option in sorted({option for other in RUNTIMES.values() for option in other.takes} - set(RUNTIMES[name].takes)):
+        value = getattr(options, option)
+        if value != LoadOptions.model_fields[option].default and (option, value) not in _TRUE_OF_ALL:
+            return option
+    return None
 
 
 def missing_library(name: str) -> str | None:
@@ -121,9 +135,61 @@ def _suits_exllamav2(files: ModelFiles) -> bool:
         return False
 
 
+def left_to_llamacpp(files: ModelFiles, header: gguf.GgufHeader, adapters: Sequence[Path] = ()) -> str | None:
+    """Why the native runtime cannot read a GGUF model, or an adapter that llama.cpp may read. None if it can."""
+    try:
+        checkpoint = open_checkpoint(files.folder, files.weights, headers_only=True)
+        check_tokenizer(header)
+        for path in adapters:
+            open_adapter(path, checkpoint)
+    except ModelError as error:
+        return str(error)
+    return None
+
+
+def _adapters_for_llamacpp(header: gguf.GgufHeader, options: LoadOptions) -> Iterator[Path]:
+    for name in options.loras.values():
+        try:
+            gguf.check_adapter(path := locate_adapter(name, options), header)
+        except ModelError:  # the runtime reports it, and may go on without it
+            continue
+        yield path
+
+
+def _for_gguf(files: ModelFiles, options: LoadOptions, device: torch.device) -> str:
+    """The native runtime where it can do all that was asked, and do it well, and llama.cpp otherwise."""
+    if _untaken_option("native", options):
+        return "llamacpp"
+    obstacle = missing_library("llamacpp")
+    if option := _untaken_option("llamacpp", options):
+        obstacle = f"the llamacpp runtime does not take {option}={getattr(options, option)!r}"
+    header = gguf.read_model(files.weights)
+    adapters = list(_adapters_for_llamacpp(header, options))
+    reason = left_to_llamacpp(files, header, adapters)
+    if reason and obstacle:
+        raise ModelError(f"{reason}. That leaves llama.cpp, but {obstacle}")
+    if not reason and not obstacle and len(adapters) == len(options.loras):
+        reason = _handicap(files, device)
+    if not reason:
+        return "native"
+    log.info("Trying llama.cpp: %s", reason)
+    return "llamacpp"
+
+
+def _handicap(files: ModelFiles, device: torch.device) -> str | None:
+    """Why the native runtime would run a model badly here. llama.cpp has its own kernels, and maps its file."""
+    if (backend := backend_for(device)).description.startswith("plain PyTorch"):
+        return f"the native runtime would run on {backend.description}"
+    if device.type == "cpu" and sum(file.stat().st_size for file in files.weights) > hardware.free_memory(device):
+        return "the weights are larger than the free memory"
+    return None
+
+
 def _automatic(files: ModelFiles, options: LoadOptions, device: torch.device) -> str:
-    if files.kind not in _TENSOR_FILES:
-        return "llamacpp" if files.kind == "gguf" else "ctransformers"
+    if files.kind == "ggml":
+        return "ctransformers"
+    if files.kind == "gguf":
+        return _for_gguf(files, options, device)
     if device.type != "cuda":
         return "native"
     if reason := left_to_exllamav2(files):

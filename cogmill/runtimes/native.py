@@ -39,7 +39,7 @@ from cogmill.options import LoadOptions
 from cogmill.progress import progress
 from cogmill.sources.locate import ModelFiles, locate_model
 from cogmill.text.tokenizers.base import Tokenizer
-from cogmill.text.tokenizers.folder import load_tokenizer
+from cogmill.text.tokenizers.containers import open_tokenizer
 
 
 class NativeRuntime:
@@ -47,7 +47,7 @@ class NativeRuntime:
 
     def __init__(self, files: ModelFiles, loras: StartupAdapters, options: LoadOptions, device: torch.device) -> None:
         checkpoint = open_checkpoint(files.folder, files.weights)
-        config, tokenizer = checkpoint.config, load_tokenizer(files.folder)
+        config, tokenizer = checkpoint.config, open_tokenizer(files.folder, files.weights)
         adapters = loras.load(lambda path: read_adapter(path, checkpoint, tokenizer, files.folder))
         draft = _draft_checkpoint(options, tokenizer)
         self._device, self._threads = device, options.threads or hardware.cpu_threads()
@@ -184,10 +184,10 @@ def _draft_checkpoint(options: LoadOptions, tokenizer: Tokenizer) -> Checkpoint 
     if options.draft_model is None:
         return None
     files = locate_model(options.draft_model, options.model_copy(update={"revision": None, "model_file": None}))
-    if files.kind not in ("safetensors", "pickle"):
+    if files.kind == "ggml":
         raise ModelError(f"draft_model={files.name!r} is a {files.kind} file, which the native runtime cannot read")
     # Either may have added tokens at the end. The draft model never proposes one that it or the model lacks.
-    pairs = zip(tokenizer.pieces, load_tokenizer(files.folder).pieces, strict=False)
+    pairs = zip(tokenizer.pieces, open_tokenizer(files.folder, files.weights).pieces, strict=False)
     if unlike := next(((n, ours, theirs) for n, (ours, theirs) in enumerate(pairs) if ours != theirs), None):
         token, ours, theirs = unlike
         raise ModelError(

@@ -103,7 +103,9 @@ def test_inspect_gguf_and_faults(cogmill, tmp_path):
     (tmp_path / "loras").mkdir()
     (tmp_path / "loras/pirate.gguf").symlink_to(POCKET / "gguf/lora-pirate.gguf")
     status, out, _ = cogmill("inspect", POCKET / "gguf")
-    assert status == 0 and re.search("llamacpp\n.*GGUF, llama.*Context +512.*pirate +fits", out, re.DOTALL)
+    assert status == 0 and re.search(
+        r"native\n.*GGUF \(Q4_K, Q6_K\), llama.*Context +512.*pirate +fits", out, re.DOTALL
+    )
     folder = pocket.copy("exl2-2.8bpw", tmp_path)
     pocket.edit_json(folder / "config.json", architectures=["Gemma2ForCausalLM"])
     status, out, _ = cogmill("inspect", folder, "--device", "cpu")

@@ -41,9 +41,9 @@ def merged(tmp_path_factory):
 def tokenizer(request, tmp_path_factory, merged):
     if request.param == "GGUF":
         pytest.importorskip("llama_cpp")
-        from cogmill.runtimes.outside.llamacpp import GgufTokenizer
+        from cogmill.runtimes.outside.llamacpp import LlamaCppTokenizer
 
-        return GgufTokenizer(path := pocket.POCKET / "gguf/pocket-Q4_K_M.gguf", gguf.read_model([path]))
+        return LlamaCppTokenizer(path := pocket.POCKET / "gguf/pocket-Q4_K_M.gguf", gguf.read_model([path]))
     folder = pocket.copy("fp16", tmp_path_factory.mktemp("tokenizer"))
     if request.param == "tokenizer.model":
         (folder / "tokenizer.json").unlink()

@@ -168,7 +168,7 @@ def test_gguf_headers(tmp_path):
         data[rng.randrange(4, min(len(data), 2000))] = rng.choice([0, 9, 255])
         path.write_bytes(data)
         try:
-            assert len(gguf.read_header(path).shapes) <= 28 or data[8:16] != original[8:16]
+            assert len(gguf.read_header(path).tensors) <= 28 or data[8:16] != original[8:16]
         except ModelError as error:
             assert str(path) in str(error)
             refused += 1

@@ -184,11 +184,15 @@ def test_what_cannot_draft_is_refused_by_name(tmp_path):
     other = write_model(tmp_path, Shape(128, 128, 1, 2, 1, 640), "float16")
     for model, options, error, message in [
         ("fp16", {"draft_model": other}, ModelError, "has another tokenizer: its token 3 is"),
-        ("fp16", {"draft_model": POCKET / "gguf"}, ModelError, "draft_model='gguf' is a gguf file"),
         ("fp16", {"draft_model": DRAFT, "speculation": "off"}, InputError, "draft_model has no effect"),
         ("fp16", {"speculation": 16}, InputError, "speculation=16: should be auto, off or a number up to 15"),
-        ("gguf", {"speculation": 3}, InputError, "llamacpp runtime does not take speculation=3"),
-        ("gguf", {"draft_model": DRAFT}, InputError, "llamacpp runtime does not take draft_model"),
+        ("gguf", {"runtime": "llamacpp", "speculation": 3}, InputError, "llamacpp runtime does not take speculation=3"),
+        (
+            "gguf",
+            {"runtime": "llamacpp", "draft_model": DRAFT},
+            InputError,
+            "llamacpp runtime does not take draft_model",
+        ),
     ]:
         with pytest.raises(error, match=message):
             pocket.load(model, loras={}, **options)

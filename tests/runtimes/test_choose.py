@@ -36,6 +36,10 @@ def test_exllamav2_keeps_a_split_and_what_native_refuses(tmp_path, case):
 
 @pytest.mark.parametrize("option", ["cache_bits", "lora_memory"])
 def test_other_runtimes_refuse_an_8_bit_cache_and_a_pool(option):
-    for model, options in [("gguf", {}), ("gptq-4bit", {"runtime": "exllama"}), ("gptq-4bit", {"gpu_split": "1,2"})]:
+    for model, options in [
+        ("gguf", {"runtime": "llamacpp"}),
+        ("gptq-4bit", {"runtime": "exllama"}),
+        ("gptq-4bit", {"gpu_split": "1,2"}),
+    ]:
         with pytest.raises(InputError, match=f"does not take {option}=8; these do: native"):
             chosen(pocket.POCKET / model, **{option: 8}, **options)

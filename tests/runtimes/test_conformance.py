@@ -17,6 +17,7 @@ CHAT = [{"role": "user", "content": "Hello, who are you?"}]
 PIRATE = {"lora-pirate": POCKET / "lora-pirate"}
 CASES = {  # runtime, its library, model, adapters
     "native": ("native", "torch", "gptq-4bit", PIRATE),
+    "native-gguf": ("native", "torch", "gguf", {"lora-pirate": POCKET / "gguf/lora-pirate.gguf"}),
     "llamacpp": ("llamacpp", "llama_cpp", "gguf", {"lora-pirate": POCKET / "gguf/lora-pirate.gguf"}),
     "ctransformers": ("ctransformers", "ctransformers", None, {}),
     "native-cuda": ("native", "torch", "exl2-2.8bpw", PIRATE),
@@ -24,7 +25,7 @@ CASES = {  # runtime, its library, model, adapters
     "exllamav2-exl2": ("exllamav2", "exllamav2", "exl2-2.8bpw", pocket.LORAS),
     "exllama": ("exllama", "exllama", "gptq-4bit", pocket.LORAS),
 }
-ON_CPU = ("native", "llamacpp", "ctransformers")
+ON_CPU = ("native", "native-gguf", "llamacpp", "ctransformers")
 
 
 @pytest.fixture(scope="module", params=[name if name in ON_CPU else pytest.param(name, marks=gpu) for name in CASES])
@@ -37,7 +38,7 @@ def llm(request, tmp_path_factory):
         for name in ("tokenizer.json", "tokenizer_config.json"):
             shutil.copy(POCKET / "fp16" / name, path.parent)
     on_cpu = request.param in ON_CPU
-    options = {"device": "cpu"} if on_cpu else {"runtime": runtime}
+    options = {"runtime": runtime} | ({"device": "cpu"} if on_cpu else {})
     with LLM(POCKET / model if model else path, loras=loras, max_seq_len=256, **options) as loaded:
         assert loaded.runtime == runtime
         yield loaded

@@ -64,6 +64,8 @@ def llm(request, tmp_path_factory):
     elif request.param == "ctransformers":
         model = ggml_files.write_pocket(folder / "pocket.ggmlv3.f16.bin")
     options = {"device": "cpu"} if request.param in ON_CPU else {"runtime": request.param}
+    if request.param == "llamacpp":
+        options["runtime"] = "llamacpp"
     with LLM(model, max_seq_len=256, **options) as loaded:
         yield loaded
 

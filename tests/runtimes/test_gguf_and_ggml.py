@@ -21,7 +21,7 @@ def test_auto_reads_contents_not_names_and_logs_its_choice(tmp_path, caplog):
         GGUF.read_bytes().replace(key + struct.pack("<I", 512), key + struct.pack("<I", 4096))
     )
     with caplog.at_level("INFO"), LLM(tmp_path, threads=1) as llm:
-        assert llm.context_length == 4096 and "llamacpp runtime" in caplog.text
+        assert llm.context_length == 4096 and "native runtime" in caplog.text
 
 
 def test_a_missing_library_names_its_install_command(monkeypatch):
@@ -29,11 +29,11 @@ def test_a_missing_library_names_its_install_command(monkeypatch):
     with pytest.raises(
         ModelError, match=r"llamacpp runtime is not installed. Run: pip install llama.*-f cog.full.yaml"
     ):
-        LLM(GGUF)
+        LLM(GGUF, runtime="llamacpp")
 
 
 def test_llamacpp_reuses_whole_chunks_of_a_shared_prefix(monkeypatch):
-    with LLM(GGUF, device="cpu", loras={"a": GGUF_LORA}) as llm:
+    with LLM(GGUF, runtime="llamacpp", device="cpu", loras={"a": GGUF_LORA}) as llm:
         starts, evaluate = [], llm._runtime.evaluate
         monkeypatch.setattr(
             llm._runtime, "evaluate", lambda ids, at, **kw: starts.append(at) or evaluate(ids, at, **kw)
@@ -55,7 +55,7 @@ def test_llamacpp_reuses_whole_chunks_of_a_shared_prefix(monkeypatch):
 @pytest.mark.parametrize("options", [{"rope_scale": 4}, {"rope_alpha": 30}])
 def test_llamacpp_rope_options_mean_what_they_mean_natively(options):
     ids, plain = pocket.expected("fp16")
-    with LLM(GGUF, device="cpu", **options) as llm, pocket.load("fp16", **options) as native:
+    with LLM(GGUF, runtime="llamacpp", device="cpu", **options) as llm, pocket.load("fp16", **options) as native:
         got, want = llm.logits(ids), native.logits(ids)
         assert llm.context_length == native.context_length
     assert pocket.error(got, want) < 0.15 and pocket.error(got, want) < pocket.error(got, plain)
@@ -78,13 +78,14 @@ def test_llamacpp_refusals(tmp_path):
         (tmp_path / "cut-100.gguf", {}, "cut-100.gguf could not be loaded.*(corrupted|incomplete)"),
     ]:
         with pytest.raises((ModelError, InputError), match=message):
-            LLM(model, **options)
+            LLM(model, runtime="llamacpp", **options)
 
 
-def test_a_gguf_adapter_with_its_own_chat_template(tmp_path):
+@pytest.mark.parametrize("runtime", ["native", "llamacpp"])
+def test_a_gguf_adapter_with_its_own_chat_template(tmp_path, runtime):
     adapter = respelt.edited_gguf(GGUF_LORA, tmp_path / "a.gguf", template="Arr {{ messages[0].content }}")
     chat = [{"role": "user", "content": "Hi"}]
-    with LLM(GGUF, device="cpu", loras={"own": adapter, "plain": GGUF_LORA}) as llm:
+    with LLM(GGUF, runtime=runtime, device="cpu", loras={"own": adapter, "plain": GGUF_LORA}) as llm:
         said = [llm.detokenize(llm.tokenize(chat, lora)) for lora in ("own", "plain", None)]
     assert said == ["Arr Hi", pocket.ask("Hi"), pocket.ask("Hi")]
 

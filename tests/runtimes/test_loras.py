@@ -42,12 +42,12 @@ def test_an_adapter_with_fewer_rows_than_the_tokenizer_is_refused(tmp_path):
         pocket.load("fp16", loras={"other": folder})
 
 
-def test_llamacpp_goes_on_without_one_too(tmp_path):
-    pytest.importorskip("llama_cpp")
+@pytest.mark.parametrize("runtime", ["native", "llamacpp"])
+def test_a_gguf_model_goes_on_without_one_too(tmp_path, runtime):
     whole = (POCKET / "gguf/lora-pirate.gguf").read_bytes()
     (tmp_path / "a.gguf").write_bytes(whole[:999])
     (tmp_path / "b.gguf").write_bytes(whole)
-    with LLM(**options_from_environment({"model": POCKET / "gguf", "loras": str(tmp_path)})) as llm:
+    with LLM(**options_from_environment({"model": POCKET / "gguf", "loras": str(tmp_path), "runtime": runtime})) as llm:
         assert list(llm.lora_errors) == ["a"]
         assert llm.generate(HELLO, **GREEDY, lora="b").text == ANSWERS[HELLO]["lora-pirate"]
 

@@ -4,6 +4,7 @@ Each decoder takes blocks [..., bytes], and lists their contents in the order in
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeAlias
 
 import torch
@@ -13,7 +14,7 @@ from cogmill.formats.blocks import MXFP4, BlockKind, BlockQuantized, mx_scales
 from cogmill.formats.quantized import Outline, block_outline
 from cogmill.formats.quantizers.groups import finite
 from cogmill.formats.quantizers.settings import QuantizationConfig
-from cogmill.formats.tensors import Tensors
+from cogmill.formats.tensors import TensorInfo, Tensors
 
 SUFFIXES = ("weight",)
 _IQ4 = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
@@ -27,6 +28,27 @@ class GgufType(NamedTuple):
     size: int  # the bytes of a block
     kind: BlockKind
     decode: Callable[[Tensor], _Decoded]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ShuffledBlocks(TensorInfo):
+    """A matrix whose inputs are stored in another order, as those of Qwen3.5's `out_proj` are."""
+
+    inputs: Tensor  # the stored column that each of ours is
+
+    @property
+    def kind(self) -> BlockKind | None:
+        """Groups that move leave their super-blocks, so their scales become float16. None if groups are broken up."""
+        stored = TYPES[self.dtype].kind
+        groups = self.inputs.view(-1, stored.group) // stored.group
+        return replace(stored, scale_bits=16) if (groups == groups[:, :1]).all() else None
+
+    def in_order(self, matrix: BlockQuantized) -> BlockQuantized | Tensor:
+        inputs = self.inputs.to(matrix.codes.device)
+        if (kind := self.kind) is None:
+            return matrix.dequantize()[:, inputs]
+        scales, offsets = (values[:, inputs[:: kind.group] // kind.group].half() for values in matrix.float_scales())
+        return BlockQuantized(kind, matrix.codes[:, inputs], scales, offsets if kind.offsets else None)
 
 
 def _fields(data: Tensor, bits: int, run: int) -> Tensor:
@@ -148,7 +170,9 @@ def holds(tensors: Tensors, module: str) -> bool:
 
 def check(tensors: Tensors, module: str, inputs: int, outputs: int) -> Outline:
     tensors.expect(f"{module}.weight", list(TYPES), outputs, inputs)
-    return block_outline(inputs, outputs, TYPES[tensors[f"{module}.weight"].dtype].kind)
+    entry = tensors[f"{module}.weight"]
+    kind = entry.kind if isinstance(entry, ShuffledBlocks) else TYPES[entry.dtype].kind
+    return Outline(inputs, outputs, 16, 16) if kind is None else block_outline(inputs, outputs, kind)
 
 
 def check_indices(tensors: Tensors, module: str, inputs: int, outputs: int, settings: QuantizationConfig) -> Outline:
@@ -157,9 +181,10 @@ def check_indices(tensors: Tensors, module: str, inputs: int, outputs: int, sett
 
 def read(
     tensors: Tensors, module: str, inputs: int, outputs: int, settings: QuantizationConfig, device: torch.device
-) -> BlockQuantized:
-    name = f"{module}.weight"
-    return finite(decode(tensors[name].dtype, tensors.read(name).to(device)), tensors, name)
+) -> BlockQuantized | Tensor:
+    entry = tensors[name := f"{module}.weight"]
+    matrix = finite(decode(entry.dtype, entry.read().to(device)), tensors, name)
+    return entry.in_order(matrix) if isinstance(entry, ShuffledBlocks) else matrix
 
 
 def decode(type_name: str, rows: Tensor) -> BlockQuantized:

@@ -64,7 +64,7 @@ class LlamaCppRuntime(SerialRuntime):
             stack.callback(lib.llama_free, self._context)
             self._batch = lib.llama_batch_init(chunk, 0, 1)
             stack.callback(lib.llama_batch_free, self._batch)
-            tokenizer = GgufTokenizer(path, header)
+            tokenizer = LlamaCppTokenizer(path, header)
             self._resources = stack.pop_all()
         self._vocabulary = len(tokenizer.pieces)
         self.description = f"GGUF, {header.architecture}, " + (f"gpu_layers={layers}" if layers else "on the CPU")
@@ -98,7 +98,7 @@ class LlamaCppRuntime(SerialRuntime):
         self._resources.close()
 
 
-class GgufTokenizer(Tokenizer):
+class LlamaCppTokenizer(Tokenizer):
     def __init__(self, path: Path, header: gguf.GgufHeader) -> None:
         """Loads the vocabulary apart from the weights, so that a thread may still encode while those are freed."""
         params = lib.llama_model_default_params()
@@ -126,9 +126,7 @@ class GgufTokenizer(Tokenizer):
         self.guessed_end_ids = self.end_ids - {eos, *declared}
         self.bos_id = bos if bos >= 0 and lib.llama_vocab_get_add_bos(vocab) else None
         self.template_tokens = {key: self._spelling(n) for key, n in (("bos_token", bos), ("eos_token", eos)) if n >= 0}
-        self.chat_template = header.chat_template
-        tool_template = header.metadata.get("tokenizer.chat_template.tool_use")
-        self.tool_template = tool_template if isinstance(tool_template, str) else None
+        self.chat_template, self.tool_template = header.chat_template, header.tool_template
         self.adds_space = b"".join(map(self.piece, self._encode("a", special=False))) == b" a"
 
     def encode_parts(self, parts: Sequence[str | int], markers: frozenset[str] = NO_MARKERS) -> list[int]:

@@ -59,7 +59,7 @@ class JsonTokenizer(Tokenizer):
         decoder = library.decoder.__getstate__().decode() if library.decoder else "none"
         if '"ByteLevel"' not in decoder and "▁" not in json.dumps(json.loads(decoder), ensure_ascii=False):
             raise ModelError(f"{path}: only byte-level and SentencePiece decoders are supported, not {brief(decoder)}")
-        to_bytes = _byte_level_bytes if '"ByteLevel"' in decoder else sentencepiece_bytes
+        to_bytes = byte_level_bytes if '"ByteLevel"' in decoder else sentencepiece_bytes
         self.pieces = [b""] * (max(vocabulary.values()) + 1)
         for piece, n in vocabulary.items():
             self.pieces[n] = piece.encode() if piece in self.special else to_bytes(piece)
@@ -124,7 +124,7 @@ def _byte_alphabet() -> dict[str, int]:
 _BYTE_OF = _byte_alphabet()
 
 
-def _byte_level_bytes(piece: str) -> bytes:
+def byte_level_bytes(piece: str) -> bytes:
     try:
         return bytes(map(_BYTE_OF.__getitem__, piece))
     except KeyError:

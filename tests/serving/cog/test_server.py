@@ -272,7 +272,8 @@ def test_gguf_through_cog_weights(tmp_path):
     pytest.importorskip("llama_cpp")
     (tmp_path / "loras").mkdir()
     (tmp_path / "loras/pirate.gguf").symlink_to(POCKET / "gguf/lora-pirate.gguf")
-    with cog_server(log=tmp_path / "log", environment=os.environ | {"COG_WEIGHTS": str(POCKET / "gguf")}) as gguf:
+    variables = {"COG_WEIGHTS": str(POCKET / "gguf"), "COGMILL_RUNTIME": "llamacpp"}
+    with cog_server(log=tmp_path / "log", environment=os.environ | variables) as gguf:
         assert text(gguf, **GREEDY) == ANSWERS[HELLO]["base"]
         assert text(gguf, **GREEDY, lora="pirate") == ANSWERS[HELLO]["lora-pirate"]
         assert "needs the native runtime" in predict(gguf, replicate_weights="not fetched")["error"]
