@@ -19,6 +19,7 @@ from bench import cog_client
 from bench.engines import CONTEXT, PEERS, Cogmill, Engine, Subject, prompt
 from bench.report import BANDWIDTH
 from cogmill.model.experts import Mixture
+from cogmill.model.layers import FeedForward
 
 Figures = dict[str, float]
 
@@ -102,8 +103,9 @@ def gpu_memory(subject: Subject, rate: float) -> Figures:
     torch.cuda.synchronize()
     bandwidth = 100 * source.nbytes / (time.perf_counter() - started)
     read = sum(dict(storages([model.layers, model.head])).values())  # a token reads one row of the embedding
-    for mlp in (layer.mlp for layer in model.layers if isinstance(layer.mlp, Mixture)):  # and only its own experts
-        read -= round(sum(dict(storages(mlp.experts)).values()) * (1 - mlp.router.top_k / mlp.experts.count))
+    for block in (block for layer in model.layers for block in layer.blocks):  # and only its own experts
+        if isinstance(block, FeedForward) and isinstance(mlp := block.body, Mixture):
+            read -= round(sum(dict(storages(mlp.experts)).values()) * (1 - mlp.router.top_k / mlp.experts.count))
     file = sum(path.stat().st_size for path in subject.files.weights)
     return {
         "weights in memory over the file": weights / file,

@@ -195,7 +195,7 @@ class ExLlama(_ExLlamas):
         )
         exllama.check_checkpoint(checkpoint, subject.files.folder)
         config = exllama.library_config(self._library, checkpoint.config, subject.files.weights[0], CONTEXT)
-        config.max_input_len, config.rotary_embedding_base = CONTEXT, checkpoint.config.rope.rope_theta
+        config.max_input_len, config.rotary_embedding_base = CONTEXT, checkpoint.config.rope.settings.rope_theta
         self._model, self._loras = self._library.ExLlama(config), {}
         for lora, folder in subject.loras.items():
             files = (str(folder / name) for name in ("adapter_config.json", "adapter_model.safetensors"))

@@ -84,12 +84,12 @@ def _native(
 ) -> AdapterCheck:
     checkpoint = open_checkpoint(files.folder, files.weights, headers_only=not whole)
     config, backend = checkpoint.config, backend_for(device, checkpoint.stored_dtype)
-    context = options.max_seq_len or natural_length(config.rope, options.rope_scale)
+    context = options.max_seq_len or natural_length(config.rope.settings, options.rope_scale)
     stored = _gguf_title(checkpoint) if files.kind == "gguf" else title(checkpoint.layout, checkpoint.settings)
     report.facts |= {
         "Format": f"{stored}, {config.architecture.name}, {config.layers} layers",
         "Bits": f"{checkpoint.bits:.3g} for each weight of the projections",
-        "Context": f"{context:,} tokens, {config.rope.kind} RoPE",
+        "Context": f"{context:,} tokens, {config.rope.settings.kind} RoPE",
     }
     if mixture := config.mixture:
         shared = ", and a shared one" if mixture.shared_inner else ""
@@ -97,13 +97,13 @@ def _native(
     if whole:
         checkpoint.check_indices()
     weights, working = weight_bytes(checkpoint, backend), memory.working_bytes(config, options, device)
-    cache, fitting = memory.bytes_per_token(config, backend.dtype, options.cache_bits) * context, list[Adapter]()
+    (cache, states), fitting = memory.state_bytes(config, backend.dtype, options, context, device), list[Adapter]()
     multiple = backend.layout.column_multiple
     shapes = {module: (inputs, padded(outputs, multiple)) for module, (inputs, outputs) in config.adaptable().items()}
 
     def note_memory() -> None:
         pool = sum(pack.pool_bytes(fitting, shapes, backend, options))
-        report.facts["Memory"] = _needs(weights, cache, working, pool)
+        report.facts["Memory"] = _needs(weights, cache, working, pool, states)
 
     def check(path: Path) -> int:
         adapter, _ = read_adapter(path, checkpoint, tokenizer, files.folder, values=False)
@@ -158,8 +158,14 @@ def _llamacpp(files: ModelFiles, size: int, options: LoadOptions, report: Report
     return lambda path: gguf.check_adapter(path, header)
 
 
-def _needs(weights: int, cache: int, working: int = 0, pool: int = 0) -> str:
-    parts = {"weights": weights, "cache for one full context": cache, "adapters": pool, "working room": working}
+def _needs(weights: int, cache: int, working: int = 0, pool: int = 0, states: int = 0) -> str:
+    parts = {
+        "weights": weights,
+        "cache for one full context": cache,
+        "states and snapshots": states,
+        "adapters": pool,
+        "working room": working,
+    }
     return f"about {_size(sum(parts.values()))}: " + ", ".join(
         f"{_size(n)} of {what}" for what, n in parts.items() if n
     )

@@ -7,6 +7,10 @@ from collections.abc import Sequence
 
 from cogmill.kernels.kv_cache import PAGE
 
+# No request gets the first two pages of a pool. Padding rows write to one, and the check of the steps has the other.
+RESERVED_PAGES = 2
+SPARE_PAGE, PROBE_PAGE = range(RESERVED_PAGES)
+
 
 def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE)
@@ -24,8 +28,8 @@ def prefix_keys(tokens: Sequence[int], salt: bytes) -> list[bytes]:
 class PagePool:
     def __init__(self, size: int) -> None:
         self.size = size
-        self._users = [0] * size
-        self._empty = list(reversed(range(size)))
+        self._users = [0] * (RESERVED_PAGES + size)
+        self._empty = list(reversed(range(RESERVED_PAGES, RESERVED_PAGES + size)))
         self._idle: OrderedDict[int, None] = OrderedDict()  # no user, but a prefix; the least recently used first
         self._page_of: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}
@@ -34,19 +38,29 @@ class PagePool:
     def free(self) -> int:
         return len(self._empty) + len(self._idle)
 
-    def claim(self, keys: Sequence[bytes], count: int, spare: int = 0) -> tuple[list[int], int] | None:
-        """`count` pages, and how many at their start already hold `keys`. None if `spare` would not stay free."""
-        found: list[int] = []
-        while len(found) < len(keys) and (page := self._page_of.get(keys[len(found)])) is not None:
-            found.append(page)
-        if count - sum(self._users[page] > 0 for page in found) + spare > self.free:
-            return None
+    def cached(self, keys: Sequence[bytes]) -> int:
+        """How many of these, from the first on, are held."""
+        return next((n for n, key in enumerate(keys) if key not in self._page_of), len(keys))
+
+    def has_room(self, keys: Sequence[bytes], count: int, spare: int) -> bool:
+        """Whether `spare` pages would stay free after `claim`."""
+        return count - sum(self._users[self._page_of[key]] > 0 for key in keys) + spare <= self.free
+
+    def claim(self, keys: Sequence[bytes], count: int) -> list[int]:
+        """`count` pages, which begin with those that hold `keys`."""
+        found = [self._page_of[key] for key in keys]
         for page in found:
             self._users[page] += 1
             self._idle.pop(page, None)
-        return found + [self.take() for _ in range(count - len(found))], len(found)
+        return found + [self._take() for _ in range(count - len(found))]
 
-    def take(self) -> int:
+    def extend(self, pages: list[int], tokens: int) -> bool:
+        """Add free pages until there is room for so many tokens, and say whether there is."""
+        while len(pages) < pages_for(tokens) and self.free:
+            pages.append(self._take())
+        return len(pages) >= pages_for(tokens)
+
+    def _take(self) -> int:
         if self._empty:
             page = self._empty.pop()
         else:

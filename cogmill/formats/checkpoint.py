@@ -10,6 +10,7 @@ from cogmill.formats.config import EMBEDDING, HEAD, ModelConfig
 from cogmill.formats.quantized import Matrix, Outline, with_outputs
 from cogmill.formats.quantizers import Quantizer, gguf_types, layout_of, plain, quantizer_of
 from cogmill.formats.quantizers.settings import QuantizationConfig
+from cogmill.formats.stacked_experts import unstack
 from cogmill.formats.tensors import FLOATS, Tensors
 
 _LEFTOVERS = (".inv_freq", ".cos_cached", ".sin_cached")
@@ -39,7 +40,8 @@ class Checkpoint:
 
     @cached_property
     def tensors(self) -> Tensors:
-        return self._open_tensors()
+        unstack(tensors := self._open_tensors(), self.config)
+        return tensors
 
     def close(self) -> None:
         """Let go of the files. Whatever next needs a tensor opens them again."""
@@ -74,12 +76,6 @@ class Checkpoint:
         tokens, width = self.tensors[f"{module}.weight"].shape
         return self._table_quantizer(module).check(self.tensors, module, width, tokens)
 
-    def expert(self, module: str, device: torch.device) -> Matrix:
-        """A matrix of an expert, which may have no bias."""
-        if self.bias(module) is not None:
-            raise self.tensors.fault(f"{module}.bias", "is not zero, and experts with biases are not supported")
-        return self.matrix(module, device)
-
     def weight(self, module: str) -> Tensor:
         """The weights that a norm multiplies by."""
         weight, offset = self.tensors.read(f"{module}.weight"), self.config.architecture.norm_offset
@@ -104,11 +100,12 @@ class Checkpoint:
     def _check(self) -> dict[str, Outline]:
         """Check that every tensor is there with the right shape, and that none is left over."""
         tensors, config = self.tensors, self.config
-        self._table_quantizer(EMBEDDING).check(tensors, EMBEDDING, config.hidden, config.vocabulary)
-        known = {f"{EMBEDDING}.weight"}
-        for module, width in config.norms().items():
-            tensors.expect(f"{module}.weight", FLOATS, width)
-            known.add(f"{module}.weight")
+        for module, width in config.embeddings().items():
+            self._table_quantizer(module).check(tensors, module, width, config.vocabulary)
+        shapes = config.parameters() | {f"{module}.weight": (width,) for module, width in config.norms().items()}
+        for name, shape in shapes.items():
+            tensors.expect(name, FLOATS, *shape)
+        known = {*shapes, *(f"{module}.weight" for module in config.embeddings())}
 
         outlines = {}
         for module, quantizer in self._quantizers.items():

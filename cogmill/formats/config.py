@@ -3,65 +3,47 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any, Literal
-
-from pydantic import AliasChoices, BaseModel, ConfigDict, Field
+from typing import Any, NamedTuple
 
 from cogmill.errors import ModelError, brief
-from cogmill.formats.architectures import ARCHITECTURES, Architecture, architecture_of, native_architecture
-from cogmill.formats.config_keys import CommonKeys, Factor, MixtureConfig, RareKeys, Size, read_mixture, read_windows
+from cogmill.formats.architectures import (
+    ARCHITECTURES,
+    Architecture,
+    BesideModules,
+    architecture_of,
+    lacking_part,
+    native_architecture,
+)
+from cogmill.formats.config_keys import CommonKeys, MixtureConfig, RareKeys, read_mixture
 from cogmill.formats.files import read_json, validated
+from cogmill.formats.mixers import AttentionConfig, MixerConfig, SharedPages, read_mixers
+from cogmill.formats.rope import Rotary, read_ropes
 
 EMBEDDING, FINAL_NORM, HEAD = "model.embed_tokens", "model.norm", "lm_head"
 # Here null is a value: no window, as many key-value heads as query heads, and no soft caps.
 _MEANINGFUL_NULLS = ("sliding_window", "num_key_value_heads", "attn_logit_softcapping", "final_logit_softcapping")
-_ROUTED = re.compile(r"\.(?:mlp|block_sparse_moe)\.(?:experts|gate|shared_expert_gate)\b")
-_VISION = re.compile(r"(?:\w+\.)*?(?:vision_tower|multi_modal_projector)\.")
+_ROUTED = re.compile(r"\.(?:experts|router|shared_expert_gate|(?:mlp|block_sparse_moe)\.gate)\b")
+# The parts for images and sound, and Qwen's head for drafts.
+_NOT_FOR_TEXT = re.compile(
+    r"(?:\w+\.)*?(?:vision_tower|multi_modal_projector|visual|vision_embedder|embed_vision|audio_tower|embed_audio|mtp)\."
+)
 _ACTIVATION_KEYS = {"silu": "hidden_act", "gelu_pytorch_tanh": "hidden_activation"}
 
 
-class RopeConfig(BaseModel):
-    """transformers' `rope_parameters`, under its names."""
+class _LayerEmbeddingModules(NamedTuple):
+    """The first three belong to the model, and the others to each layer."""
 
-    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
-
-    kind: Literal["default", "linear", "dynamic", "llama3", "yarn", "longrope"] = Field(
-        default="default", validation_alias=AliasChoices("rope_type", "type")
-    )
-    rope_theta: float = Field(default=10000.0, gt=1, le=1e15, strict=True)
-    partial_rotary_factor: float = Field(default=1, ge=1, le=1)
-    max_position_embeddings: Size = 2048
-    original_max_position_embeddings: Annotated[Size, Field(gt=1)] | None = None
-    factor: Factor | None = None
-    attention_factor: Factor | None = None
-    low_freq_factor: Factor | None = None
-    high_freq_factor: Factor | None = None
-    beta_fast: Factor = 32
-    beta_slow: Factor = 1
-    truncate: bool = True
-    mscale: float = Field(default=0, ge=0, le=1e3)
-    mscale_all_dim: float = Field(default=0, ge=0, le=1e3)
-    short_factor: tuple[Factor, ...] = ()
-    long_factor: tuple[Factor, ...] = ()
-
-    @property
-    def original_length(self) -> int:
-        return self.original_max_position_embeddings or self.max_position_embeddings
+    table: str = "model.embed_tokens_per_layer"
+    projection: str = "model.per_layer_model_projection"
+    norm_weight: str = "model.per_layer_projection_norm.weight"
+    gate: str = "per_layer_input_gate"
+    out: str = "per_layer_projection"
+    output_norm: str = "post_per_layer_input_norm"
 
 
-class _ScaledLength(BaseModel):
-    """Vicuna and LongChat keep their base's `max_position_embeddings`, and give the scaled length here."""
-
-    max_sequence_length: Size | None = None
-
-
-class _PartialRotary(BaseModel):
-    partial_rotary_factor: float = Field(default=1, gt=0, le=1)
-
-
-class _ByLayerType(BaseModel):
-    rope_parameters: dict[Literal["full_attention", "sliding_attention"], dict[str, Any] | None] = {}
+LAYER_EMBEDDING = _LayerEmbeddingModules()
 
 
 @dataclass(frozen=True)
@@ -70,47 +52,72 @@ class ModelConfig:
     vocabulary: int
     hidden: int
     inner: int  # the MLP's width
-    heads: int
-    kv_heads: int
-    head_dim: int
     eps: float
     tied: bool
-    windows: tuple[int | None, ...]  # one a layer: how many tokens a query sees, itself included
-    rope: RopeConfig
-    rotary_dim: int  # the channels of a head that RoPE turns
-    local_rope: RopeConfig | None  # for the layers with a window, if it is not the same
-    attention_scale: float
-    attention_cap: float | None  # a soft cap c turns x into c tanh(x / c)
-    logit_cap: float | None
+    mixers: tuple[MixerConfig, ...]  # one for each layer
+    rope: Rotary
+    local_rope: Rotary | None  # for the layers with a window, if it is not the same
+    logit_cap: float | None  # a soft cap c turns x into c tanh(x / c)
     mixture: MixtureConfig | None
+    wide_layers: range = range(0)  # those whose MLP has twice the width
+    layer_embedding: int = 0  # the width of the embedding that a token has for each layer
 
     @property
     def layers(self) -> int:
-        return len(self.windows)
+        return len(self.mixers)
+
+    @property
+    def attention(self) -> AttentionConfig:
+        """That of the first layer which attends. Most models' layers differ in their windows at most."""
+        return next(mixer for mixer in self.mixers if isinstance(mixer, AttentionConfig))
+
+    @property
+    def window(self) -> int | None:
+        """That of the layers which have one."""
+        return next((own.window for own in self.mixers if isinstance(own, AttentionConfig) and own.window), None)
+
+    def has_experts(self, layer: int) -> bool:
+        return self.mixture is not None and layer in self.mixture.layers
+
+    def mlp_width(self, layer: int) -> int:
+        """It is 0 where experts take the MLP's place."""
+        if self.has_experts(layer) and self._beside is None:
+            return 0
+        return 2 * self.inner if layer in self.wide_layers else self.inner
+
+    @property
+    def _beside(self) -> BesideModules | None:
+        experts = self.architecture.modules.experts
+        return experts.beside if experts and self.mixture else None
+
+    @cached_property
+    def unread(self) -> tuple[str, ...]:
+        """A layer that reads another's keys and values may still have the modules that would make its own."""
+        modules = self.architecture.modules
+        sharing = [n for n, mixer in enumerate(self.mixers) if isinstance(mixer.state, SharedPages)]
+        return tuple(f"{in_layer(n, name)}." for n in sharing for name in (*modules.qkv[1:], *modules.qk_norms[1:]))
 
     def tensor_name(self, stored: str) -> str | None:
-        """The name that a checkpoint's tensor goes by here, or None if it is for images."""
-        if (name := text_only(stored)) is None:
+        """The name that a checkpoint's tensor goes by here, or None if nothing reads it."""
+        if (name := text_only(stored)) is None or name.startswith(self.unread):
             return None
         ours = dict(self.architecture.modules.other_names)
         return ".".join(ours.get(word, word) for word in name.split("."))
 
     def projections(self, layer: int) -> dict[str, tuple[int, int]]:
         """A layer's matrices, as module name: (inputs, outputs)."""
-        modules, queries, keys = self.architecture.modules, self.heads * self.head_dim, self.kv_heads * self.head_dim
-        shapes = {
-            **{name: (self.hidden, width) for name, width in zip(modules.qkv, (queries, keys, keys), strict=True)},
-            modules.out: (queries, self.hidden),
-        }
-        if self.mixture and modules.experts and layer in self.mixture.layers:
+        modules, shapes = self.architecture.modules, self.mixers[layer].projections(self.hidden)
+        if self.mixture and modules.experts and self.has_experts(layer):
             shapes[modules.experts.router] = (self.hidden, self.mixture.experts)
             for n in range(self.mixture.experts):
                 shapes |= self._mlp(modules.experts.expert(n), self.mixture.inner)
             if modules.experts.shared_gate:
                 shapes |= self._mlp(modules.experts.shared, self.mixture.shared_inner)
                 shapes[modules.experts.shared_gate] = (self.hidden, 1)
-        else:
-            shapes |= self._mlp([*modules.gate_up, modules.down], self.inner)
+        if width := self.mlp_width(layer):
+            shapes |= self._mlp([*modules.gate_up, modules.down], width)
+        if width := self.layer_embedding:
+            shapes |= {LAYER_EMBEDDING.gate: (self.hidden, width), LAYER_EMBEDDING.out: (width, self.hidden)}
         return {in_layer(layer, name): shape for name, shape in shapes.items()}
 
     def _mlp(self, modules: Sequence[str], inner: int) -> dict[str, tuple[int, int]]:
@@ -132,7 +139,14 @@ class ModelConfig:
     def matrices(self) -> dict[str, tuple[int, int]]:
         """Every projection and the head, as module name: (inputs, outputs)."""
         shapes = {name: shape for layer in range(self.layers) for name, shape in self.projections(layer).items()}
+        if self.layer_embedding:
+            shapes[LAYER_EMBEDDING.projection] = self.hidden, self.layers * self.layer_embedding
         return shapes | {HEAD: (self.hidden, self.vocabulary)}
+
+    def embeddings(self) -> dict[str, int]:
+        """The tables that have a row for each token, as module name: width."""
+        for_layers = {LAYER_EMBEDDING.table: self.layers * self.layer_embedding} if self.layer_embedding else {}
+        return {EMBEDDING: self.hidden} | for_layers
 
     def adaptable(self) -> dict[str, tuple[int, int]]:
         """The matrices that adapters may change: all but experts and routers."""
@@ -141,10 +155,28 @@ class ModelConfig:
     def norms(self) -> dict[str, int]:
         """Every RMSNorm, as module name: width."""
         modules = self.architecture.modules
-        widths = dict.fromkeys((modules.attention_norm, modules.mlp_norm, *modules.post_norms), self.hidden)
-        widths |= dict.fromkeys(modules.qk_norms, self.head_dim)
-        layered = {in_layer(n, name): width for n in range(self.layers) for name, width in widths.items()}
-        return layered | {FINAL_NORM: self.hidden}
+        names, found = [modules.attention_norm, modules.mlp_norm, *modules.post_norms], {FINAL_NORM: self.hidden}
+        if beside := self._beside:
+            names += [beside.input_norm, beside.output_norm, beside.mlp_output_norm]
+        if self.layer_embedding:
+            names.append(LAYER_EMBEDDING.output_norm)
+        for n, mixer in enumerate(self.mixers):
+            widths = dict.fromkeys(names, self.hidden) | mixer.norms()
+            found |= {in_layer(n, name): width for name, width in widths.items()}
+        return found
+
+    def parameters(self) -> dict[str, tuple[int, ...]]:
+        """The shape of every tensor that is no matrix, embedding or norm."""
+        common = dict[str, tuple[int, ...]]()
+        if name := self.architecture.modules.layer_scale:
+            common[name] = (1,)
+        if self.mixture and (beside := self._beside):
+            common |= {beside.router_scale: (self.hidden,), beside.expert_scales: (self.mixture.experts,)}
+        layers = [common | mixer.parameters() for mixer in self.mixers]
+        found = {in_layer(n, name): shape for n, shapes in enumerate(layers) for name, shape in shapes.items()}
+        if self.layer_embedding:
+            found[LAYER_EMBEDDING.norm_weight] = (self.layer_embedding,)
+        return found
 
 
 def in_layer(layer: int, module: str) -> str:
@@ -157,9 +189,9 @@ def is_routed(name: str) -> bool:
 
 
 def text_only(name: str) -> str | None:
-    """A tensor's name as a model for text alone has it, or None if it is for images."""
+    """A tensor's name as a model for text alone has it, or None if that has no use for it."""
     # transformers has saved both `language_model.model.layers` and `model.language_model.layers`.
-    return None if _VISION.match(name) else name.replace("language_model.", "")
+    return None if _NOT_FOR_TEXT.match(name) else name.replace("language_model.", "")
 
 
 def read_config(folder: Path) -> ModelConfig:
@@ -170,10 +202,10 @@ def read_config(folder: Path) -> ModelConfig:
 def parse_config(content: dict[str, Any], path: Path) -> ModelConfig:
     """`content` has the keys of a config.json, and errors name `path`."""
     if (architecture := native_architecture(content)) is None:
-        raise ModelError(
-            f"{path}: the architecture {brief(architecture_of(content))} is not supported by the native runtime, "
-            f"which knows {', '.join(ARCHITECTURES)}. On CUDA, runtime='exllamav2' knows more."
-        )
+        refused = f"{path}: the architecture {brief(architecture_of(content))} is not supported by the native runtime"
+        if part := lacking_part(content):
+            raise ModelError(f"{refused}, which lacks {part}. Its GGUF file may run with runtime='llamacpp'.")
+        raise ModelError(f"{refused}, which knows {', '.join(ARCHITECTURES)}. On CUDA, runtime='exllamav2' knows more.")
     content = language_model(content)
     check_causal(content, path)
     if "num_local_experts" in content:  # Mixtral's name, and since transformers 5 also Qwen3's
@@ -181,38 +213,41 @@ def parse_config(content: dict[str, Any], path: Path) -> ModelConfig:
     content = with_defaults(content, architecture)
     file = validated(CommonKeys, content, path)
     rare = validated(RareKeys, {key: content[key] for key in architecture.defaults}, path)
-    heads, kv_heads = file.num_attention_heads, file.num_key_value_heads or file.num_attention_heads
-    head_dim = file.head_dim or file.hidden_size // heads
     key = _ACTIVATION_KEYS[architecture.activation]
     activation = content.get(key, architecture.activation)
     if ("silu" if activation == "swish" else activation) != architecture.activation:
         raise ModelError(f"{path}: {key}={brief(activation)}: should be {architecture.activation!r}")
-    if heads % kv_heads:
-        raise ModelError(f"{path}: {heads} attention heads cannot be shared evenly by {kv_heads} key-value heads")
-    if head_dim % 2 or not 4 <= head_dim <= 256:
-        raise ModelError(f"{path}: the head size is {head_dim}; it should be even and between 4 and 256")
-    rope, rotary_dim, local_rope = _ropes(architecture, content, head_dim, path)
+    mixers = read_mixers(architecture, file, rare, path)
+    rope, local_rope = read_ropes(architecture, content, *_head_sizes(mixers, path), path)
     if local_rope and not file.sliding_window:
         raise ModelError(f"{path}: sliding_window=None: {architecture.name} needs a window for its local layers")
+    if rare.hidden_size_per_layer_input and (rows := rare.vocab_size_per_layer_input) != file.vocab_size:
+        raise ModelError(f"{path}: vocab_size_per_layer_input={rows}: should be the vocab_size, {file.vocab_size}")
+    wide = rare.num_kv_shared_layers if rare.use_double_wide_mlp else 0
     return ModelConfig(
         architecture=architecture,
         vocabulary=file.vocab_size,
         hidden=file.hidden_size,
         inner=file.intermediate_size,
-        heads=heads,
-        kv_heads=kv_heads,
-        head_dim=head_dim,
         eps=file.rms_norm_eps,
         tied=file.tie_word_embeddings,
-        windows=read_windows(architecture, file, rare.sliding_window_pattern, path),
+        mixers=mixers,
         rope=rope,
-        rotary_dim=rotary_dim,
         local_rope=local_rope,
-        attention_scale=(rare.query_pre_attn_scalar or head_dim) ** -0.5,
-        attention_cap=rare.attn_logit_softcapping,
         logit_cap=rare.final_logit_softcapping,
         mixture=read_mixture(file, rare, path),
+        wide_layers=range(len(mixers) - wide, len(mixers)),
+        layer_embedding=rare.hidden_size_per_layer_input,
     )
+
+
+def _head_sizes(mixers: Sequence[MixerConfig], path: Path) -> tuple[int, int]:
+    """That of the layers with no window, and that of those with one. Each kind has one RoPE."""
+    layers = [mixer for mixer in mixers if isinstance(mixer, AttentionConfig)]
+    sizes = {layer.window is None: layer.head_dim for layer in layers}
+    if any(layer.head_dim != sizes[layer.window is None] for layer in layers):
+        raise ModelError(f"{path}: per_layer_config gives several head sizes to one kind of layer; it should give one")
+    return sizes.get(True, layers[0].head_dim), sizes.get(False, layers[0].head_dim)
 
 
 def language_model(content: dict[str, Any]) -> dict[str, Any]:
@@ -220,12 +255,14 @@ def language_model(content: dict[str, Any]) -> dict[str, Any]:
     inner = content.get("text_config")
     if not isinstance(inner, dict) or (architecture_of(content) in ARCHITECTURES and "hidden_size" in content):
         return content
-    return inner | {key: content[key] for key in ("tie_word_embeddings",) if key in content}
+    # Either level may tie the head, and Mistral 3's outer level does unless it says otherwise.
+    tied = content.get("tie_word_embeddings", True if architecture_of(content).startswith("Mistral3") else None)
+    return inner if tied is None else inner | {"tie_word_embeddings": tied or inner.get("tie_word_embeddings", False)}
 
 
 def check_causal(content: dict[str, Any], path: Path) -> None:
-    for key, causal in (("is_causal", True), ("use_bidirectional_attention", False)):
-        if content.get(key) not in (None, causal):
+    for key, causal in (("is_causal", [True]), ("use_bidirectional_attention", [False, "vision"])):
+        if content.get(key) not in (None, *causal):
             raise ModelError(f"{path}: {key}={brief(content[key])}: only a causal model can generate text")
 
 
@@ -234,59 +271,3 @@ def with_defaults(content: dict[str, Any], architecture: Architecture) -> dict[s
     if "max_sequence_length" in given:  # the name that the first conversions of Llama used
         given.setdefault("max_position_embeddings", given["max_sequence_length"])
     return {**architecture.defaults, **given}
-
-
-def read_rope(content: dict[str, Any], head_dim: int, path: Path) -> RopeConfig:
-    """RoPE settings from either layout: top-level keys with `rope_scaling`, or `rope_parameters`."""
-    nested = content.get("rope_scaling") or content.get("rope_parameters") or {}
-    newer = content.get("rope_parameters") or {}
-    if not isinstance(nested, dict) or not isinstance(newer, dict) or any(isinstance(v, dict) for v in nested.values()):
-        raise ModelError(f"{path}: rope_scaling and rope_parameters should be flat objects, not {brief(nested)}")
-    values = {
-        "rope_theta": newer.get("rope_theta", content.get("rope_theta")),
-        "partial_rotary_factor": content.get("partial_rotary_factor"),
-        **nested,
-        "max_position_embeddings": content.get("max_position_embeddings"),
-    }
-    if original := content.get("original_max_position_embeddings"):
-        values["original_max_position_embeddings"] = original
-    rope = validated(RopeConfig, values, path)
-
-    if rope.kind == "default" and rope.factor not in (None, 1) and not {"rope_type", "type"} & nested.keys():
-        raise ModelError(f"{path}: RoPE has factor={rope.factor} but no rope_type to say how it applies")
-    if rope.kind in ("linear", "dynamic", "llama3") and rope.factor is None:
-        raise ModelError(f"{path}: {rope.kind} RoPE needs a factor")
-    if rope.kind == "llama3" and not 0 < (rope.low_freq_factor or 0) < (rope.high_freq_factor or 0):
-        raise ModelError(f"{path}: llama3 RoPE needs a low_freq_factor below its high_freq_factor")
-    if rope.kind == "longrope" and not len(rope.short_factor) == len(rope.long_factor) == head_dim // 2:
-        raise ModelError(f"{path}: longrope needs {head_dim // 2} values in short_factor and in long_factor")
-    if rope.kind == "linear" and (stretched := validated(_ScaledLength, content, path).max_sequence_length):
-        return rope.model_copy(update={"max_position_embeddings": max(rope.max_position_embeddings, stretched)})
-    return rope
-
-
-def _ropes(
-    architecture: Architecture, content: dict[str, Any], head_dim: int, path: Path
-) -> tuple[RopeConfig, int, RopeConfig | None]:
-    """RoPE's settings, the channels that it turns, and other settings for the layers with a window."""
-    local = None
-    if "rope_local_base_freq" in architecture.defaults:
-        by_kind = validated(_ByLayerType, content, path).rope_parameters
-        own = {"rope_theta": content["rope_local_base_freq"], "rope_parameters": by_kind.get("sliding_attention")}
-        local = read_rope(content | own | {"rope_scaling": None}, head_dim, path)
-        if local.kind in ("dynamic", "longrope"):
-            raise ModelError(f"{path}: {local.kind} RoPE is not supported on the layers with a window")
-        content = content | {"rope_parameters": by_kind.get("full_attention")}
-
-    key = "rope_scaling" if content.get("rope_scaling") else "rope_parameters"
-    if not isinstance(given := content.get(key) or {}, dict):
-        raise ModelError(f"{path}: {key} should be an object, not {brief(given)}")
-    kinds = {name: str(given[name]) for name in ("rope_type", "type") if given.get(name)}
-    nested = given | {name: architecture.rope_aliases.get(kind, kind) for name, kind in kinds.items()}
-    size = head_dim
-    if "partial_rotary_factor" in architecture.defaults:
-        share = validated(_PartialRotary, content | nested, path).partial_rotary_factor
-        if (size := int(head_dim * share)) % 2 or size < 4:
-            raise ModelError(f"{path}: partial_rotary_factor={share} turns {size} channels; it should be even, from 4")
-        nested["partial_rotary_factor"] = 1  # of `size`
-    return read_rope(content | {key: nested}, size, path), size, local

@@ -1,13 +1,12 @@
-"""The keys of config.json that shape a model, and which layers they give windows or experts."""
+"""The keys of config.json that shape a model, and which layers they give experts."""
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from cogmill.errors import ModelError
-from cogmill.formats.architectures import Architecture
 
 Size = Annotated[int, Field(gt=0, le=2**24, strict=True)]
 Factor = Annotated[float, Field(ge=1e-3, le=1e6, strict=True)]
@@ -28,7 +27,16 @@ class CommonKeys(BaseModel):
     sliding_window: int | None = Field(default=None, ge=0, le=2**24, strict=True)  # Qwen2-MoE writes 0 for none
     use_sliding_window: bool = False
     max_window_layers: int = 0
-    layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
+    layer_types: list[Literal["full_attention", "sliding_attention", "linear_attention"]] | None = None
+
+
+class LayerKeys(BaseModel):
+    """What may differ from layer to layer."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    head_dim: Size | None = None
+    num_key_value_heads: Size | None = None
 
 
 class RareKeys(BaseModel):
@@ -47,6 +55,31 @@ class RareKeys(BaseModel):
     norm_topk_prob: bool = True
     decoder_sparse_step: Size = 1
     mlp_only_layers: list[int] = []
+    enable_moe_block: bool = True
+    top_k_experts: Size | None = None
+    swiglu_limit: Factor | None = None
+    swiglu_alpha: Factor = 1
+    full_attention_interval: Size = 1
+    linear_conv_kernel_dim: int = Field(default=4, ge=2, le=16, strict=True)
+    linear_key_head_dim: int = Field(default=128, ge=4, le=256, strict=True)
+    linear_value_head_dim: int = Field(default=128, ge=4, le=256, strict=True)
+    linear_num_key_heads: Size = 1
+    linear_num_value_heads: Size = 1
+    global_head_dim: Size | None = None
+    num_global_key_value_heads: Size | None = None
+    per_layer_config: dict[int, LayerKeys] | None = None
+    attention_k_eq_v: bool = False
+    num_kv_shared_layers: int = Field(default=0, ge=0, strict=True)
+    use_double_wide_mlp: bool = False
+    hidden_size_per_layer_input: int = Field(default=0, ge=0, le=2**16, strict=True)
+    vocab_size_per_layer_input: Size | None = None
+
+
+class Clamp(NamedTuple):
+    """gpt-oss's activation: with g = min(gate, limit) and u = up within ±limit, (u + 1) g sigmoid(slope g)."""
+
+    limit: float
+    slope: float
 
 
 @dataclass(frozen=True)
@@ -57,33 +90,16 @@ class MixtureConfig:
     inner: int  # each expert's width
     normalize: bool  # whether the weights of a token's experts add up to 1
     shared_inner: int
-
-
-def read_windows(architecture: Architecture, file: CommonKeys, period: int, path: Path) -> tuple[int | None, ...]:
-    layers = range(file.num_hidden_layers)
-    if architecture.window == "never" or (architecture.needs_window_switch and not file.use_sliding_window):
-        return (None,) * len(layers)
-    if file.sliding_window == 0:
-        raise ModelError(f"{path}: sliding_window=0: should be above 0, or null")
-    if file.layer_types is None:
-        sliding = {
-            "always": layers,
-            "late": layers[max(0, file.max_window_layers) :],
-            "early and even": layers[: max(0, file.max_window_layers) : 2],
-            "periodic": [n for n in layers if (n + 1) % period],
-        }[architecture.window]
-        return tuple(file.sliding_window if n in sliding else None for n in layers)
-    if len(file.layer_types) != len(layers):
-        raise ModelError(f"{path}: layer_types has {len(file.layer_types)} entries for {len(layers)} layers")
-    return tuple(file.sliding_window if kind == "sliding_attention" else None for kind in file.layer_types)
+    clamp: Clamp | None = None
 
 
 def read_mixture(file: CommonKeys, rare: RareKeys, path: Path) -> MixtureConfig | None:
     step = rare.decoder_sparse_step
     layers = frozenset(range(step - 1, file.num_hidden_layers, step)) - set(rare.mlp_only_layers)
-    if not (rare.num_experts and layers):
+    if not (rare.enable_moe_block and rare.num_experts and layers):
         return None
-    if (top_k := rare.num_experts_per_tok) > rare.num_experts:
+    if (top_k := rare.top_k_experts or rare.num_experts_per_tok) > rare.num_experts:
         raise ModelError(f"{path}: num_experts_per_tok={top_k} is more than the {rare.num_experts} experts")
     inner, shared_inner = rare.moe_intermediate_size or file.intermediate_size, rare.shared_expert_intermediate_size
-    return MixtureConfig(layers, rare.num_experts, top_k, inner, rare.norm_topk_prob, shared_inner or 0)
+    clamp = None if rare.swiglu_limit is None else Clamp(rare.swiglu_limit, rare.swiglu_alpha)
+    return MixtureConfig(layers, rare.num_experts, top_k, inner, rare.norm_topk_prob, shared_inner or 0, clamp)

@@ -23,7 +23,8 @@ WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 # Wrappers add prefixes to a key, and a raw state dict keeps the adapter's name (`lora_A.default.weight`).
 _KEY = re.compile(
     r"(?P<prefix>(?:(?:base_model|model|language_model|module|_orig_mod|_fsdp_wrapped_module)\.)*)"
-    r"(?P<module>layers\.\d+\.(?:(?:self_attn|mlp\.shared_expert|mlp)\.)?\w+|embed_tokens|lm_head|norm)\.(?P<rest>.+)"
+    r"(?P<module>layers\.\d+\.(?:(?:self_attn|linear_attn|mlp\.shared_expert|mlp)\.)?\w+"
+    r"|embed_tokens|per_layer_model_projection|lm_head|norm)\.(?P<rest>.+)"
 )
 _NAME = r"(?:\.[\w-]+)?"
 _ROLES = {
@@ -86,7 +87,9 @@ class Adapter:
         self.folder = path if path.is_dir() else path.parent
         self.tensors, self._config, self._config_path = self._open(path)
         self._trained_as: dict[str, str] = {}  # the names that PEFT matched its patterns against
-        self.keys = self._sort_keys()  # module → role → tensor name
+        found, unread = self._sort_keys(), base.unread if base else ()
+        # By module and then by role, the name of a tensor
+        self.keys = {module: own for module, own in found.items() if not f"{module}.".startswith(unread)}
         self._offsets = dict.fromkeys(norms, base.architecture.norm_offset) if base else {}
         fused = {module: parts for module, parts in (base.fused() if base else {}).items() if module in self.keys}
         self._parts = {part: (module, outputs) for module, parts in fused.items() for part, outputs in parts.items()}

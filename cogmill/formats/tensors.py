@@ -2,7 +2,7 @@
 
 import pickle
 import zipfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -38,6 +38,7 @@ class TensorInfo:
     dtype: str
     shape: tuple[int, ...]
     read: Callable[[], Tensor]
+    read_row: Callable[[int], Tensor] | None = None  # one index of its first axis, without the others
 
 
 class Tensors:
@@ -78,6 +79,12 @@ class Tensors:
     def read(self, name: str) -> Tensor:
         return self[name].read()
 
+    def replace(self, name: str, parts: Mapping[str, TensorInfo]) -> None:
+        if clash := next((part for part in parts if part in self), None):
+            raise self.fault(name, f"holds what {clash} holds too")
+        del self._entries[name]
+        self._entries |= parts
+
     def fault(self, name: str, what: str) -> ModelError:
         return ModelError(f"{self[name].file}: {name} {what}")
 
@@ -101,7 +108,8 @@ def _safetensors(file: Path) -> list[tuple[str, TensorInfo]]:
     for name in handle.keys():  # noqa: SIM118 - not a dict
         header = handle.get_slice(name)
         dtype = _DTYPE_NAMES.get(header.get_dtype(), header.get_dtype())
-        entries.append((name, TensorInfo(file, dtype, tuple(header.get_shape()), partial(handle.get_tensor, name))))
+        read = partial(handle.get_tensor, name)
+        entries.append((name, TensorInfo(file, dtype, tuple(header.get_shape()), read, header.__getitem__)))
     return entries
 
 
@@ -121,6 +129,11 @@ def _pickled(file: Path) -> list[tuple[str, TensorInfo]]:
     ):
         raise ModelError(f"{file} should hold tensors by name and nothing else")
     return [
-        (name, TensorInfo(file, str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape), tensor.detach))
+        (
+            name,
+            TensorInfo(
+                file, str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape), tensor.detach, tensor.__getitem__
+            ),
+        )
         for name, tensor in content.items()
     ]

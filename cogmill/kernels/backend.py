@@ -11,6 +11,7 @@ from torch import Tensor
 from cogmill.kernels.card import card_of
 from cogmill.kernels.cpu import activation as cpu_activation
 from cogmill.kernels.cpu import attention as cpu_attention
+from cogmill.kernels.cpu import delta_net as cpu_delta_net
 from cogmill.kernels.cpu import experts as cpu_experts
 from cogmill.kernels.cpu import library
 from cogmill.kernels.cpu import lora as cpu_lora
@@ -21,11 +22,21 @@ from cogmill.kernels.cpu import sample as cpu_sample
 from cogmill.kernels.cpu.layout import PackedLayout
 from cogmill.kernels.layout import SideBySide, WeightLayout
 from cogmill.kernels.ops import MakeDecodeAttention, MakePrefillAttention, Ops, SamplerOps
-from cogmill.kernels.reference import activation, attention, experts, lora, matmul, norm, rope, sample
+from cogmill.kernels.reference import activation, attention, delta_net, experts, lora, matmul, norm, rope, sample
 from cogmill.kernels.tiles import TiledLayout, Tiles
 from cogmill.kernels.tuning import UNTUNED, Tuning
 
-_REFERENCE = Ops(matmul.multiply, lora.add_lora, norm.add_norm, activation.gate, rope.rotate, experts.mix, matmul.embed)
+_REFERENCE = Ops(
+    matmul.multiply,
+    lora.add_lora,
+    norm.add_norm,
+    activation.gate,
+    rope.rotate,
+    experts.mix,
+    matmul.embed,
+    activation.weigh,
+    delta_net.delta_net,
+)
 _REFERENCE_SAMPLER = SamplerOps(sample.draw, sample.commit, sample.draw_and_commit)
 
 
@@ -81,6 +92,8 @@ def cpu_backend() -> Backend:
         cpu_rope.rotate,
         cpu_experts.mix,
         cpu_matmul.embed,
+        cpu_activation.weigh,
+        cpu_delta_net.delta_net,
     )
     return replace(
         Backend("C kernels", *common, ops, ops, ops),
@@ -95,6 +108,7 @@ def triton_backend(device: torch.device, dtype: torch.dtype, tuning: Tuning = UN
     from cogmill.kernels.triton import (
         activation,
         attention,
+        delta_net,
         dequantize,
         experts,
         flash,
@@ -115,6 +129,8 @@ def triton_backend(device: torch.device, dtype: torch.dtype, tuning: Tuning = UN
         rotate=rope.prefill(launch),
         mix=experts.prefill(launch),
         embed=partial(dequantize.embed, launch),
+        weigh=partial(activation.weigh, launch),
+        delta_net=partial(delta_net.delta_net, launch),
         multiply_and_gate=partial(matmul.prefill_and_gate, launch),
     )
     decode = Ops(
@@ -125,6 +141,8 @@ def triton_backend(device: torch.device, dtype: torch.dtype, tuning: Tuning = UN
         rotate=rope.decode(launch),
         mix=experts.decode(launch),
         embed=partial(dequantize.embed, launch),
+        weigh=prefill.weigh,
+        delta_net=prefill.delta_net,
     )
     backend = Backend(
         description="Triton kernels, and plain attention for prompts",

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from cogmill.kernels.backend import Backend
+from cogmill.kernels.delta_net import DeltaRows, DeltaRule, DeltaState
 from cogmill.kernels.kv_cache import KVCache
 from cogmill.kernels.layout import Permutation
 from cogmill.kernels.ops import Heads, LoraRows, LoraSite
@@ -159,11 +160,18 @@ def _add_norm(add_norm: Operation, residual: Tensor, *arguments: Any) -> list[Te
     return [residual := residual.clone(), add_norm(residual, *arguments)]
 
 
+def _delta_net(
+    delta_net: Operation, planes: Tensor, gates: Tensor, rule: DeltaRule, rows: DeltaRows, state: DeltaState, *rest: Any
+) -> list[Tensor]:
+    state = DeltaState(**{name: tensor.clone() for name, tensor in vars(state).items()})
+    return [delta_net(planes, gates, rule, rows, state, *rest), *vars(state).values()]
+
+
 def _rotate(
-    rotate: Operation, planes: Tensor, heads: Heads, cos_sin: Tensor, slots: Tensor, cache: KVCache
+    rotate: Operation, planes: Tensor, heads: Heads, cos_sin: Tensor, slots: Tensor, cache: KVCache, *rest: Any
 ) -> list[Tensor]:
     cache, every_slot = cache.blank(), torch.arange(len(cache.data), device=slots.device)
-    return [rotate(planes, heads, cos_sin, slots, cache), torch.cat(cache.read(every_slot), 1)]
+    return [rotate(planes, heads, cos_sin, slots, cache, *rest), torch.cat(cache.read(every_slot), 1)]
 
 
 def _attend(attend: Operation, *arguments: Any) -> list[Tensor]:
@@ -182,8 +190,11 @@ _RESULTS: dict[str, Callable[..., list[Tensor]]] = {
     "multiply": _multiply,
     "add_lora": _add_lora,
     "add_norm": _add_norm,
-    **dict.fromkeys(("gate", "multiply_and_gate", "embed"), lambda operation, *arguments: [operation(*arguments)]),
+    **dict.fromkeys(
+        ("gate", "multiply_and_gate", "weigh", "embed"), lambda operation, *arguments: [operation(*arguments)]
+    ),
     "mix": _mix,
+    "delta_net": _delta_net,
     "rotate": _rotate,
     **dict.fromkeys(ATTENTION, _attend),
     **dict.fromkeys(("draw", "commit", "draw_and_commit"), _sample),

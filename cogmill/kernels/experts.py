@@ -13,6 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cogmill.formats.architectures import Activation
+from cogmill.formats.config_keys import Clamp
 from cogmill.formats.quantized import Matrix, device_of, padded_outputs, shape_of
 from cogmill.kernels.layout import Prepared, WeightLayout, can_join, padded, permutation_of
 
@@ -24,6 +26,7 @@ class Router:
     top_k: int
     normalize: bool  # the softmax is over the chosen experts alone
     shared_column: int | None = None  # where the router's product has the logit of a shared expert's gate
+    scales: Tensor | None = None  # float32 [experts]: a factor on each one's weight
 
 
 @dataclass(frozen=True)
@@ -42,12 +45,15 @@ class Product:
     stacks: Sequence[Stack]
     inputs: int
     columns: int
+    bias: Tensor | None = None  # float32 [experts, columns]
 
 
 @dataclass(frozen=True)
 class Experts:
     gate_up: Product  # up starts at half the columns
     down: Product
+    activation: Activation = "silu"
+    clamp: Clamp | None = None  # which takes the activation's place
 
     @property
     def count(self) -> int:

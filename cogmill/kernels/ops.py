@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from cogmill.formats.architectures import Activation
+from cogmill.kernels.delta_net import DeltaRows, DeltaRule, DeltaState
 from cogmill.kernels.experts import Experts, Router
 from cogmill.kernels.kv_cache import KVCache
 from cogmill.kernels.layout import Permutation
@@ -22,8 +23,9 @@ from cogmill.kernels.sampler_state import SamplerState
 
 PackedWeight: TypeAlias = Any  # what a backend's `pack` makes, and only its own `multiply` reads
 # A step launches the adapters' kernels only at the kinds of site that its adapters change.
-SiteKind: TypeAlias = Literal["qkv", "out", "gate_up", "down", "head"]
+SiteKind: TypeAlias = Literal["qkv", "out", "delta_net", "gate_up", "down", "layer_embedding", "head"]
 SiteKinds: TypeAlias = frozenset[SiteKind]
+Weighing: TypeAlias = Literal["sigmoid", "gelu_pytorch_tanh"]
 
 
 class Multiply(Protocol):
@@ -75,24 +77,33 @@ class AddNorm(Protocol):
         self,
         residual: Tensor,
         planes: Tensor | None,
-        weight: Tensor,
+        weight: Tensor | None,
         adapters: Tensor | None,
         eps: float,
         permutation: Permutation | None,
         dtype: torch.dtype,
         update_weight: Tensor | None = None,
+        scale: float | None = None,
     ) -> Tensor:
-        """Add `planes` to `residual` in place, and return its RMSNorm.
+        """Add `planes` to `residual` in place, and return its RMSNorm, or with no `weight` a copy.
 
         The residual [rows, hidden] stays in float32: real models take it far beyond what float16 holds. `weight` is
         [1, hidden], or has a row for each adapter after the base's, chosen by `adapters`. With `update_weight`, which
-        is laid out likewise, the sum of the planes goes through an RMSNorm of its own before it is added.
+        is laid out likewise, the sum of the planes goes through an RMSNorm of its own before it is added. The sum of
+        the residual and the planes is multiplied by `scale`.
         """
 
 
 class Gate(Protocol):
     def __call__(self, planes: Tensor, width: int, dtype: torch.dtype, activation: Activation = "silu") -> Tensor:
         """activation(gate) * up, [rows, width]. Each is the start of one half of the columns."""
+
+
+class Weigh(Protocol):
+    def __call__(
+        self, x: Tensor, planes: Tensor, column: int, permutation: Permutation | None, weighing: Weighing
+    ) -> Tensor:
+        """`x` times a function of the planes from `column` on. They are in natural order, and `x` is permuted."""
 
 
 class MultiplyAndGate(Protocol):
@@ -121,13 +132,36 @@ class Heads:
     # float32 [KV heads, head_dim], taken off the rotated keys of an 8-bit cache. That moves all of a query's scores
     # alike, and so changes no weight.
     key_offset: Tensor | None = None
+    normalizes_values: bool = False  # by an RMSNorm with no weight
+    writes_cache: bool = True  # or else the product has queries alone, and another layer's cache is read
 
 
 class Rotate(Protocol):
-    def __call__(self, planes: Tensor, heads: Heads, cos_sin: Tensor, slots: Tensor, cache: KVCache) -> Tensor:
+    def __call__(
+        self, planes: Tensor, heads: Heads, cos_sin: Tensor, slots: Tensor, cache: KVCache, scales: Tensor | None = None
+    ) -> Tensor:
         """Queries [rows, heads, head_dim] from the q, k and v product. The keys and values go to the cache's `slots`.
 
         `cos_sin` is float32 [rows, 2, pairs]. Channel i pairs with i + pairs, and those past them all stay as they are.
+        `scales` is float32 [rows], a factor on each row's queries.
+        """
+
+
+class RunDeltaNet(Protocol):
+    def __call__(
+        self,
+        planes: Tensor,
+        gates: Tensor,
+        rule: DeltaRule,
+        rows: DeltaRows,
+        state: DeltaState,
+        permutation: Permutation | None,
+        dtype: torch.dtype,
+    ) -> Tensor:
+        """[rows, value heads * value_dim], from the product of q, k, v and z, and that of b and a. The state moves on.
+
+        q, k and v pass a causal convolution and SiLU, and each head of q and k is scaled to length 1, and q then by
+        key_dim^-0.5. What a head reads from its matrix passes an RMSNorm, and is multiplied by SiLU(z).
         """
 
 
@@ -146,6 +180,8 @@ class Ops:
     rotate: Rotate
     mix: Mix
     embed: Embed
+    weigh: Weigh
+    delta_net: RunDeltaNet
     multiply_and_gate: MultiplyAndGate | None = None  # only where that is faster than the two apart
 
 

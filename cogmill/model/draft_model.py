@@ -31,7 +31,9 @@ class DraftModel:
         self._computed |= {job.seq_id: job.prefill_length for job in step.admitted}
         if step.prefill:
             spans = [Span(piece.start, piece.stop, piece.sequence.pages) for piece in step.pieces]
+            self.forward.copy_states(step.restores)
             self.prefill([row for piece in step.pieces for row in rows_of(piece, self.forward.rope)], spans, None)
+            self.forward.copy_states(step.saves)
             return
 
         deepest = max((drafts.count(ON_DEVICE) for drafts in step.drafts.values()), default=0)

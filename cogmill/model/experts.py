@@ -1,4 +1,4 @@
-"""A mixture of experts, in the place of a layer's MLP."""
+"""A mixture of experts, in the place of a layer's MLP or beside it."""
 
 from dataclasses import dataclass
 
@@ -6,7 +6,8 @@ from torch import Tensor
 
 from cogmill.kernels.experts import Experts, Router
 from cogmill.kernels.layout import permuted
-from cogmill.model.layers import MLP, Batch
+from cogmill.model.batch import Batch
+from cogmill.model.layers import MLP, FeedForward, Norm
 from cogmill.model.linear import Linear
 
 
@@ -17,9 +18,29 @@ class Mixture:
     experts: Experts
     shared: MLP | None
 
-    permutation = None  # each expert has its own, so the input comes in natural order
-
-    def __call__(self, batch: Batch, x: Tensor) -> Tensor:
-        logits = self.gate(batch.ops, permuted(x, self.gate.permutation), None)
+    def __call__(self, batch: Batch, x: Tensor, router_input: Tensor | None = None) -> Tensor:
+        """Each expert has an order of its own for its inputs, so `x` comes in natural order."""
+        logits = self.gate(
+            batch.ops, permuted(x, self.gate.permutation) if router_input is None else router_input, None
+        )
         shared = None if self.shared is None else self.shared(batch, permuted(x, self.shared.permutation))
         return batch.ops.mix(x, logits, self.router, self.experts, shared)
+
+
+@dataclass(frozen=True)
+class ExpertsBesideMLP:
+    """The MLP, the router and the experts each have their own norm of the stream, and each result has one too."""
+
+    mlp: FeedForward
+    mixture: Mixture
+    router_norm: Norm
+    experts_norm: Norm
+    add_mlp: Norm
+    add_experts: Norm
+
+    def __call__(self, batch: Batch, residual: Tensor, update: Tensor) -> Tensor:
+        both = residual.new_zeros(residual.shape)
+        self.add_mlp(batch, both, self.mlp(batch, residual, update))
+        x, router_input = self.experts_norm(batch, residual, None), self.router_norm(batch, residual, None)
+        self.add_experts(batch, both, self.mixture(batch, x, router_input))
+        return both[None]

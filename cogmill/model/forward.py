@@ -1,35 +1,41 @@
-"""A model with its KV cache and its buffers: rows in, hidden states and logits out."""
+"""A model with its layers' states and its buffers: rows in, hidden states and logits out."""
 
 import copy
+from collections.abc import Sequence
 from typing import Self
 
 import torch
 from torch import Tensor
 
 from cogmill.adapters.pool import LoraPool
-from cogmill.engine.pages import pages_for
+from cogmill.engine.pages import RESERVED_PAGES, pages_for
 from cogmill.engine.scheduler import Capacity
 from cogmill.kernels.backend import Backend
 from cogmill.kernels.cpu.replay import Replays
-from cogmill.kernels.kv_cache import KVCache
-from cogmill.kernels.ops import Attention, LoraRows, Ops, SiteKinds
+from cogmill.kernels.delta_net import DeltaRows, DeltaState
+from cogmill.kernels.kv_cache import PAGE, KVCache
+from cogmill.kernels.layout import Permutation
+from cogmill.kernels.ops import Attention, LoraRows, Ops, Scoring, SiteKinds, Span
 from cogmill.kernels.tuning import Tuning
 from cogmill.kernels.variants import retuned
-from cogmill.model import graphs
-from cogmill.model.layers import Batch
-from cogmill.model.memory import EXTRA_PAGES
+from cogmill.model import graphs, state
+from cogmill.model.batch import Batch, Placement
 from cogmill.model.model import Model
 from cogmill.model.rope import Rope
 from cogmill.model.rows import (
     ADAPTER,
+    DEPTH,
     FREQUENCY_SET,
     LORA_PLACE,
     LORA_SCALE,
     POSITION,
     SLOT,
+    STATE_SLOT,
     TOKEN,
+    WINDOW_SLOT,
     DecodeInputs,
-    padding,
+    Row,
+    window_spans,
 )
 
 
@@ -48,16 +54,15 @@ class Forward:
         """`rows` is the most that a decode step has. `tokens` is the size of the main model's vocabulary."""
         config = model.config
         self.model, self.backend, self.rope, self.capacity, self._pool = model, backend, rope, capacity, pool
-        self._local_rope = config.local_rope and Rope(
-            config.local_rope, config.rotary_dim, 0, None, None, backend.device
-        )
+        self._local_rope = config.local_rope and Rope(*config.local_rope, 0, None, None, backend.device)
         self._lacks_tokens = tokens > model.head.width  # only a draft model can
-        # No request gets these two. Padding rows write to the first, and the check of the steps has the second.
-        self.spare_page, self.probe_page = range(capacity.pages, capacity.pages + EXTRA_PAGES)
-        shape = capacity.pages + EXTRA_PAGES, config.kv_heads, config.head_dim
-        self._caches = [KVCache.allocate(*shape, backend.dtype, backend.device, cache_bits) for _ in model.layers]
-        self.bytes_per_token = sum(cache.bytes_per_token for cache in self._caches)
-        self._inputs = DecodeInputs(rows, pages_for(capacity.context), backend.device)
+        self._slides = capacity.window is not None
+        pages = RESERVED_PAGES + capacity.pages
+        window_pages = RESERVED_PAGES + capacity.window_pages if self._slides else pages
+        counts = state.Counts(pages, window_pages, capacity.slots, capacity.drafts)
+        self._states = state.allocate(config.mixers, counts, backend.dtype, backend.device, cache_bits)
+        self.bytes_per_token = sum(state.footprint(config.mixers, backend.dtype, cache_bits)[:2]) // PAGE
+        self._inputs = DecodeInputs(rows, pages_for(capacity.context), backend.device, slides=self._slides)
 
     def retuned(self, tuning: Tuning) -> Self:
         """A copy with other launch settings, which shares the weights and the cache."""
@@ -67,17 +72,18 @@ class Forward:
 
     def prompts(self) -> graphs.PromptGraphs:
         """A function from a step of prompts to its hidden states."""
-        return graphs.PromptGraphs(self._prefill, self.backend, padding(self.spare_page))
+        return graphs.PromptGraphs(self._prefill, self._prompt_attention, self.backend.device)
 
     def step(self, function: graphs.Decode, most_rows: int) -> graphs.DecodeGraphs:
         """From a function of a decode step's fields to one of its rows."""
         if self.backend.replays_in_c:
             function = Replays(function)
-        return graphs.DecodeGraphs(function, self._inputs, padding(self.spare_page), most_rows)
+        return graphs.DecodeGraphs(function, self._inputs, most_rows)
 
     def decode(self, tokens: Tensor, fields: Tensor, kinds: SiteKinds | None) -> Tensor:
         """Logits, inside a function that was given to `step`. Adapters apply at `kinds` of site, if that is given."""
-        attention = self.backend.decode_attention(fields[POSITION], self._inputs.table[: len(tokens)])
+        tables = [table for table in (self._inputs.table, self._inputs.window_table) if table is not None]
+        attention = _by_window([self.backend.decode_attention(fields[POSITION], own[: len(tokens)]) for own in tables])
         return self.logits(self._hidden(self.backend.decode, attention, tokens, fields, kinds), fields, kinds)
 
     def logits(self, hidden: Tensor, fields: Tensor, kinds: SiteKinds | None) -> Tensor:
@@ -85,8 +91,22 @@ class Forward:
         return logits if (cap := self.model.config.logit_cap) is None else logits.div_(cap).tanh_().mul_(cap)
 
     def clear(self, pages: range) -> None:
-        for cache in self._caches:
-            cache.clear(pages)
+        """Those pages, and the spare slot."""
+        for own in self._states:
+            own.clear(
+                pages if isinstance(own, KVCache) else range(self.capacity.max_batch, self.capacity.max_batch + 1)
+            )
+
+    def copy_states(self, copies: Sequence[tuple[int, int]]) -> None:
+        """Each from one slot to another."""
+        for source, target in copies:
+            for own in self._states:
+                if isinstance(own, DeltaState):
+                    own.copy(source, target)
+
+    def _prompt_attention(self, rows: Sequence[Row], spans: Sequence[Span]) -> Attention:
+        each = [spans, window_spans(rows, spans)] if self._slides else [spans]
+        return _by_window([self.backend.prefill_attention(own, self.backend.device) for own in each])
 
     def _prefill(self, fields: Tensor, attention: Attention, kinds: SiteKinds | None) -> Tensor:
         return self._hidden(self.backend.prefill, attention, fields[TOKEN], fields, kinds)
@@ -102,6 +122,24 @@ class Forward:
         if self._lacks_tokens:  # reading another in place of one of them spoils a few drafts, and no more
             tokens = tokens.clamp(max=self.model.config.vocabulary - 1)
         cos_sin = self.rope.cos_sin(fields[POSITION], fields[FREQUENCY_SET])
-        local = self._local_rope.cos_sin(fields[POSITION], fields[FREQUENCY_SET]) if self._local_rope else None
-        batch = Batch(ops, attention, tokens, cos_sin, fields[SLOT], self._lora(fields, kinds), local)
-        return self.model.forward(batch, self._caches)
+        local = self._local_rope.cos_sin(fields[POSITION], fields[FREQUENCY_SET]) if self._local_rope else cos_sin
+        batch = Batch(
+            ops,
+            attention,
+            tokens,
+            full=Placement(cos_sin, fields[SLOT]),
+            windowed=Placement(local, fields[WINDOW_SLOT if self._slides else SLOT]),
+            delta_rows=DeltaRows(fields[STATE_SLOT], fields[POSITION], fields[DEPTH]),
+            lora=self._lora(fields, kinds),
+            query_scales=self.rope.query_scales(fields[POSITION]),
+        )
+        return self.model.forward(batch, self._states)
+
+
+def _by_window(each: Sequence[Attention]) -> Attention:
+    """One that gives the layers with a window to the last of these, and the others to the first."""
+
+    def attend(queries: Tensor, cache: KVCache, scoring: Scoring, permutation: Permutation | None) -> Tensor:
+        return each[0 if scoring.window is None else -1](queries, cache, scoring, permutation)
+
+    return attend

@@ -13,11 +13,10 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 import torch
 from torch import Tensor
 
-from cogmill.kernels.backend import Backend
 from cogmill.kernels.kv_cache import KVCache
 from cogmill.kernels.layout import Permutation
 from cogmill.kernels.ops import Attention, Scoring, SiteKinds, Span
-from cogmill.model.rows import DecodeInputs, Row, fields_on
+from cogmill.model.rows import DecodeInputs, Row, fields_on, padding
 
 T = TypeVar("T")
 
@@ -25,6 +24,7 @@ T = TypeVar("T")
 Decode: TypeAlias = Callable[[Tensor, SiteKinds | None], Sequence[Tensor]]
 # From a step's fields and its attention to its hidden states
 Prefill: TypeAlias = Callable[[Tensor, Attention, SiteKinds | None], Tensor]
+MakeAttention: TypeAlias = Callable[[Sequence[Row], Sequence[Span]], Attention]
 
 # Each size takes a graph for every layer, so there are few. A longer prompt gives each launch enough work to hide it.
 PROMPT_SIZES: Sequence[int] = (32, 64, 128, 192, 320)
@@ -46,9 +46,9 @@ def padded_size(sizes: Sequence[int], rows: int) -> int:
 class DecodeGraphs:
     """Runs `decode`, from a graph if one is recorded. Graphs share memory, so a result lasts until the next call."""
 
-    def __init__(self, decode: Decode, inputs: DecodeInputs, padding: Row, most_rows: int) -> None:
+    def __init__(self, decode: Decode, inputs: DecodeInputs, most_rows: int) -> None:
         self.sizes = batch_sizes(most_rows)
-        self._decode, self._inputs, self._padding, self._recorder = decode, inputs, padding, _Recorder()
+        self._decode, self._inputs, self._padding, self._recorder = decode, inputs, padding(), _Recorder()
         self._recordings: dict[SiteKinds | None, dict[int, tuple[list[Any], Sequence[Tensor]]]] = {}
 
     def __call__(self, rows: list[Row], kinds: SiteKinds | None) -> Sequence[Tensor]:
@@ -98,16 +98,16 @@ class PromptGraphs:
     Attention's shapes change with every prompt, so it runs in gaps between the graphs.
     """
 
-    def __init__(self, prefill: Prefill, backend: Backend, padding: Row) -> None:
-        self.sizes, self._device, self._make_attention = PROMPT_SIZES, backend.device, backend.prefill_attention
-        self._prefill, self._padding, self._recorder = prefill, padding, _Recorder()
-        self._fields = fields_on(self._device, [padding] * self.sizes[-1])
+    def __init__(self, prefill: Prefill, make_attention: MakeAttention, device: torch.device) -> None:
+        self.sizes, self._device, self._make_attention = PROMPT_SIZES, device, make_attention
+        self._prefill, self._padding, self._recorder = prefill, padding(), _Recorder()
+        self._fields = fields_on(self._device, [self._padding] * self.sizes[-1])
         self._recordings: dict[SiteKinds | None, dict[int, tuple[list[Any], list[_Gap], Tensor]]] = {}
         self._buffers: dict[tuple[int, ...], Tensor] = {}  # all layers and sizes share them
 
     def __call__(self, rows: list[Row], spans: Sequence[Span], kinds: SiteKinds | None) -> Tensor:
         """Attention does not see the padding, which gets whatever the last call left. Nothing reads it."""
-        attention = self._make_attention(spans, self._device)
+        attention = self._make_attention(rows, spans)
         count, recordings = len(rows), self._recordings.get(kinds)
         if recordings is None or count > self.sizes[-1]:
             return self._prefill(fields_on(self._device, rows), attention, kinds)

@@ -1,60 +1,44 @@
 """The parts of a transformer layer."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
 
 from cogmill.formats.architectures import Activation
-from cogmill.kernels.kv_cache import KVCache
 from cogmill.kernels.layout import Permutation
-from cogmill.kernels.ops import Attention, Heads, LoraRows, Ops, Scoring
+from cogmill.model.batch import Batch
 from cogmill.model.linear import Linear
-
-
-@dataclass(frozen=True)
-class Batch:
-    """One step's rows, each a token of some sequence, and the operations for their kind of step."""
-
-    ops: Ops
-    attention: Attention
-    tokens: Tensor
-    cos_sin: Tensor
-    slots: Tensor  # where each row's keys and values go in the cache
-    lora: LoraRows | None  # None when no row has an adapter
-    local_cos_sin: Tensor | None = None  # for the layers with a window, if they have frequencies of their own
+from cogmill.model.mixers import Mixer
+from cogmill.model.state import State
 
 
 @dataclass(frozen=True)
 class Norm:
     """RMSNorm of the residual stream, which first takes in the update of the block before."""
 
-    weight: Tensor
+    weight: Tensor | None  # with none, the stream is handed on as it is
     eps: float
     permutation: Permutation | None  # that of the matrix which reads the result
     dtype: torch.dtype
     update_weight: Tensor | None = None  # of the norm that the block before ends with, if it has one
+    scale: float | None = None  # on the stream, once it has the update
 
     def __call__(self, batch: Batch, residual: Tensor, update: Tensor | None) -> Tensor:
         adapters = None if batch.lora is None else batch.lora.adapters
         return batch.ops.add_norm(
-            residual, update, self.weight, adapters, self.eps, self.permutation, self.dtype, self.update_weight
+            residual,
+            update,
+            self.weight,
+            adapters,
+            self.eps,
+            self.permutation,
+            self.dtype,
+            self.update_weight,
+            self.scale,
         )
-
-
-@dataclass(frozen=True)
-class SelfAttention:
-    qkv: Linear
-    heads: Heads
-    scoring: Scoring
-    out: Linear
-
-    def __call__(self, batch: Batch, x: Tensor, cache: KVCache) -> Tensor:
-        qkv = self.qkv(batch.ops, x, batch.lora)
-        cos_sin = batch.cos_sin if batch.local_cos_sin is None or not self.scoring.window else batch.local_cos_sin
-        queries = batch.ops.rotate(qkv, self.heads, cos_sin, batch.slots, cache)
-        return self.out(batch.ops, batch.attention(queries, cache, self.scoring, self.out.permutation), batch.lora)
 
 
 @dataclass(frozen=True)
@@ -73,9 +57,27 @@ class MLP:
         return self.down(batch.ops, gated, batch.lora)
 
 
+# From the residual stream and the update of the block before, which it adds in place, to its own update
+Block: TypeAlias = Callable[[Batch, Tensor, Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class FeedForward:
+    norm: Norm
+    body: Callable[[Batch, Tensor], Tensor]  # an MLP, or a mixture of them
+
+    def __call__(self, batch: Batch, residual: Tensor, update: Tensor) -> Tensor:
+        return self.body(batch, self.norm(batch, residual, update))
+
+
 @dataclass(frozen=True)
 class Layer:
-    attention_norm: Norm
-    attention: SelfAttention
-    mlp_norm: Norm
-    mlp: Callable[[Batch, Tensor], Tensor]  # an MLP, or a mixture of them
+    mixer_norm: Norm
+    mixer: Mixer
+    blocks: Sequence[Block]  # which take each token by itself
+
+    def __call__(self, batch: Batch, residual: Tensor, update: Tensor | None, state: State) -> Tensor:
+        update = self.mixer(batch, self.mixer_norm(batch, residual, update), state)
+        for block in self.blocks:
+            update = block(batch, residual, update)
+        return update

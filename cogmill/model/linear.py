@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from cogmill.adapters.pack import Target
 from cogmill.formats.architectures import Activation
-from cogmill.formats.quantized import Matrix, shape_of, with_outputs
+from cogmill.formats.quantized import Matrix, dense, shape_of, with_outputs
 from cogmill.kernels.backend import Backend
 from cogmill.kernels.layout import (
     Permutation,
@@ -33,6 +33,7 @@ from cogmill.kernels.tiles import Tiles
 class Projection:
     matrix: Matrix
     bias: Tensor | None = None
+    order: Tensor | None = None  # the output that each column is to hold
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -63,10 +64,16 @@ class Linear:
         parts: Sequence[Projection],
         outputs: Permutation | None = None,
         site: Site | None = None,
+        inputs: Permutation | None = None,
     ) -> None:
-        """With `outputs`, each part's columns are permuted so. Only with `site` do adapters apply."""
+        """With `outputs`, each part's columns are permuted so. Only with `site` do adapters apply.
+
+        Plain matrices can take their inputs in any order, and with `inputs` they take them in that.
+        """
         layout = backend.layout
-        columns = [_columns(part.shape[1], outputs, layout.column_multiple) for part in parts]
+        if inputs is not None:
+            parts = [replace(part, matrix=inputs.place(dense(part.matrix))) for part in parts]
+        columns = [_columns(part, outputs, layout.column_multiple) for part in parts]
         self.starts = (0, *accumulate(map(len, columns[:-1])))
         prepared = [
             layout.prepare(with_outputs(part.matrix, index)) for part, index in zip(parts, columns, strict=True)
@@ -84,13 +91,13 @@ class Linear:
             )
             for group in groups
         ]
-        self.permutation = self._products[0].permutation if len(groups) == 1 else None  # of its input
+        self.permutation = inputs or (self._products[0].permutation if len(groups) == 1 else None)  # of its input
         self._site = site
         order = self.permutation and Permutation(self.permutation.gather.cpu(), self.permutation.scatter.cpu())
-        inputs = parts[0].shape[0] if order is None else order.width
+        width = parts[0].shape[0] if order is None else order.width
         self._inputs = parts[0].shape[0]
         self.targets = [
-            Target(*site, n, (inputs, len(index)), order, index.int(), part.bias)
+            Target(*site, n, (width, len(index)), order, index.int(), part.bias)
             for n, (part, index) in enumerate(zip(parts, columns, strict=True))
             if site is not None
         ]
@@ -132,9 +139,11 @@ class Linear:
         return torch.cat([total(part) for part in each], 1)[None]
 
 
-def _columns(count: int, permutation: Permutation | None, multiple: int) -> Tensor:
+def _columns(part: Projection, permutation: Permutation | None, multiple: int) -> Tensor:
     """Which output each column holds. Padding repeats output 0, and nothing reads it."""
-    index = torch.arange(count) if permutation is None else permutation.gather.cpu().long()
+    index = torch.arange(part.shape[1]) if part.order is None else part.order
+    if permutation is not None:
+        index = index[permutation.gather.cpu()]
     return functional.pad(index, (0, -len(index) % multiple))
 
 

@@ -6,7 +6,7 @@ import math
 import torch
 from torch import Tensor
 
-from cogmill.formats.config import RopeConfig
+from cogmill.formats.rope import RopeConfig, Rotary
 
 log = logging.getLogger(__name__)
 
@@ -41,8 +41,9 @@ def ntk_base(theta: float, alpha: float, size: int) -> float:
     return float(theta * alpha ** (size / (size - 2)))
 
 
-def steady_channels(config: RopeConfig, size: int, head_dim: int) -> Tensor:
-    """bool [head_dim]: those that turn by under a radian in the whole context, when RoPE turns the first `size`."""
+def steady_channels(rope: Rotary, head_dim: int) -> Tensor:
+    """bool [head_dim]: those that turn by under a radian in the whole context."""
+    config, size = rope
     slow = config.rope_theta ** (-2 * torch.arange(size // 2) / size) * config.max_position_embeddings < 1
     return torch.cat([slow, slow, slow.new_ones(head_dim - size)])
 
@@ -82,6 +83,12 @@ class Rope:
         cos_sin = torch.stack([angles.cos(), angles.sin()], 1)
         return cos_sin if self._amplitude == 1 else cos_sin * self._amplitude
 
+    def query_scales(self, positions: Tensor) -> Tensor | None:
+        """float32 [rows], in a model whose queries grow each time that the original length is passed."""
+        if not (growth := self._config.llama_4_scaling_beta):
+            return None
+        return 1 + growth * (positions // self._config.original_length).float().log1p()
+
 
 def _frequencies(config: RopeConfig, size: int, context: int, theta: float) -> tuple[Tensor, float]:
     """[frequency_sets, size / 2], and the factor on the cosines and sines."""
@@ -93,6 +100,8 @@ def _frequencies(config: RopeConfig, size: int, context: int, theta: float) -> t
         trained = config.max_position_embeddings
         lengths = torch.arange(trained, max(context, trained) + 1, dtype=torch.float64)[:, None]
         return base * (factor * lengths / trained - factor + 1) ** (-2 * pair / (size - 2)), 1.0
+    if config.kind == "proportional":
+        return torch.where(pair < int(config.turning_share * size // 2), base, 0) / (config.factor or 1), 1.0
     if config.kind == "llama3":
         low, high = config.low_freq_factor or 0, config.high_freq_factor or 0
         kept = ((original * base / math.tau - low) / (high - low)).clamp(0, 1)

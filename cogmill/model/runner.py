@@ -53,6 +53,7 @@ class ModelRunner:
         """`kinds` covers every site that the step's adapters change, and is None if it has no adapter."""
         for job in step.admitted:
             self.sampler.assign(job.seq_id, job.sampling, job.tokens, job.prompt_length)
+        self.forward.copy_states(step.restores)
         if self.draft_model is not None:
             self.draft_model.launch(step)
         rows, drawing, readout = list[Row](), list[tuple[int, Job]](), Readout()
@@ -64,6 +65,7 @@ class ModelRunner:
                 drawing += [(n, job) for n in range(len(rows) - 1 - len(drafts), len(rows))]
         if step.prefill:
             self._prefill(step, rows, drawing, kinds, readout, guided)
+            self.forward.copy_states(step.saves)
         else:
             decode = self.verify if step.drafts and self.verify is not None else self.decode
             guided.add_draws(readout, drawing, *decode(rows, kinds))

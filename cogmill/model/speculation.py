@@ -7,7 +7,7 @@ from cogmill.engine.sampling import Sampling
 from cogmill.model.graphs import DecodeGraphs, padded_size
 from cogmill.model.rows import padding
 from cogmill.model.runner import ModelRunner
-from cogmill.options import MAX_DRAFTS, LoadOptions
+from cogmill.options import LoadOptions
 from cogmill.params import Params
 
 _TIMED_ROWS = 8  # where steps are not padded, and their cost grows in a line
@@ -23,7 +23,8 @@ def drafter(runner: ModelRunner, options: LoadOptions, weight_bytes: int) -> Dra
     if isinstance(options.speculation, int):
         return Drafter(source, options.speculation, options.verified_rows, None)
     idle = _HOST_SECONDS if runner.forward.backend.device.type == "cuda" else 0
-    return Drafter(source, MAX_DRAFTS, options.verified_rows, measure_costs(runner, runner.verify, weight_bytes), idle)
+    costs = measure_costs(runner, runner.verify, weight_bytes)
+    return Drafter(source, runner.forward.capacity.drafts, options.verified_rows, costs, idle)
 
 
 def measure_costs(runner: ModelRunner, verify: DecodeGraphs, weight_bytes: int) -> StepCosts:
@@ -35,7 +36,7 @@ def measure_costs(runner: ModelRunner, verify: DecodeGraphs, weight_bytes: int) 
     def seconds(step: DecodeGraphs, count: int) -> float:
         """A card is given a few steps at once, as it is in a run of plain steps, which leaves out the host's time."""
         # Each row has its own token, or a mixture would send them all to the same experts.
-        rows = [padding(forward.spare_page, token=n % vocabulary, seq_id=seq_id) for n in range(count)]
+        rows = [padding(token=n % vocabulary, seq_id=seq_id) for n in range(count)]
         times: list[float] = []
         while len(times) < 2 or (len(times) < _TIMINGS and min(times) < _SLOW_STEP):
             started = time.perf_counter()

@@ -7,9 +7,10 @@ from torch import Tensor
 
 from cogmill.adapters.pool import Lora
 from cogmill.engine.job import Job
-from cogmill.engine.pages import pages_for
+from cogmill.engine.pages import RESERVED_PAGES, pages_for
 from cogmill.engine.sampling import Sampling
 from cogmill.engine.scheduler import Piece
+from cogmill.engine.windows import WindowPages
 from cogmill.kernels.card import card_of
 from cogmill.kernels.ops import Span
 from cogmill.kernels.triton.common import row_tile
@@ -34,7 +35,7 @@ class ModelTestbed:
         self._sampling = Sampling(Params(), 0, (), self._vocabulary)
         self._context = min(_FAR, self._capacity.context - 1)
         runner.sampler.assign(runner.spare_seq_id, self._sampling, [0], 1)
-        runner.forward.clear(range(self._capacity.pages))
+        runner.forward.clear(range(RESERVED_PAGES + self._capacity.pages))
 
     def trials(self) -> list[Trial]:
         runner, capacity, card = self._runner, self._capacity, card_of(self._runner.forward.backend.device)
@@ -78,7 +79,7 @@ class ModelTestbed:
         return list(self._results(self._runner.forward.backend.tuning))
 
     def _results(self, tuning: Tuning) -> Iterator[Tensor]:
-        self._runner.forward.clear(range(self._capacity.pages))
+        self._runner.forward.clear(range(RESERVED_PAGES + self._capacity.pages))
         for workload in self._every_size:
             yield self._step(tuning, workload, graphs=False, shared=True)().cpu().contiguous()
 
@@ -115,7 +116,7 @@ class ModelTestbed:
 
     def _job(self, length: int, number: int, lora: Lora | None) -> Job:
         """Sequences of different numbers have different tokens and, as far as the cache goes, different pages."""
-        first, count = number * pages_for(length), pages_for(length)
+        own, capacity = range(number * pages_for(length), (number + 1) * pages_for(length)), self._capacity
         return Job(
             tokens=[(7919 * at + number) % self._vocabulary for at in range(length)],
             limit=length + 1,
@@ -124,5 +125,6 @@ class ModelTestbed:
             vocabulary=self._vocabulary,
             lora=lora,
             seq_id=self._runner.spare_seq_id,
-            pages=[page % self._capacity.pages for page in range(first, first + count)],
+            pages=[page % capacity.pages for page in own],
+            window=WindowPages([page % capacity.window_pages for page in own] if capacity.window else []),
         )

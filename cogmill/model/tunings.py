@@ -17,8 +17,7 @@ _TUNING = TypeAdapter(Tuning)
 
 
 def path_for(checkpoint: Checkpoint, backend: Backend, cache_bits: int) -> Path:
-    config = checkpoint.config
-    shapes = config.heads, config.kv_heads, config.head_dim, sorted(set(map(repr, checkpoint.outlines.values())))
+    shapes = sorted(set(map(repr, [*checkpoint.config.mixers, *checkpoint.outlines.values()])))
     return cache_home() / "tuning" / f"{digest([software(backend), backend.dtype, cache_bits, shapes])}.json"
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -18,7 +19,7 @@ from cogmill.engine.adapter_slots import AdapterSlots
 from cogmill.engine.job import Job
 from cogmill.engine.readout import Readout
 from cogmill.engine.sampler import Sampler
-from cogmill.engine.scheduler import Drafter, Step
+from cogmill.engine.scheduler import Capacity, Drafter, Step
 from cogmill.errors import InputError, ModelError, brief
 from cogmill.formats.checkpoint import Checkpoint
 from cogmill.formats.containers import open_checkpoint
@@ -54,20 +55,23 @@ class NativeRuntime:
         self.kernel_faults: dict[str, str] = {}
         torch.set_num_threads(self._threads)
 
-        natural = natural_length(config.rope, options.rope_scale)
+        natural = natural_length(config.rope.settings, options.rope_scale)
         given = [adapter for adapter, _ in adapters.values()]
         with hardware.current(device), torch.inference_mode(), _memory_errors(files.folder, options, device):
-            model, backend = self._load(files.name, checkpoint, given, options)
+            drafts = memory.most_drafts([config] if draft is None else [config, draft.config], options)
+            model, backend = self._load(files.name, checkpoint, given, options, drafts)
             loaded = [(model, backend)]
-            if draft is not None:  # which takes no adapters
-                loaded.append(self._load("the draft model", draft, [], options.model_copy(update={"lora_memory": 0})))
+            if draft is not None:
+                without_adapters = options.model_copy(update={"lora_memory": 0})
+                loaded.append(self._load("the draft model", draft, [], without_adapters, drafts))
             shapes = [(each.config, own.dtype) for each, own in loaded]
             needed, reserve = pool_bytes(given, shapes_of(model.targets), backend, options)
             if (free := hardware.free_memory(device) - needed) < 0 and options.lora_memory:
                 room = f"the weights leave {(free + needed) // 2**20:,} MiB free on {device}"
                 raise InputError(f"lora_memory={options.lora_memory} does not fit: {room}", "lora_memory")
-            reserve = min(reserve, memory.spare_bytes(shapes, natural, options, free, device))
-            self.capacity = memory.plan_capacity(shapes, natural, options, free - reserve, device)
+            reserve = min(reserve, memory.MemoryPlan(shapes, natural, options, free, device).spare_bytes())
+            plan = memory.MemoryPlan(shapes, natural, options, free - reserve, device)
+            self.capacity = plan.capacity()
             self._loras = AdapterLoader(
                 checkpoint, files.folder, tokenizer, backend, model.targets, model.sites, needed + reserve, given
             )
@@ -77,9 +81,11 @@ class NativeRuntime:
                 self.served[name] = self._loras.add_at_start(its_files, *adapters[name], index, own_head=own_head)
             self.loader: AdapterLoader | None = self._loras
             self.pool: AdapterSlots | None = self._loras.pool
-            forward, *drafting = (self._forward(each, own, model.head.width, options) for each, own in loaded)
+            forward = self._forward(model, backend, self.capacity, model.head.width, options)
+            keeping_all = replace(self.capacity, window=None)  # a draft model may lag behind a window
+            drafting = [self._forward(*each, keeping_all, model.head.width, options) for each in loaded[1:]]
             if backend.dequantize is not None:
-                spare = memory.bytes_for_dense_weights(shapes, self.capacity, options, free - reserve, device)
+                spare = plan.bytes_for_dense_weights(self.capacity)
                 for linear in model.linears:
                     spare = linear.keep_dense(backend.dequantize, spare)
             sampler = Sampler(backend, options.max_batch + 1, model.head.width)
@@ -133,7 +139,7 @@ class NativeRuntime:
         self._loras.close()
 
     def _load(
-        self, name: str, checkpoint: Checkpoint, adapters: list[Adapter], options: LoadOptions
+        self, name: str, checkpoint: Checkpoint, adapters: list[Adapter], options: LoadOptions, drafts: int
     ) -> tuple[Model, Backend]:
         backend = backend_for(self._device, checkpoint.stored_dtype)
         with progress(f"Loading {name}", checkpoint.config.layers) as advance:
@@ -143,7 +149,7 @@ class NativeRuntime:
         if backend.needs_check:
             from cogmill.model.checks.kernels import checked  # which needs Triton
 
-            backend, verdict = checked(model, backend, options, hardware.cpu_threads())
+            backend, verdict = checked(model, backend, options, drafts, hardware.cpu_threads())
             self._report(verdict)
         return model, backend
 
@@ -151,7 +157,7 @@ class NativeRuntime:
         """Record and check the steps, and time them for the drafter."""
         backend, loras = runner.forward.backend, self._resident_loras()
         configs = [runner.forward.model.config, runner.draft_model and runner.draft_model.forward.model.config]
-        facts = configs, checkpoint.outlines, options.max_batch, options.verified_rows, options.cache_bits
+        facts = configs, checkpoint.outlines, self.capacity.max_batch, self.capacity.drafts, options.cache_bits
         self._steps, verdict = steps.started(runner, loras, facts)
         self.drafter: Drafter | None = None
 
@@ -161,7 +167,7 @@ class NativeRuntime:
         self._steps.attempt("drafts", make_drafter)
         self._report(verdict | Verdict(self._steps.verdict.faults))
         if backend.capturable:  # so that no request waits for the kernels of a long prompt to load
-            prompt = made_up_prompt(runner.forward.spare_page, probe.LONG_PROMPT, checkpoint.config.vocabulary)
+            prompt = made_up_prompt(probe.LONG_PROMPT, checkpoint.config.vocabulary)
             for kinds in {None, *(lora.kinds for lora in loras)}:
                 self.runner.prefill(*prompt, kinds)
 
@@ -173,11 +179,12 @@ class NativeRuntime:
         self.kernel_faults.update(new)
         verdicts.warn(new, verdict.unsteady)
 
-    def _forward(self, model: Model, backend: Backend, tokens: int, options: LoadOptions) -> Forward:
-        config, context = model.config, self.capacity.context
-        rope = Rope(config.rope, config.rotary_dim, context, options.rope_scale, options.rope_alpha, self._device)
+    def _forward(
+        self, model: Model, backend: Backend, capacity: Capacity, tokens: int, options: LoadOptions
+    ) -> Forward:
+        rope = Rope(*model.config.rope, capacity.context, options.rope_scale, options.rope_alpha, self._device)
         rows = max(options.max_batch, options.verified_rows)
-        return Forward(model, backend, rope, self.capacity, rows, tokens, options.cache_bits, self._loras.pool)
+        return Forward(model, backend, rope, capacity, rows, tokens, options.cache_bits, self._loras.pool)
 
 
 def _draft_checkpoint(options: LoadOptions, tokenizer: Tokenizer) -> Checkpoint | None:

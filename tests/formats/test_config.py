@@ -1,6 +1,7 @@
 """config.json as transformers reads it."""
 
 import json
+import types
 
 import pytest
 import transformers
@@ -11,6 +12,18 @@ from cogmill.formats.architectures import ARCHITECTURES
 from cogmill.formats.config import read_config
 
 LINEAR = {"type": "linear", "factor": 4.0}
+MODEL_TYPES = {name: name.replace("moe", "_moe") for name in ARCHITECTURES} | {
+    "gemma3": "gemma3_text",
+    "gemma4": "gemma4_text",
+    "gemma4unified": "gemma4_unified_text",
+    "gptoss": "gpt_oss",
+    "qwen35": "qwen3_5_text",
+    "qwen35moe": "qwen3_5_moe_text",
+    "qwen3next": "qwen3_next",
+    "qwen25vl": "qwen2_5_vl_text",
+    "qwen3vl": "qwen3_vl_text",
+    "qwen3vlmoe": "qwen3_vl_moe_text",
+}
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
@@ -19,42 +32,52 @@ LINEAR = {"type": "linear", "factor": 4.0}
     [{}, {"hidden_size": 2048, "num_attention_heads": 64}, {"use_sliding_window": True}, {"sliding_window": None}],
 )
 def test_missing_keys_take_the_architectures_own_defaults(tmp_path, name, given):
-    model_type = {"gemma3": "gemma3_text"}.get(name, name.replace("moe", "_moe"))
-    (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type, **given}))
-    if name == "gemma3" and "sliding_window" in given:
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": MODEL_TYPES[name], **given}))
+    if name.startswith(("gemma3", "gemma4")) and "sliding_window" in given:
         with pytest.raises(ModelError, match="needs a window"):
             read_config(tmp_path)
         return
     ours, theirs = read_config(tmp_path), transformers.AutoConfig.from_pretrained(tmp_path)
     theirs.save_pretrained(tmp_path)
     assert read_config(tmp_path) == ours, "transformers writes out the same model"
-    assert (ours.vocabulary, ours.hidden, ours.inner, ours.heads, ours.kv_heads, ours.eps, ours.tied) == (
-        *(theirs.vocab_size, theirs.hidden_size, theirs.intermediate_size, theirs.num_attention_heads),
-        *(theirs.num_key_value_heads, theirs.rms_norm_eps, theirs.tie_word_embeddings),
+    theirs, attention = types.SimpleNamespace(**theirs.to_dict()), ours.attention
+    assert (ours.vocabulary, ours.hidden, attention.heads, attention.kv_heads, ours.eps, ours.tied) == (
+        *(theirs.vocab_size, theirs.hidden_size, theirs.num_attention_heads, theirs.num_key_value_heads),
+        *(theirs.rms_norm_eps, getattr(theirs, "tie_word_embeddings", False)),
     )
-    assert ours.head_dim == (getattr(theirs, "head_dim", None) or theirs.hidden_size // theirs.num_attention_heads)
-    assert ours.rope.max_position_embeddings == theirs.max_position_embeddings
-    ropes = theirs.rope_parameters
-    assert ours.rope.rope_theta == ropes.get("full_attention", ropes)["rope_theta"]
-    assert (ours.local_rope and ours.local_rope.rope_theta) == ropes.get("sliding_attention", {}).get("rope_theta")
-    assert ours.attention_scale == getattr(theirs, "query_pre_attn_scalar", ours.head_dim) ** -0.5
-    assert ours.attention_cap == getattr(theirs, "attn_logit_softcapping", None)
+    assert ours.inner == getattr(theirs, "intermediate_size", ours.inner)
+    assert attention.head_dim == (getattr(theirs, "head_dim", None) or theirs.hidden_size // theirs.num_attention_heads)
+    assert ours.rope.settings.max_position_embeddings == theirs.max_position_embeddings
+    ropes, local = theirs.rope_parameters, ours.local_rope and ours.local_rope.settings
+    assert ours.rope.settings.rope_theta == ropes.get("full_attention", ropes)["rope_theta"]
+    assert (local and local.rope_theta) == ropes.get("sliding_attention", {}).get("rope_theta")
+    divisor = 1 if name.startswith("gemma4") else getattr(theirs, "query_pre_attn_scalar", attention.head_dim)
+    assert attention.scale == divisor**-0.5
+    assert attention.cap == getattr(theirs, "attn_logit_softcapping", None)
     assert ours.logit_cap == getattr(theirs, "final_logit_softcapping", None)
-    assert bool(ours.mixture) == hasattr(theirs, "num_experts")
+    experts = getattr(theirs, "num_experts", None) or getattr(theirs, "num_local_experts", None)
+    assert bool(ours.mixture) == bool(experts)
     if mixture := ours.mixture:
-        assert (mixture.experts, mixture.top_k) == (theirs.num_experts, theirs.num_experts_per_tok)
-        assert mixture.inner == getattr(theirs, "moe_intermediate_size", theirs.intermediate_size)
+        assert (mixture.experts, mixture.top_k) == (experts, theirs.num_experts_per_tok)
+        assert mixture.inner == (getattr(theirs, "moe_intermediate_size", None) or theirs.intermediate_size)
         assert mixture.shared_inner == getattr(theirs, "shared_expert_intermediate_size", 0)
         assert mixture.normalize == getattr(theirs, "norm_topk_prob", True)
     kinds = getattr(theirs, "layer_types", None) or ["sliding_attention"] * theirs.num_hidden_layers
-    window = getattr(theirs, "sliding_window", None)
-    assert list(ours.windows) == [window if kind == "sliding_attention" else None for kind in kinds]
+    windows = {"sliding_attention": getattr(theirs, "sliding_window", None), "full_attention": None}
+    if ARCHITECTURES[name].window == "never":  # transformers keeps a key that the model does not read
+        windows["sliding_attention"] = None
+    assert [getattr(mixer, "window", "recurrent") for mixer in ours.mixers] == [
+        windows.get(kind, "recurrent") for kind in kinds
+    ]
 
 
 def test_null_key_value_heads_are_as_many_as_the_query_heads(tmp_path):
     content = {"model_type": "qwen2", "num_attention_heads": 16, "num_key_value_heads": None}
     (tmp_path / "config.json").write_text(json.dumps(content))
-    assert read_config(tmp_path).kv_heads == transformers.AutoConfig.from_pretrained(tmp_path).num_key_value_heads
+    assert (
+        read_config(tmp_path).attention.kv_heads
+        == transformers.AutoConfig.from_pretrained(tmp_path).num_key_value_heads
+    )
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,8 @@ from support import families, oracle, pocket
 from bench.perplexity import perplexity
 from cogmill import LLM
 from cogmill.formats.config import read_config
-from cogmill.model import loading, memory
+from cogmill.model.layer_loading import LayerReader
+from cogmill.model.memory import MemoryPlan
 from cogmill.options import LoadOptions
 
 
@@ -42,7 +43,7 @@ def test_keys_with_a_large_bias_in_their_slowest_channels(tmp_path, monkeypatch,
     usual = error()
     pocket.edit_tensors(tmp_path, enlarge)
     assert error() < 1.5 * usual
-    monkeypatch.setattr(loading._Reader, "_key_offset", lambda *_: None)
+    monkeypatch.setattr(LayerReader, "_key_offset", lambda *_: None)
     assert error() > 10 * usual, "this bias should be one that matters"
 
 
@@ -50,6 +51,6 @@ def test_nearly_twice_the_context_fits(tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "mistral"}')
     models, card = [(read_config(tmp_path), torch.half)], torch.device("cuda")
     wide, narrow = (
-        memory.plan_capacity(models, 2**20, LoadOptions(cache_bits=bits), 2**33, card).context for bits in (16, 8)
+        MemoryPlan(models, 2**20, LoadOptions(cache_bits=bits), 2**33, card).capacity().context for bits in (16, 8)
     )
     assert 1.8 < narrow / wide < 2

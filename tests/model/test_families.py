@@ -1,4 +1,4 @@
-"""Gemma, Phi and the mixtures of experts, against transformers and PEFT."""
+"""The families beyond Llama's, against transformers and PEFT."""
 
 import shutil
 
@@ -9,7 +9,7 @@ from support import families, oracle, pocket
 
 from bench.families import LONGROPE
 from bench.synthetic import gptq_matrix
-from cogmill import LLM, ModelError
+from cogmill import LLM, InputError, ModelError
 from cogmill.formats.containers import open_checkpoint
 from cogmill.formats.quantized import dense
 
@@ -38,7 +38,8 @@ def test_prompts_and_steps_match_transformers_and_peft(tmp_path, device, case):
 
 
 @pytest.mark.parametrize(
-    ("case", "bits"), [("gemma2", 16), ("gemma3", 8), ("phi4-mini", 8), ("qwen2moe", 16), ("qwen3moe", 8)]
+    ("case", "bits"),
+    [("gemma2", 16), ("gemma4", 8), ("phi4-mini", 8), ("gptoss", 16), ("qwen3moe", 8)],
 )
 def test_a_seed_replays_in_a_batch_from_the_cache_and_with_drafts(tmp_path, device, case, bits):
     families.write(tmp_path / "base", case)
@@ -75,7 +76,18 @@ def test_other_kinds_of_adapter(tmp_path, device, case, settings):
         assert max(families.errors(llm, adapted, ids, "it") + families.errors(llm, base, ids)) < bound(device)
 
 
-def test_the_text_part_of_a_multimodal_gemma(tmp_path):
+@pytest.mark.parametrize("case", families.MULTIMODAL)
+def test_the_text_part_of_a_multimodal_folder(tmp_path, case):
+    base, ids = families.write_multimodal(tmp_path / "base", case), oracle.random_ids(20)
+    pattern = r".*language_model.*\.(q_proj|o_proj|in_proj_z)"
+    adapted = families.adapted(tmp_path / "base", tmp_path / "lora", target_modules=pattern)
+    with LLM(tmp_path / "base", loras={"it": tmp_path / "lora"}, device="cpu", speculation="off") as llm:
+        assert max(families.errors(llm, base, ids) + families.errors(llm, adapted, ids, "it")) < bound("cpu")
+        with pytest.raises(InputError, match="image_url"):
+            llm.generate([{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}])
+
+
+def test_a_multimodal_adapter_and_the_newer_names_of_tensors(tmp_path):
     base, ids = families.write_multimodal(tmp_path / "base"), oracle.random_ids(20)
     patterns = {"alpha_pattern": {"model.language_model.layers.0.self_attn.v_proj": 40}}
     adapted = families.adapted(tmp_path / "base", tmp_path / "lora", target_modules=["v_proj", "up_proj"], **patterns)
@@ -109,6 +121,12 @@ def test_the_text_part_of_a_multimodal_gemma(tmp_path):
         ),
         ("qwen2moe", ["layer_types"], {}),
         ("qwen3moe", ["num_local_experts"], {"num_experts": 5}),
+        ("qwen35", ["layer_types"], {"full_attention_interval": 2}),
+        (
+            "gemma4, experts, head size 512",
+            ["per_layer_config"],
+            {"global_head_dim": 512, "num_global_key_value_heads": 1},
+        ),
     ],
 )
 def test_configs_as_they_are_published(tmp_path, case, drop, keys):
@@ -117,7 +135,7 @@ def test_configs_as_they_are_published(tmp_path, case, drop, keys):
     assert pocket.error(logits(tmp_path, ids), oracle.logits(model, ids)) < 1e-3
 
 
-@pytest.mark.parametrize("case", ["gemma2", "phi3", "mixtral", "qwen2moe"])
+@pytest.mark.parametrize("case", ["gemma2", "phi3", "mixtral", "qwen2moe", "qwen35", "qwen3next", "gemma4"])
 def test_gptq_with_act_order(tmp_path, device, case):
     """Every matrix but the head, routers included. transformers is given them dequantized."""
     families.write(folder := tmp_path / "gptq", case, intermediate_size=224)
@@ -183,6 +201,12 @@ def test_a_mixture_of_exl2_experts(tmp_path):
         ("mixtral", {"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor=0.5"),
         ("qwen3moe", {"mlp_only_layers": []}, "layers.0.mlp.gate.weight is missing"),
         ("phi3", {"architectures": ["PhimoeForCausalLM"]}, "'PhimoeForCausalLM' is not supported"),
+        ("phi3", {"architectures": ["Glm4MoeLiteForCausalLM"]}, "lacks multi-head latent attention"),
+        ("phi3", {"architectures": ["NemotronHForCausalLM"]}, "'NemotronHForCausalLM' .* lacks Mamba layers"),
+        ("phi3", {"architectures": ["Llama4ForConditionalGeneration"]}, "lacks Llama 4's chunked attention"),
+        ("phi3", {"layer_types": ["linear_attention", "full_attention"]}, "which the phi3 architecture lacks"),
+        ("qwen35", {"linear_num_value_heads": 5}, "5 linear value heads cannot be shared evenly by 2"),
+        ("gemma4", {"num_kv_shared_layers": 3}, "num_kv_shared_layers=3 leaves a layer with none"),
     ],
 )
 def test_refused_by_name(tmp_path, case, keys, message):
@@ -192,7 +216,7 @@ def test_refused_by_name(tmp_path, case, keys, message):
         LLM(tmp_path, device="cpu")
 
 
-def test_biases_and_adapters_on_experts_are_refused_by_name(tmp_path):
+def test_adapters_on_experts_are_refused_by_name(tmp_path):
     base, lora = tmp_path / "base", tmp_path / "lora"
     families.write(base, "mixtral")
     families.adapted(base, lora, target_modules=["q_proj"], target_parameters=["mlp.experts.down_proj"])
@@ -204,6 +228,3 @@ def test_biases_and_adapters_on_experts_are_refused_by_name(tmp_path):
         save_file({name: torch.ones(4, 96)}, lora / "adapter_model.safetensors")
         with pytest.raises(ModelError, match=f"{module}.lora_A.weight .*adapters on experts and routers"):
             logits(base, [1], lora)
-    pocket.edit_tensors(base, lambda t: t | {"model.layers.1.block_sparse_moe.experts.2.w2.bias": torch.ones(96)})
-    with pytest.raises(ModelError, match=r"w2\.bias is not zero, and experts with biases"):
-        logits(base, [1])

@@ -1,6 +1,7 @@
 """The room that the KV cache leaves for steps."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -8,9 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import pocket
 
-from cogmill.formats.config import read_config
+from cogmill.engine.pages import RESERVED_PAGES, pages_for
+from cogmill.engine.windows import pages_while_decoding
+from cogmill.formats.config import parse_config, read_config
 from cogmill.formats.containers import open_checkpoint
-from cogmill.model import graphs, memory
+from cogmill.model import graphs, memory, state
 from cogmill.options import LoadOptions
 
 
@@ -32,7 +35,45 @@ def test_a_gpu_leaves_room_for_every_tensor_as_wide_as_the_vocabulary(max_batch,
 def test_dequantized_weights_take_only_what_a_full_batch_cannot_use(free, max_batch, cache_tokens):
     card, options = torch.device("cuda"), LoadOptions(max_batch=max_batch, cache_tokens=cache_tokens)
     models, free = [(read_config(pocket.POCKET / "fp16"), torch.half)], free + 2**27
-    capacity = memory.plan_capacity(models, 2**17, options, free, card)
-    room = memory.bytes_for_dense_weights(models, capacity, options, free, card)
-    assert room >= 0 and memory.plan_capacity(models, 2**17, options, free - room, card) == capacity
+    plan = memory.MemoryPlan(models, 2**17, options, free, card)
+    room = plan.bytes_for_dense_weights(capacity := plan.capacity())
+    assert room >= 0 and memory.MemoryPlan(models, 2**17, options, free - room, card).capacity() == capacity
     assert not room or (capacity.pages * 64 >= max_batch * 2**17 and cache_tokens is None)
+
+
+CARD = torch.device("cuda")
+
+
+def default_config(model_type):
+    return parse_config({"model_type": model_type}, Path("config.json"))
+
+
+@given(
+    st.sampled_from(["llama", "mistral", "gemma3_text", "gemma4_text", "gpt_oss", "qwen3_5_text", "qwen3_next"]),
+    st.integers(2**33, 2**36),
+    st.integers(1, 64),
+    st.sampled_from([8, 16]),
+)
+def test_what_the_layers_allocate_fits_and_one_request_can_always_finish(model_type, free, max_batch, bits):
+    config, options = default_config(model_type), LoadOptions(max_batch=max_batch, cache_bits=bits)
+    plan = memory.MemoryPlan([(config, torch.half)], 2**17, options, free, CARD).capacity()
+    window_pages = plan.window_pages if plan.window else plan.pages
+    counts = state.Counts(RESERVED_PAGES + plan.pages, RESERVED_PAGES + window_pages, plan.slots, plan.drafts)
+    states = {id(own): own for own in state.allocate(config.mixers, counts, torch.half, torch.device("meta"), bits)}
+    taken = sum(part.nbytes for own in states.values() for part in vars(own).values() if isinstance(part, torch.Tensor))
+    assert taken + memory.working_bytes(config, options, CARD) <= free
+    assert plan.pages >= pages_for(plan.context) and 1 <= plan.max_batch <= max_batch
+    if plan.window:
+        assert plan.window_pages >= min(plan.pages, pages_while_decoding(plan.window) + pages_for(plan.chunk))
+    assert bool(plan.snapshots) == model_type.startswith("qwen")
+
+
+def test_sliding_layers_leave_their_room_to_the_context():
+    """Five layers in six slide here."""
+    sliding = default_config("gemma3_text")
+    keeping = replace(sliding, mixers=tuple(replace(mixer, window=None) for mixer in sliding.mixers))
+    longer, shorter = (
+        memory.MemoryPlan([(config, torch.half)], 2**20, LoadOptions(max_batch=4), 2**33, CARD).capacity().context
+        for config in (sliding, keeping)
+    )
+    assert longer > 3 * shorter

@@ -51,7 +51,7 @@ def main(scratch):
     adapter = Adapter(write_adapter(scratch / "lora", folder, 64), checkpoint.shapes, {})
     model, survey = load_model(checkpoint, [adapter], backend, lambda _: None), Comparison(backend, compare=False)
     with compile_only(2):
-        exercise(model, survey.backend, LoadOptions())
+        exercise(model, survey.backend, LoadOptions(), drafts=15)
     report = {"compiled": compiled.copy(), "launchers": launchers, "threads": sorted(threads), **vars(survey.verdict)}
 
     run = JITFunction.run

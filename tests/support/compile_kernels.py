@@ -9,6 +9,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from typing import get_args
 
@@ -24,11 +25,15 @@ from cogmill.engine.job import Job
 from cogmill.engine.sampler import MaskedRow, Sampler
 from cogmill.engine.sampling import Sampling
 from cogmill.engine.scheduler import Capacity, Scheduler
+from cogmill.formats.architectures import DeltaNetModules
+from cogmill.formats.config_keys import Clamp
 from cogmill.formats.containers import open_checkpoint
+from cogmill.formats.mixers import DeltaNetConfig
 from cogmill.formats.peft import Adapter
 from cogmill.formats.tensors import Tensors
 from cogmill.kernels import card
 from cogmill.kernels.backend import triton_backend
+from cogmill.kernels.delta_net import DeltaRows, DeltaRule, DeltaState
 from cogmill.kernels.experts import Router, stack_experts
 from cogmill.kernels.kv_cache import KVCache
 from cogmill.kernels.ops import Heads, Scoring, SiteKind, Span
@@ -70,9 +75,7 @@ def run_steps(folder, adapter, prompts, prompt_output=None):
     pool, lora = LoraPool(2**20, 256, backend, lambda lora: None), None
     if adapters:
         lora = Lora(size=1, digest=b"", packed=torch.zeros(64, dtype=torch.uint8), kinds=frozenset(get_args(SiteKind)))
-    forward = Forward(
-        model, backend, Rope(config.rope, config.head_dim, 1024, None, None, cpu), capacity, 32, 0, pool=pool
-    )
+    forward = Forward(model, backend, Rope(*config.rope, 1024, None, None, cpu), capacity, 32, 0, pool=pool)
     runner = ModelRunner(forward, Sampler(backend, 33, model.head.width), 32)
     for lengths in prompts:
         scheduler = Scheduler(capacity, lambda jobs, rows, full: [[5] * (job.length == 21) for job in jobs], pool)
@@ -142,23 +145,41 @@ def tuned_forms(capability):
 
 
 def family_forms():
-    """Those that Gemma, Phi and the 8-bit cache take."""
+    """Those that Gemma, Phi, gpt-oss and the 8-bit cache take."""
     kernels, launch = triton_backend(CPU, torch.half), Launcher(card.HOST, UNTUNED)
-    integers, planes = torch.zeros(16, 16, dtype=torch.int32), torch.zeros(2, 16, 8192)
+    integers, planes = torch.zeros(16, 16, dtype=torch.int32), torch.zeros(2, 16, 12288)
     for heads, kv_heads, size, pairs, dtype, bits, scoring in [
         (16, 8, 256, 128, torch.bfloat16, 16, Scoring(256**-0.5, 4096, 50.0)),  # Gemma 2 9B
         (16, 8, 256, 128, torch.bfloat16, 8, Scoring(256**-0.5, 1024)),  # Gemma 3 12B
         (24, 8, 128, 48, torch.float16, 8, Scoring(128**-0.5)),  # Phi-4-mini
+        (16, 2, 512, 256, torch.bfloat16, 16, Scoring(1.0)),  # Gemma 4 26B
+        (64, 8, 64, 32, torch.bfloat16, 16, Scoring(64**-0.5, 128, sinks=torch.zeros(64))),  # gpt-oss
     ]:
         cache = KVCache.allocate(1, kv_heads, size, dtype, CPU, bits)
         layout = Heads(heads, heads * size, (heads + kv_heads) * size, None, 1e-6, torch.zeros(kv_heads, size))
         queries = kernels.decode.rotate(planes, layout, torch.zeros(16, 2, pairs), integers[0], cache)
         kernels.decode_attention(integers[0], integers)(queries, cache, scoring, None)
-        if scoring.cap:
+        if scoring.cap or scoring.sinks is not None or size > 256:
             flash.PrefillAttention(launch, [Span(0, 16, [0])], CPU)(queries, cache, scoring, None)
     weights = torch.zeros(2, 3584)
     kernels.decode.add_norm(torch.zeros(16, 3584), planes, weights, integers[0], 1e-6, None, torch.bfloat16, weights)
     kernels.decode.gate(planes, 4096, torch.bfloat16, "gelu_pytorch_tanh")
+
+
+def hybrid_forms():
+    """Qwen3.5-9B's delta net and gated attention, and gpt-oss's experts."""
+    ops, integers = triton_backend(CPU, torch.half).decode, torch.zeros(16, dtype=torch.int32)
+    shape, planes = DeltaNetConfig(DeltaNetModules(), 16, 32, 128, 128, 4), torch.zeros(2, 16, 12288)
+    weights = torch.zeros(4, shape.channels), torch.zeros(32), torch.zeros(32), torch.zeros(128)
+    rule, state = DeltaRule(shape, shape.channels, 128, *weights, 1e-6), DeltaState.allocate(shape, 2, 7, CPU)
+    ops.delta_net(planes, planes[..., :256], rule, DeltaRows(*[integers] * 3), state, None, torch.half)
+    ops.weigh(torch.zeros(16, 4096).half(), planes, 4096, None, "sigmoid")
+
+    backend, (matrix, _) = triton_backend(CPU, torch.bfloat16), block_quantized("MXFP4", CPU, 512, 512)
+    experts = stack_experts(backend.layout, [(matrix, matrix, matrix)] * 4)
+    gate_up, down = (replace(own, bias=torch.zeros(4, own.columns)) for own in (experts.gate_up, experts.down))
+    experts = replace(experts, gate_up=gate_up, down=down, clamp=Clamp(7.0, 1.702))
+    backend.decode.mix(torch.zeros(1, 512).bfloat16(), torch.zeros(1, 1, 128), Router(2, normalize=True), experts, None)
 
 
 def rare_options(tensors):
@@ -230,6 +251,7 @@ def compile_all(capability, scratch):
     tuned_forms(capability)
     common = set(kernels)
     family_forms()
+    hybrid_forms()
     return [describe(kernel, scratch) | {"of_a_family": key not in common} for key, kernel in kernels.items()]
 
 

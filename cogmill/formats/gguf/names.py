@@ -93,7 +93,7 @@ class Translator:
         return None
 
     def _attention(self, stem: str, suffix: str, shape: tuple[int, ...]) -> list[Part]:
-        config, modules = self._config, self._config.architecture.modules.qkv
+        config, modules = self._config.attention, self._config.architecture.modules.qkv
         queries, keys = config.heads * config.head_dim, config.kv_heads * config.head_dim
         widths = {"q": queries, "k": keys, "v": keys}
         held = stem.removeprefix("attn_")

@@ -16,21 +16,29 @@ static void rotate_head(const float *head, const float *weight, const float *cos
 }
 
 void rotate(const float *y, const float *norm_weight, const float *key_offset, const float *cos_sin,
-            const int32_t *slots, char *cache, float *scales, float *queries, int64_t rows, int64_t columns,
-            int64_t key_column, int64_t value_column, int64_t heads, int64_t kv_heads, int64_t head_dim, int64_t pairs,
-            int64_t bits, double eps) {
+            const float *query_scales, const int32_t *slots, char *cache, float *scales, float *queries, int64_t rows,
+            int64_t columns, int64_t key_column, int64_t value_column, int64_t heads, int64_t kv_heads,
+            int64_t head_dim, int64_t pairs, int64_t bits, int64_t normalizes_values, double eps) {
     const Cache held = {cache, scales, bits, kv_heads, head_dim};
     const float *key_weight = norm_weight ? norm_weight + head_dim : 0;
     EACH_ROW {
         const float *own = y + row * columns, *angles = cos_sin + row * 2 * pairs;
         for (int64_t at = 0; at < heads * head_dim; at += head_dim)
             rotate_head(own + at, norm_weight, angles, queries + row * heads * head_dim + at, head_dim, pairs, eps);
+        for (int64_t at = 0; query_scales && at < heads * head_dim; at++)
+            queries[row * heads * head_dim + at] *= query_scales[row];
         for (int64_t n = 0; n < kv_heads; n++) {
-            float key[head_dim];
+            float key[head_dim], normalized[head_dim];
             rotate_head(own + key_column + n * head_dim, key_weight, angles, key, head_dim, pairs, eps);
             for (int64_t d = 0; scales && key_offset && d < head_dim; d++) key[d] -= key_offset[n * head_dim + d];
             write_head(held, slots[row], n, KEYS, key);
-            write_head(held, slots[row], n, VALUES, own + value_column + n * head_dim);
+            const float *value = own + value_column + n * head_dim;
+            if (normalizes_values) {
+                float scale = inverse_rms(value, head_dim, eps);
+                for (int64_t d = 0; d < head_dim; d++) normalized[d] = value[d] * scale;
+                value = normalized;
+            }
+            write_head(held, slots[row], n, VALUES, value);
         }
     }
 }

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from cogmill.kernels.experts import Experts, Product, Router
 from cogmill.kernels.reference import matmul
+from cogmill.kernels.reference.activation import gated
 from cogmill.kernels.reference.common import narrow, total
 
 _Multiply = Callable[[Tensor, Any, None], Tensor]
@@ -30,7 +31,7 @@ def mix(
 
     both = _product(multiply, x.repeat_interleave(router.top_k, 0), experts.gate_up, pairs)
     gates, ups = (half[:, :inner] for half in both.chunk(2, 1))
-    outputs = _product(multiply, narrow(gates * ups / (1 + (-gates).exp()), x.dtype), experts.down, pairs)
+    outputs = _product(multiply, narrow(_activated(gates, ups, experts), x.dtype), experts.down, pairs)
     y = total((outputs.view(*chosen.shape, -1) * weights[..., None]).transpose(0, 1))
     if shared is not None and router.shared_column is not None:
         y = y + total(shared) / (1 + (-logits[:, router.shared_column, None]).exp())
@@ -41,7 +42,15 @@ def route(logits: Tensor, router: Router) -> tuple[Tensor, Tensor]:
     """Each row's experts, best first, and their weights."""
     ranked, chosen = logits.sort(dim=1, descending=True, stable=True)
     weights = (ranked[:, : router.top_k] if router.normalize else ranked).softmax(1)
-    return chosen[:, : router.top_k], weights[:, : router.top_k]
+    chosen, weights = chosen[:, : router.top_k], weights[:, : router.top_k]
+    return chosen, weights if router.scales is None else weights * router.scales[chosen]
+
+
+def _activated(gates: Tensor, ups: Tensor, experts: Experts) -> Tensor:
+    if (clamp := experts.clamp) is None:
+        return gated(gates, ups, experts.activation)
+    gates, ups = gates.clamp(max=clamp.limit), ups.clamp(-clamp.limit, clamp.limit)
+    return gates * (ups + 1) / (1 + (-clamp.slope * gates).exp())
 
 
 def _product(multiply: _Multiply, x: Tensor, product: Product, pairs: dict[int, list[int]]) -> Tensor:
@@ -54,4 +63,7 @@ def _product(multiply: _Multiply, x: Tensor, product: Product, pairs: dict[int, 
                 inputs = x[index] if stack.gather is None else x[index].index_select(1, stack.gather[place])
                 weight = stack.weight[place * stack.columns : (place + 1) * stack.columns]
                 y[index, stack.first : stack.first + stack.columns] = multiply(inputs, weight, None)[0]
+    if product.bias is not None:
+        for expert, own in pairs.items():
+            y[own] += product.bias[expert]
     return y

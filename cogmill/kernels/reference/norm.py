@@ -10,12 +10,13 @@ from cogmill.kernels.reference.common import narrow, total
 def add_norm(
     residual: Tensor,
     planes: Tensor | None,
-    weight: Tensor,
+    weight: Tensor | None,
     adapters: Tensor | None,
     eps: float,
     permutation: Permutation | None,
     dtype: torch.dtype,
     update_weight: Tensor | None = None,
+    scale: float | None = None,
 ) -> Tensor:
     hidden = residual.shape[1]
 
@@ -26,4 +27,7 @@ def add_norm(
     if planes is not None:
         update = total(planes)[:, :hidden]
         residual += update if update_weight is None else normalized(update.contiguous(), update_weight)
-    return narrow(permuted(normalized(residual, weight), permutation), dtype)
+        if scale is not None:
+            residual *= scale
+    x = residual.clone() if weight is None else normalized(residual, weight)
+    return narrow(permuted(x, permutation), dtype)

@@ -16,16 +16,16 @@ from cogmill.kernels.triton.common import dot, relay, rounded
 from cogmill.kernels.triton.kv_cache import LARGEST_CODE, head_start, key_scale, key_to_value, page_start
 from cogmill.kernels.triton.launch import Launcher
 
-_LOG2_E = tl.constexpr(1.4426950408889634)
+LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 @triton.jit
 def scored(products: tl.tensor, SCALE: tl.constexpr, CAP: tl.constexpr) -> tl.tensor:
     """Scores in base 2. tanh x is 1 - 2 / (1 + e^2x)."""
     if CAP is None:
-        scores = products * (SCALE * _LOG2_E)
+        scores = products * (SCALE * LOG2_E)
     else:
-        scores = (1 - 2 / (1 + tl.exp2(products * (2 * SCALE / CAP * _LOG2_E)))) * (CAP * _LOG2_E)
+        scores = (1 - 2 / (1 + tl.exp2(products * (2 * SCALE / CAP * LOG2_E)))) * (CAP * LOG2_E)
     return scores
 
 
@@ -52,6 +52,7 @@ def _attend(
     CAP: tl.constexpr,
     WINDOW: tl.constexpr,
     PAGE: tl.constexpr,
+    CUTS: tl.constexpr,
     PARTS: tl.constexpr,
     STAGES: tl.constexpr,
     PDL: tl.constexpr,
@@ -59,6 +60,7 @@ def _attend(
     """One program: one row, one KV head with its GROUP query heads, and some of the parts.
 
     An 8-bit cache's codes go into the products as they are, and its scales onto the scores and the weights.
+    Where a page of the cache would not fit in shared memory, it is taken as CUTS pages of PAGE tokens.
     """
     BQ: tl.constexpr = max(16, triton.next_power_of_2(GROUP))
     BD: tl.constexpr = max(16, triton.next_power_of_2(HEAD_DIM))
@@ -75,7 +77,10 @@ def _attend(
         top = tl.full((BQ,), float("-inf"), tl.float32)
         mass, acc = tl.zeros((BQ,), tl.float32), tl.zeros((BQ, BD), tl.float32)
         for page in tl.range(oldest // PAGE + part, position // PAGE + 1, PARTS, num_stages=STAGES):
-            held = tl.load(TABLE + row * table_width + page)
+            if CUTS == 1:
+                held = tl.load(TABLE + row * table_width + page)
+            else:
+                held = tl.load(TABLE + row * table_width + page // CUTS) * CUTS + page % CUTS
             at = CACHE + page_start(held, PAGE, KV_HEADS, HEAD_DIM)
             seen = (oldest <= page * PAGE + t) & (page * PAGE + t <= position)  # never empty
             k = tl.load(at + within_page, mask=seen[:, None] & (d < HEAD_DIM), other=0.0)
@@ -106,6 +111,7 @@ def _merge(
     LSE: tl.tensor,
     POSITIONS: tl.tensor,
     SCATTER: tl.tensor,
+    SINKS: tl.tensor,
     X: tl.tensor,
     HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
@@ -127,7 +133,10 @@ def _merge(
     outs = tl.load(OUT + at[:, None] * HEAD_DIM + d[None, :], mask=used[:, None] & (d[None, :] < HEAD_DIM), other=0.0)
     weights = tl.exp2(lse - tl.max(lse))
     x = X + row * WIDTH + column
-    tl.store(x, rounded(tl.sum(outs * weights[:, None], 0) / tl.sum(weights), X.dtype.element_ty), mask=d < HEAD_DIM)
+    weighted, mass = tl.sum(outs * weights[:, None], 0), tl.sum(weights)
+    if SINKS is not None:
+        mass += tl.exp2(tl.load(SINKS + head) * LOG2_E - tl.max(lse))
+    tl.store(x, rounded(weighted / mass, X.dtype.element_ty), mask=d < HEAD_DIM)
 
 
 class DecodeAttention:
@@ -143,17 +152,18 @@ class DecodeAttention:
         scatter, width = (None, heads * head_dim) if permutation is None else (permutation.scatter, permutation.width)
         x = queries.new_empty(rows, width) if width == heads * head_dim else queries.new_zeros(rows, width)
         out = torch.empty(rows, heads, parts, head_dim, dtype=torch.float32, device=queries.device)
-        lse = out.new_empty(rows, heads, parts)
+        lse, cuts = out.new_empty(rows, heads, parts), 1 if head_dim <= 256 else 4
         self._launch(
             _attend, (kv_heads, programs, rows),
             Q=queries, CACHE=cache.data, SCALES=cache.scales, POSITIONS=self._positions, TABLE=self._table, OUT=out,
             LSE=lse, table_width=self._table.stride(0), KV_HEADS=kv_heads, GROUP=heads // kv_heads, HEAD_DIM=head_dim,
-            SCALE=scoring.scale, CAP=scoring.cap, WINDOW=scoring.window, PAGE=PAGE, PARTS=parts,
-            STAGES=tuning.attention_stages, num_warps=4, num_stages=3 if head_dim <= 128 else 2,
+            SCALE=scoring.scale, CAP=scoring.cap, WINDOW=scoring.window, PAGE=PAGE // cuts, CUTS=cuts, PARTS=parts,
+            STAGES=tuning.attention_stages, num_warps=4 if head_dim <= 256 else 8,
+            num_stages=3 if head_dim <= 128 else 2,
         )  # fmt: skip
         self._launch(
             _merge, (heads, rows),
-            OUT=out, LSE=lse, POSITIONS=self._positions, SCATTER=scatter, X=x,
-            HEADS=heads, HEAD_DIM=head_dim, WIDTH=width, WINDOW=scoring.window, PAGE=PAGE, PARTS=parts,
+            OUT=out, LSE=lse, POSITIONS=self._positions, SCATTER=scatter, SINKS=scoring.sinks, X=x,
+            HEADS=heads, HEAD_DIM=head_dim, WIDTH=width, WINDOW=scoring.window, PAGE=PAGE // cuts, PARTS=parts,
         )  # fmt: skip
         return x

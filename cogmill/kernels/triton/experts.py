@@ -15,6 +15,7 @@ from torch import Tensor
 
 from cogmill.kernels.experts import Experts, Product, Router, Stack
 from cogmill.kernels.tiles import TILE, Tiles
+from cogmill.kernels.triton.activation import gated
 from cogmill.kernels.triton.blocks import input_lanes
 from cogmill.kernels.triton.common import narrow, relay, row_tile, total, wait
 from cogmill.kernels.triton.launch import Launcher
@@ -28,16 +29,20 @@ def _feed(
     CHOSEN: tl.tensor,
     PLACES: tl.tensor,
     GATHER: tl.tensor,
+    BIAS: tl.tensor,
     X: tl.tensor,
     plane: tl.tensor,
     COLUMNS: tl.constexpr,
     WIDTH: tl.constexpr,
     TOP_K: tl.constexpr,
     SPLITS: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    LIMIT: tl.constexpr,
+    SLOPE: tl.constexpr,
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """Each pair's input, in its expert's order: its row of SOURCE or, from SPLITS planes, silu(gate) * up."""
+    """Each pair's input, in its expert's order: its row of SOURCE or, from SPLITS planes, activation(gate) * up."""
     pair, k = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     at, live = k, k < WIDTH
     relay(PDL)
@@ -49,7 +54,14 @@ def _feed(
     else:
         gates = total(SOURCE + pair * COLUMNS + at, plane, live, SPLITS)
         ups = total(SOURCE + pair * COLUMNS + COLUMNS // 2 + at, plane, live, SPLITS)
-        x = narrow(gates * ups / (1 + tl.exp(-gates)), X.dtype.element_ty)
+        if BIAS is not None:
+            bias = BIAS + tl.load(CHOSEN + pair) * COLUMNS + at
+            gates, ups = gates + tl.load(bias, live, 0.0), ups + tl.load(bias + COLUMNS // 2, live, 0.0)
+        if LIMIT is None:
+            x = narrow(gated(gates, ups, ACTIVATION), X.dtype.element_ty)
+        else:
+            gates, ups = tl.minimum(gates, LIMIT), tl.minimum(tl.maximum(ups, -LIMIT), LIMIT)
+            x = narrow(gates * (ups + 1) / (1 + tl.exp(-SLOPE * gates)), X.dtype.element_ty)
     tl.store(X + pair * WIDTH + k, x, mask=live)
 
 
@@ -139,6 +151,8 @@ def _plain_experts(
 def _combine(
     PLANES: tl.tensor,
     WEIGHTS: tl.tensor,
+    CHOSEN: tl.tensor,
+    BIAS: tl.tensor,
     SHARED: tl.tensor,
     LOGITS: tl.tensor,
     Y: tl.tensor,
@@ -158,6 +172,8 @@ def _combine(
     for choice in tl.static_range(TOP_K):
         pair = row * TOP_K + choice
         y += tl.load(WEIGHTS + pair) * total(PLANES + pair * COLUMNS + n, rows * TOP_K * COLUMNS, live, SPLITS)
+        if BIAS is not None:
+            y += tl.load(WEIGHTS + pair) * tl.load(BIAS + tl.load(CHOSEN + pair) * COLUMNS + n, live, 0.0)
     if SHARED is not None:
         logit = total(LOGITS + row * LOGIT_COLUMNS + SHARED_COLUMN, rows * LOGIT_COLUMNS, row < rows, LOGIT_SPLITS)
         y += total(SHARED + row * COLUMNS + n, rows * COLUMNS, live, SHARED_SPLITS) / (1 + tl.exp(-logit))
@@ -180,19 +196,21 @@ class Mix:
             else min(rows, triton.cdiv(2 * rows * router.top_k, experts.count))
         )
         routes = route(self.launch, logits, router, experts.count, min(self.tallest, row_tile(card, busy)), self.block)
-        both = self._product(x, experts.gate_up, routes, x.dtype)
-        planes, y = self._product(both, experts.down, routes, x.dtype), logits.new_empty(1, rows, columns)
+        both = self._product(x, experts.gate_up, experts, routes, x.dtype)
+        planes, y = self._product(both, experts.down, experts, routes, x.dtype), logits.new_empty(1, rows, columns)
         shared = None if router.shared_column is None else shared
         self.launch(
             _combine, (rows, triton.cdiv(columns, self.block)),
             PLANES=planes, WEIGHTS=routes.weights, SHARED=shared, LOGITS=logits, Y=y, COLUMNS=columns,
             TOP_K=router.top_k, SPLITS=len(planes), SHARED_SPLITS=0 if shared is None else len(shared),
             SHARED_COLUMN=router.shared_column, LOGIT_COLUMNS=logits.shape[2], LOGIT_SPLITS=len(logits),
-            BLOCK=self.block,
+            BIAS=experts.down.bias, CHOSEN=None if experts.down.bias is None else routes.chosen, BLOCK=self.block,
         )  # fmt: skip
         return y
 
-    def _product(self, source: Tensor, product: Product, routes: Routes, dtype: torch.dtype) -> Tensor:
+    def _product(
+        self, source: Tensor, product: Product, experts: Experts, routes: Routes, dtype: torch.dtype
+    ) -> Tensor:
         """Planes [splits, pairs, columns]. `source` is the step's rows, or the planes of gate and up."""
         card, top_k, (tiles, height) = self.launch.card, routes.chosen.shape[1], routes.pairs.shape
         blocks, splits = triton.cdiv(product.inputs, TILE), 1
@@ -200,7 +218,7 @@ class Mix:
             splits = triton.cdiv(blocks, blocks_per_program(card, top_k * product.columns // TILE, blocks))
         y = source.new_empty(splits, routes.chosen.numel(), product.columns, dtype=torch.float32)
         for stack in product.stacks:
-            x = self._inputs(source, stack, product.inputs, routes, dtype)
+            x = self._inputs(source, stack, product.inputs, experts, routes, dtype)
             share = triton.cdiv(triton.cdiv(x.shape[1], TILE), splits)
             common = {
                 "X": x, "OWNERS": routes.owners, "PLACES": stack.places, "PAIRS": routes.pairs,
@@ -219,17 +237,21 @@ class Mix:
                 )  # fmt: skip
         return y
 
-    def _inputs(self, source: Tensor, stack: Stack, inputs: int, routes: Routes, dtype: torch.dtype) -> Tensor:
-        gated = source.dim() == 3
-        if stack.gather is None and not gated:
+    def _inputs(
+        self, source: Tensor, stack: Stack, inputs: int, experts: Experts, routes: Routes, dtype: torch.dtype
+    ) -> Tensor:
+        activates = source.dim() == 3
+        if stack.gather is None and not activates:
             return source
         width = inputs if stack.gather is None else stack.gather.shape[1]
         x = source.new_empty(routes.chosen.numel(), width, dtype=dtype)
+        limit, slope = experts.clamp or (None, None)
         self.launch(
             _feed, (len(x), triton.cdiv(width, self.block)),
             SOURCE=source, CHOSEN=routes.chosen, PLACES=stack.places, GATHER=stack.gather, X=x,
             plane=source.stride(0), COLUMNS=source.shape[-1], WIDTH=width, TOP_K=routes.chosen.shape[1],
-            SPLITS=len(source) if gated else 0, BLOCK=self.block,
+            SPLITS=len(source) if activates else 0, BIAS=experts.gate_up.bias if activates else None,
+            ACTIVATION=experts.activation, LIMIT=limit, SLOPE=slope, BLOCK=self.block,
         )  # fmt: skip
         return x
 

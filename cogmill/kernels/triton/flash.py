@@ -2,7 +2,8 @@
 
 Both are called in their variable-length form. It takes all of a step's prompts at once, aligns the causal mask to the
 end of the keys, and never splits the keys among programs, so a row's sums do not depend on the other rows.
-PyTorch's has no soft cap, so a layer with one takes a kernel of our own, which works the same way.
+PyTorch's has no soft cap, no sinks and no heads above 256, so such a layer takes a kernel of our own, which works the
+same way.
 """
 
 from collections.abc import Callable, Sequence
@@ -21,7 +22,7 @@ from cogmill.kernels.kv_cache import PAGE, KVCache
 from cogmill.kernels.layout import Permutation, permuted
 from cogmill.kernels.ops import Scoring, Span
 from cogmill.kernels.transfer import to_device
-from cogmill.kernels.triton.attention import scored
+from cogmill.kernels.triton.attention import LOG2_E, scored
 from cogmill.kernels.triton.common import dot, rounded, wait
 from cogmill.kernels.triton.launch import Launcher
 
@@ -60,12 +61,13 @@ def package_flash(q: Tensor, k: Tensor, v: Tensor, packing: Packing, scale: floa
 
 
 @triton.jit
-def _capped(
+def _flash(
     Q: tl.tensor,
     K: tl.tensor,
     V: tl.tensor,
     QUERY_STARTS: tl.tensor,
     KEY_STARTS: tl.tensor,
+    SINKS: tl.tensor,
     OUT: tl.tensor,
     HEADS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -102,18 +104,21 @@ def _capped(
             weights, fade = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
             acc = dot(rounded(weights, q.dtype), tl.load(V + tile + within, held, 0.0), acc * fade[:, None])
             mass, top = mass * fade + tl.sum(weights, 1), new_top
+        if SINKS is not None:
+            mass += tl.exp2(tl.load(SINKS + head) * LOG2_E - top)
         tl.store(OUT + at, rounded(acc / tl.maximum(mass, 1.0)[:, None], q.dtype), mask=live)
 
 
-def capped_flash(
-    launch: Launcher, q: Tensor, k: Tensor, v: Tensor, packing: Packing, scale: float, back: int, *, cap: float
+def own_flash(
+    launch: Launcher, scoring: Scoring, q: Tensor, k: Tensor, v: Tensor, packing: Packing, scale: float, back: int
 ) -> Tensor:
     (_, heads, size), out = q.shape, q.new_empty(q.shape)
+    height, depth = (PAGE, 32) if size <= 256 else (16, 16)
     launch(
-        _capped, (triton.cdiv(packing.most_queries, PAGE), heads, len(packing.key_starts) - 1),
-        Q=q, K=k, V=v, QUERY_STARTS=packing.query_starts, KEY_STARTS=packing.key_starts, OUT=out,
-        HEADS=heads, GROUP=heads // k.shape[1], HEAD_DIM=size, KEY_STRIDE=k.stride(0), SCALE=scale, CAP=cap, BACK=back,
-        BM=PAGE, BN=32, num_warps=4 if size <= 128 else 8, num_stages=2,
+        _flash, (triton.cdiv(packing.most_queries, height), heads, len(packing.key_starts) - 1),
+        Q=q, K=k, V=v, QUERY_STARTS=packing.query_starts, KEY_STARTS=packing.key_starts, SINKS=scoring.sinks, OUT=out,
+        HEADS=heads, GROUP=heads // k.shape[1], HEAD_DIM=size, KEY_STRIDE=k.stride(0), SCALE=scale, CAP=scoring.cap,
+        BACK=back, BM=height, BN=depth, num_warps=4 if size <= 128 else 8, num_stages=2,
     )  # fmt: skip
     return out
 
@@ -145,6 +150,7 @@ class PrefillAttention:
             queries, keys, values = (functional.pad(x, (0, -size % 8)) for x in (queries, keys, values))
         # A window that no prompt reaches would select the kernel without one, whose tiles differ on some cards.
         packing = self._packing._replace(most_keys=max(self._packing.most_keys, window or 0))
-        flash = self._flash if scoring.cap is None else partial(capped_flash, self._launch, cap=scoring.cap)
+        is_plain = scoring.cap is None and scoring.sinks is None and size <= 256
+        flash = self._flash if is_plain else partial(own_flash, self._launch, scoring)
         out = flash(queries, keys, values, packing, scoring.scale, -1 if window is None else window - 1)
         return permuted(out[..., :size].flatten(1), permutation)

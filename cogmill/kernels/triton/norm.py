@@ -32,6 +32,7 @@ def _add(
     eps: tl.tensor,
     plane: tl.tensor,
     columns: tl.tensor,
+    scale: tl.tensor,
     HIDDEN: tl.constexpr,
     SPLITS: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -51,6 +52,8 @@ def _add(
                 own = UPDATE_WEIGHT if ADAPTERS is None else UPDATE_WEIGHT + tl.load(ADAPTERS + row) * HIDDEN
                 update *= _inverse_rms(UPDATE_SQUARES, eps, HIDDEN, BLOCK) * tl.load(own + k, k < HIDDEN, 0.0)
             h += update
+            if scale is not None:
+                h *= scale
             tl.store(RESIDUAL + row * HIDDEN + k, h, mask=k < HIDDEN)
     tl.store(SQUARES + row * tl.num_programs(0) + block, tl.sum(h * h))
 
@@ -72,12 +75,14 @@ def _norm(
     row, column = tl.program_id(1), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     live = column < WIDTH
     k = column if GATHER is None else tl.load(GATHER + column, mask=live, other=0)
-    weight = tl.load(WEIGHT + k, mask=live, other=0.0)
+    if WEIGHT is not None:
+        weight = tl.load(WEIGHT + k, mask=live, other=0.0)
     relay(PDL)
     if ADAPTERS is not None:
         weight = tl.load(WEIGHT + tl.load(ADAPTERS + row) * HIDDEN + k, mask=live, other=0.0)
-    h = tl.load(RESIDUAL + row * HIDDEN + k, mask=live, other=0.0)
-    x = h * _inverse_rms(SQUARES, eps, HIDDEN, BLOCK) * weight
+    x = tl.load(RESIDUAL + row * HIDDEN + k, mask=live, other=0.0)
+    if WEIGHT is not None:
+        x = x * _inverse_rms(SQUARES, eps, HIDDEN, BLOCK) * weight
     tl.store(X + row * WIDTH + column, narrow(x, X.dtype.element_ty), mask=live)
 
 
@@ -91,12 +96,13 @@ class AddNorm:
         self,
         residual: Tensor,
         planes: Tensor | None,
-        weight: Tensor,
+        weight: Tensor | None,
         adapters: Tensor | None,
         eps: float,
         permutation: Permutation | None,
         dtype: torch.dtype,
         update_weight: Tensor | None = None,
+        scale: float | None = None,
     ) -> Tensor:
         rows, hidden = residual.shape
         splits, _, columns = (0, 0, 0) if planes is None else planes.shape
@@ -108,7 +114,8 @@ class AddNorm:
                 RESIDUAL=to, PLANES=planes, SQUARES=squares, UPDATE_SQUARES=update_squares, UPDATE_WEIGHT=factors,
                 ADAPTERS=adapters if factors is not None and len(factors) > 1 else None,
                 eps=None if factors is None else eps, plane=rows * columns, columns=columns,
-                HIDDEN=hidden, SPLITS=splits, BLOCK=self.block, num_warps=self.warps,
+                scale=None if to is None else scale, HIDDEN=hidden, SPLITS=splits, BLOCK=self.block,
+                num_warps=self.warps,
             )  # fmt: skip
             return squares
 
@@ -117,7 +124,8 @@ class AddNorm:
         x = residual.new_empty(rows, width, dtype=dtype)
         self.launch(
             _norm, (triton.cdiv(width, self.block), rows),
-            RESIDUAL=residual, SQUARES=squares, WEIGHT=weight, ADAPTERS=adapters if len(weight) > 1 else None,
+            RESIDUAL=residual, SQUARES=squares, WEIGHT=weight,
+            ADAPTERS=adapters if weight is not None and len(weight) > 1 else None,
             GATHER=gather, X=x, eps=eps, HIDDEN=hidden, WIDTH=width, BLOCK=self.block, num_warps=self.warps,
         )  # fmt: skip
         return x

@@ -20,6 +20,7 @@ def _rotate(
     NORM_WEIGHT: tl.tensor,
     KEY_OFFSET: tl.tensor,
     COS_SIN: tl.tensor,
+    QUERY_SCALES: tl.tensor,
     SLOTS: tl.tensor,
     CACHE: tl.tensor,
     SCALES: tl.tensor,
@@ -33,6 +34,7 @@ def _rotate(
     KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     PAIRS: tl.constexpr,
+    NORMALIZES_VALUES: tl.constexpr,
     SPLITS: tl.constexpr,
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
@@ -63,6 +65,12 @@ def _rotate(
         inverse = tl.rsqrt(tl.sum(a * a + b * b, 1, keep_dims=True) / HEAD_DIM + eps)
         weight = NORM_WEIGHT + tl.where(is_query, 0, HEAD_DIM) + channel
         a, b = a * inverse * tl.load(weight, live, 0.0), b * inverse * tl.load(weight + apart, live, 0.0)
+    if NORMALIZES_VALUES:
+        inverse = tl.rsqrt(tl.sum(first * first + second * second, 1, keep_dims=True) / HEAD_DIM + eps)
+        first, second = first * inverse, second * inverse  # only the values' heads keep these
+    if QUERY_SCALES is not None:
+        factor = tl.where(is_query, tl.load(QUERY_SCALES + row), 1.0)
+        a, b = a * factor, b * factor
     cos = tl.load(COS_SIN + row * (2 * PAIRS) + i, i < PAIRS, 1.0)
     sin = tl.load(COS_SIN + row * (2 * PAIRS) + PAIRS + i, i < PAIRS, 0.0)
     first, second = tl.where(is_value, first, a * cos - b * sin), tl.where(is_value, second, b * cos + a * sin)
@@ -91,15 +99,19 @@ class Rotate:
     launch: Launcher
     block: int  # heads in a program
 
-    def __call__(self, planes: Tensor, heads: Heads, cos_sin: Tensor, slots: Tensor, cache: KVCache) -> Tensor:
+    def __call__(
+        self, planes: Tensor, heads: Heads, cos_sin: Tensor, slots: Tensor, cache: KVCache, scales: Tensor | None = None
+    ) -> Tensor:
         splits, rows, columns = planes.shape
+        kv_heads = cache.kv_heads if heads.writes_cache else 0
         queries = planes.new_empty(rows, heads.queries, cache.head_dim, dtype=cache.dtype)
         self.launch(
-            _rotate, (triton.cdiv(heads.queries + 2 * cache.kv_heads, self.block), rows),
+            _rotate, (triton.cdiv(heads.queries + 2 * kv_heads, self.block), rows),
             PLANES=planes, NORM_WEIGHT=heads.norm_weight, COS_SIN=cos_sin, SLOTS=slots, CACHE=cache.data,
             SCALES=cache.scales, Q=queries, plane=rows * columns, eps=heads.eps, COLUMNS=columns,
-            KEY_COLUMN=heads.key_column, VALUE_COLUMN=heads.value_column, HEADS=heads.queries, KV_HEADS=cache.kv_heads,
+            KEY_COLUMN=heads.key_column, VALUE_COLUMN=heads.value_column, HEADS=heads.queries, KV_HEADS=kv_heads,
             KEY_OFFSET=None if cache.scales is None else heads.key_offset,
+            QUERY_SCALES=scales, NORMALIZES_VALUES=heads.normalizes_values,
             HEAD_DIM=cache.head_dim, PAIRS=cos_sin.shape[2], SPLITS=splits, BLOCK=self.block,
         )  # fmt: skip
         return queries

@@ -17,6 +17,7 @@ def _route(
     LOGITS: tl.tensor,
     CHOSEN: tl.tensor,
     WEIGHTS: tl.tensor,
+    SCALES: tl.tensor,
     plane: tl.tensor,
     COLUMNS: tl.constexpr,
     SPLITS: tl.constexpr,
@@ -38,6 +39,8 @@ def _route(
         choice, keys = tl.where(best, c, choice), tl.where(best, -float("inf"), keys)
     shares = tl.exp(logits - tl.max(logits))
     shares /= tl.sum(tl.where(choice < TOP_K, shares, 0.0) if NORMALIZE else shares)
+    if SCALES is not None:
+        shares *= tl.load(SCALES + expert, live, 0.0)
     tl.store(CHOSEN + row * TOP_K + choice, expert, mask=choice < TOP_K)
     tl.store(WEIGHTS + row * TOP_K + choice, shares, mask=choice < TOP_K)
 
@@ -100,8 +103,9 @@ def route(launch: Launcher, logits: Tensor, router: Router, count: int, height: 
     )
     launch(
         _route, (rows,),
-        LOGITS=logits, CHOSEN=routes.chosen, WEIGHTS=routes.weights, plane=rows * columns, COLUMNS=columns,
-        SPLITS=splits, COUNT=count, BINS=bins, TOP_K=router.top_k, NORMALIZE=router.normalize, num_warps=1,
+        LOGITS=logits, CHOSEN=routes.chosen, WEIGHTS=routes.weights, SCALES=router.scales, plane=rows * columns,
+        COLUMNS=columns, SPLITS=splits, COUNT=count, BINS=bins, TOP_K=router.top_k, NORMALIZE=router.normalize,
+        num_warps=1,
     )  # fmt: skip
     launch(
         _group, (count,),

@@ -9,16 +9,19 @@ from cogmill.adapters import pack
 from cogmill.engine.pages import pages_for
 from cogmill.engine.sampler import MaskedRow, Sampler
 from cogmill.engine.sampling import Sampling
+from cogmill.formats.mixers import MixerConfig, SharedPages
+from cogmill.formats.rope import Rotary
 from cogmill.kernels.backend import Backend
 from cogmill.kernels.comparison import TOLERANCE, Comparison, Verdict, row_distances
+from cogmill.kernels.delta_net import DeltaRows
 from cogmill.kernels.kv_cache import PAGE, KVCache
 from cogmill.kernels.ops import Attention, LoraRows, Ops, Span
 from cogmill.kernels.triton.launch import compile_only
 from cogmill.kernels.tuning import Tuning
 from cogmill.kernels.variants import operations_of, retuned, with_references
-from cogmill.model import graphs, memory
+from cogmill.model import graphs, memory, state
+from cogmill.model.batch import Batch, Placement
 from cogmill.model.checks import verdicts
-from cogmill.model.layers import Batch
 from cogmill.model.model import Model
 from cogmill.model.runner import SCORED_ROWS
 from cogmill.options import LoadOptions
@@ -26,6 +29,7 @@ from cogmill.params import Params
 
 LAYERS, LAYER_ROWS = 2, 8  # of the check of whole layers
 CONTEXT = 2200  # long enough for each part of decode attention to have a second page
+_DELTA_ROWS = 24  # of a sequence, which is more than a ring holds. The reference is slow.
 _RANKS = (72, 8, 5, 16, 3)  # more adapters than a launch has programs for them
 _SETTINGS = (  # one for each path through the sampler
     Params(),
@@ -36,19 +40,19 @@ _SETTINGS = (  # one for each path through the sampler
 )
 
 
-def checked(model: Model, backend: Backend, options: LoadOptions, threads: int) -> tuple[Backend, Verdict]:
-    """The backend, with the reference in place of each operation that fails."""
+def checked(model: Model, backend: Backend, options: LoadOptions, drafts: int, threads: int) -> tuple[Backend, Verdict]:
+    """The backend, with the reference in place of each operation that fails. `drafts` is the most for a sequence."""
 
     def compiled(tuning: Tuning) -> set[str]:
         with compile_only(threads):
-            exercise(model, (survey := Comparison(retuned(backend, tuning), compare=False)).backend, options)
+            exercise(model, (survey := Comparison(retuned(backend, tuning), compare=False)).backend, options, drafts)
         return survey.calls
 
     def attempt(tuning: Tuning) -> tuple[None, Verdict]:
         if tuning != backend.tuning:
             compiled(tuning)
         subject = retuned(backend, tuning)
-        exercise(model, (comparison := Comparison(subject, compare=True)).backend, options)
+        exercise(model, (comparison := Comparison(subject, compare=True)).backend, options, drafts)
         mended = with_references(subject, comparison.verdict.faults)
         return None, comparison.verdict | _compare_layers(model, mended, options.cache_bits)
 
@@ -67,21 +71,21 @@ def _compare_layers(model: Model, backend: Backend, cache_bits: int) -> Verdict:
     That spoils most rows, so the median row counts. A single one may differ by chance, where rounding tips a router or
     a large score.
     """
-    config, device = model.config, backend.device
-    few, random = replace(model, layers=model.layers[:LAYERS]), torch.Generator().manual_seed(0)
-    tokens = torch.randint(config.vocabulary, (2, LAYER_ROWS), generator=random, dtype=torch.int32).to(device)
+    device, count = backend.device, min(LAYERS, len(model.layers))
+    few = replace(model, layers=model.layers[:count])
     positions = torch.arange(2 * LAYER_ROWS, dtype=torch.int32, device=device).view(2, -1)
-    angles = positions[..., None] * torch.rand(config.rotary_dim // 2, generator=random).to(device)
-    cos_sin = torch.stack([angles.cos(), angles.sin()], 2)
+    zeros = torch.zeros_like(positions[0])
 
     def prompt_and_step(own: Backend) -> list[Tensor]:
-        shape = 1, config.kv_heads, config.head_dim, own.dtype, device, cache_bits
-        caches = [KVCache.allocate(*shape).blank() for _ in few.layers]
+        states = state.allocate(model.config.mixers[:count], state.Counts(1, 1, 1, 0), own.dtype, device, cache_bits)
+        for each in states:
+            each.clear(range(1))
         prompt = own.prefill_attention([Span(0, LAYER_ROWS, [0])], device)
         step = own.decode_attention(positions[1], positions.new_zeros(LAYER_ROWS, 1))
+        random = torch.Generator().manual_seed(0)
         return [
-            few.forward(Batch(ops, attention, tokens[n], cos_sin[n], positions[n], None), caches)
-            for n, (ops, attention) in enumerate([(own.prefill, prompt), (own.decode, step)])
+            few.forward(_batch(model, ops, attention, at, DeltaRows(zeros, at, zeros), random), states)
+            for ops, attention, at in [(own.prefill, prompt, positions[0]), (own.decode, step, positions[1])]
         ]
 
     pairs = zip(
@@ -93,13 +97,41 @@ def _compare_layers(model: Model, backend: Backend, cache_bits: int) -> Verdict:
     return Verdict()
 
 
+def _batch(
+    model: Model, ops: Ops, attention: Attention, slots: Tensor, delta_rows: DeltaRows, random: torch.Generator
+) -> Batch:
+    """Random tokens, rotated by random angles."""
+    config, rows, device = model.config, len(slots), slots.device
+
+    def placement(rope: Rotary) -> Placement:
+        angles = torch.randn(rows, rope.size // 2, generator=random).to(device)
+        return Placement(torch.stack([angles.cos(), angles.sin()], 1), slots)
+
+    tokens = torch.randint(config.vocabulary, [rows], generator=random, dtype=torch.int32).to(device)
+    scales = 1 + torch.rand(rows, generator=random).to(device) if config.rope.settings.llama_4_scaling_beta else None
+    full, windowed = placement(config.rope), placement(config.local_rope or config.rope)
+    return Batch(ops, attention, tokens, full, windowed, delta_rows, query_scales=scales)
+
+
+def _delta_rows(rows: int, drafts: int, device: torch.device) -> DeltaRows:
+    """A sequence that goes on after accepted drafts and ends in new ones, then a new sequence, and then padding."""
+    first, second = min(_DELTA_ROWS, -(-rows // 2)), min(_DELTA_ROWS, rows // 2)
+    own_drafts, rest = min(drafts, first - 1), rows - first - second
+    columns = (
+        [1] * first + [0] * second + [-1] * rest,
+        [*range(PAGE + drafts, PAGE + drafts + first), *range(second), *[0] * rest],
+        [*[0] * (first - own_drafts), *range(1, own_drafts + 1), *[0] * (second + rest)],
+    )
+    return DeltaRows(*(torch.tensor(column, dtype=torch.int32, device=device) for column in columns))
+
+
 def prompt_sizes(tuning: Tuning) -> list[int]:
     """Those of the graphs, one on each side of the change to the dense product, and the longest."""
     return [*graphs.PROMPT_SIZES, tuning.dense_rows - 1, tuning.dense_rows, memory.CHUNKS["cuda"][0]]
 
 
-def exercise(model: Model, backend: Backend, options: LoadOptions) -> None:
-    """A step of every size that has kernels of its own, on random tokens. All layers share one small cache."""
+def exercise(model: Model, backend: Backend, options: LoadOptions, drafts: int) -> None:
+    """A step of every size that has kernels of its own, on random tokens. Layers of a kind share one small state."""
     config, device, random = model.config, backend.device, torch.Generator().manual_seed(0)
 
     def integers(bound: int, *shape: int) -> torch.Tensor:
@@ -109,17 +141,29 @@ def exercise(model: Model, backend: Backend, options: LoadOptions) -> None:
         return torch.randn(shape, generator=random).to(device)
 
     def forward(ops: Ops, attention: Attention, rows: int, adapted: bool) -> tuple[torch.Tensor, LoraRows | None]:
-        slots, angles = torch.arange(rows, dtype=torch.int32, device=device), normal(rows, config.rotary_dim // 2)
+        slots = torch.arange(rows, dtype=torch.int32, device=device)
         own, places = (slots + 1) % (model.adapters + 1), every_place[(slots + 1) % len(every_place)]
         lora = LoraRows(own, places, 1 + normal(rows) / 4, pool, pack.MAX_RANK) if adapted else None
-        cos_sin = torch.stack([angles.cos(), angles.sin()], 1)
-        batch = Batch(ops, attention, integers(config.vocabulary, rows), cos_sin, slots, lora)
-        return model.forward(batch, [cache] * config.layers), lora
+        batch = _batch(model, ops, attention, slots, _delta_rows(rows, drafts, device), random)
+        return model.forward(replace(batch, lora=lora), states), lora
+
+    def random_state(mixer: MixerConfig) -> state.State:
+        (own,) = state.allocate(
+            [mixer], state.Counts(pages, pages, 2, drafts), backend.dtype, device, options.cache_bits
+        )
+        if isinstance(own, KVCache):
+            own.write(torch.arange(pages * PAGE, device=device), *normal(2, pages * PAGE, own.kv_heads, own.head_dim))
+        else:
+            for tensor in (own.matrices, own.inputs, own.prepared):
+                tensor.copy_(normal(*tensor.shape) / 16)
+            own.lengths.fill_(PAGE)
+        return own
 
     sizes = {size for most in (options.max_batch, options.verified_rows) if most for size in graphs.batch_sizes(most)}
     pages = pages_for(max(*prompt_sizes(backend.tuning), *sizes))
-    cache = KVCache.allocate(pages, config.kv_heads, config.head_dim, backend.dtype, device, options.cache_bits)
-    cache.write(torch.arange(pages * PAGE, device=device), *normal(2, pages * PAGE, config.kv_heads, config.head_dim))
+    owners = [config.mixers[own.state.layer] if isinstance(own.state, SharedPages) else own for own in config.mixers]
+    by_kind = {mixer: random_state(mixer) for mixer in dict.fromkeys(owners)}
+    states = [by_kind[mixer] for mixer in owners]
     widest = max(max(target.shape) for target in model.targets.values())
     pool, every_place = (each.to(device) for each in pack.sample(model.sites, widest, backend.dtype, _RANKS))
     for adapted in sorted({False, options.lora_memory != 0}):  # adapters may come later
@@ -134,7 +178,7 @@ def exercise(model: Model, backend: Backend, options: LoadOptions) -> None:
     for rows in graphs.batch_sizes(SCORED_ROWS):
         model.head(backend.head, hidden[:rows], None)
 
-    _exercise_sampler(backend, 4 * normal(len(_SETTINGS), logits.shape[1]), model, drafts=options.verified_rows > 0)
+    _exercise_sampler(backend, 4 * normal(len(_SETTINGS), logits.shape[1]), model, drafts=drafts > 0)
 
 
 def _exercise_sampler(backend: Backend, logits: torch.Tensor, model: Model, *, drafts: bool) -> None:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from cogmill.adapters.pool import Lora
 from cogmill.engine.job import Job
+from cogmill.engine.pages import PROBE_PAGE
 from cogmill.engine.sampling import Sampling
 from cogmill.engine.scheduler import Piece
 from cogmill.kernels.ops import SiteKinds, Span
@@ -38,24 +39,24 @@ class Probe:
             vocabulary=vocabulary,
             lora=lora,
             seq_id=runner.spare_seq_id,
-            pages=[runner.forward.probe_page],
+            pages=[PROBE_PAGE],
         )
 
     def prompt(self, *, beside_a_long_one: bool = False) -> Results:
         """Begin the sequence afresh, and return the hidden states of its prompt."""
-        job, spare = self._job, self._forward.spare_page
+        job = self._job
         self._forward.clear(range(job.pages[0], job.pages[0] + 1))
         self._runner.sampler.assign(job.seq_id, job.sampling, job.tokens[: self._length], self._length)
         rows, spans = self._rows(0, self._length), [Span(0, self._length, job.pages)]
         if beside_a_long_one:
-            other_rows, other_spans = made_up_prompt(spare, LONG_PROMPT, job.vocabulary)
+            other_rows, other_spans = made_up_prompt(LONG_PROMPT, job.vocabulary)
             rows, spans = rows + other_rows, spans + other_spans
         return [_on_host(self._runner.prefill(rows, spans, self._kinds)[: self._length])]
 
     def steps(self, *, in_a_full_batch: bool = False) -> Results:
         """The logits and the draws of the plain steps that follow a prompt."""
         others = self._runner.decode.sizes[-1] - 1 if in_a_full_batch else 0
-        company = [padding(self._forward.spare_page, token=n % self._job.vocabulary) for n in range(others)]
+        company = [padding(token=n % self._job.vocabulary) for n in range(others)]
         results = []
         for at in range(self._length, self._length + _STEPS):
             outputs = self._runner.decode([*company, *self._rows(at, at + 1)], self._kinds)

@@ -41,15 +41,17 @@ class ExLlamaRuntime(SerialRuntime):
     def __init__(self, files: ModelFiles, loras: StartupAdapters, options: LoadOptions, device: torch.device) -> None:
         checkpoint, tokenizer = open_checkpoint(files.folder, files.weights), load_tokenizer(files.folder)
         check_checkpoint(checkpoint, files.folder)
-        shape, natural = checkpoint.config, natural_length(checkpoint.config.rope, options.rope_scale)
+        shape, natural = checkpoint.config, natural_length(checkpoint.config.rope.settings, options.rope_scale)
         context = options.max_seq_len or natural
         warn_if_unscaled(context, natural, scaled=bool(options.rope_scale or options.rope_alpha))
-        tables = rope_tables(shape.rope, shape.head_dim, context, options, files.folder / "config.json")
+        tables = rope_tables(
+            shape.rope.settings, shape.attention.head_dim, context, options, files.folder / "config.json"
+        )
 
         tokenizers, cards = adapter_tokenizers(loras, tokenizer), extensions.cards_in_use(options, device)
         library = import_library(cards)
         config = library_config(library, shape, files.weights[0], context)
-        config.use_flash_attn_2 = has_flash_attn(cards) and shape.head_dim % 8 == 0
+        config.use_flash_attn_2 = has_flash_attn(cards) and shape.attention.head_dim % 8 == 0
         config.auto_map = list(options.gpu_split or [0] * device.index + [1e5])
         if not _in_use.acquire(blocking=False):
             raise ModelError("exllama holds one model in a process: close the other one first")
@@ -96,14 +98,15 @@ def check_checkpoint(checkpoint: Checkpoint, folder: Path) -> None:
     shape, tensors = checkpoint.config, checkpoint.tensors
     projections = [module for module in checkpoint.shapes if module != HEAD]
     obstacles = {
-        f"the {shape.architecture.name} architecture": shape.architecture.modules != Modules() or any(shape.windows),
+        f"the {shape.architecture.name} architecture": shape.architecture.modules != Modules()
+        or shape.window is not None,
         "weights other than GPTQ": not all(f"{module}.qweight" in tensors for module in projections),
         "the gptq_v2 format": checkpoint.settings.format == "gptq_v2",
         "a model in several shards": len(tensors.files) > 1,
         "a tied or quantized head": f"{HEAD}.weight" not in tensors,
         "biases": any(checkpoint.bias(module) is not None for module in checkpoint.shapes),
-        f"a head size of {shape.head_dim}": shape.head_dim not in (64, 100, 128)
-        or shape.heads * shape.head_dim != shape.hidden,
+        f"a head size of {shape.attention.head_dim}": shape.attention.head_dim not in (64, 100, 128)
+        or shape.attention.heads * shape.attention.head_dim != shape.hidden,
         "a matrix whose sides are not multiples of 32": any(  # its kernels do not check their columns
             side % 32 for module in projections for side in checkpoint.shapes[module]
         ),
@@ -132,8 +135,8 @@ def library_config(library: Any, shape: ModelConfig, weights: Path, context: int
     fields = {
         "hidden_size": shape.hidden,
         "intermediate_size": shape.inner,
-        "num_attention_heads": shape.heads,
-        "num_key_value_heads": shape.kv_heads,
+        "num_attention_heads": shape.attention.heads,
+        "num_key_value_heads": shape.attention.kv_heads,
         "num_hidden_layers": shape.layers,
         "rms_norm_eps": shape.eps,
         "vocab_size": shape.vocabulary,
@@ -145,9 +148,9 @@ def library_config(library: Any, shape: ModelConfig, weights: Path, context: int
         config = library.ExLlamaConfig(file.name)
     config.model_path, config.max_seq_len = str(weights), context
     # The fused attention assumes one KV head for each query head, and copies heads to the cache in fours.
-    config.fused_attn = shape.kv_heads == shape.heads and shape.heads % 4 == 0
+    config.fused_attn = shape.attention.kv_heads == shape.attention.heads and shape.attention.heads % 4 == 0
     # Its paired kernels get an empty grid for RoPE at head size 64, and a short one for an MLP of an odd number of 32s.
     # `matmul_no_half2` picks the unpaired form of every kernel, and each of the other flags sizes one kernel's grid.
-    unpaired = shape.head_dim == 64 or shape.inner % 64 != 0
+    unpaired = shape.attention.head_dim == 64 or shape.inner % 64 != 0
     config.matmul_no_half2 = config.rope_no_half2 = config.silu_no_half2 = config.rmsnorm_no_half2 = unpaired
     return config

@@ -13,9 +13,10 @@ from torch import Tensor
 
 from cogmill.adapters.startup import StartupAdapters
 from cogmill.errors import CogmillError, InputError, ModelError
-from cogmill.formats.config import HEAD, read_rope
+from cogmill.formats.config import HEAD
 from cogmill.formats.quantizers import exl2, layout_of, title
 from cogmill.formats.quantizers.settings import read_settings
+from cogmill.formats.rope import read_rope
 from cogmill.formats.tensors import Tensors
 from cogmill.model.rope import natural_length, warn_if_unscaled
 from cogmill.options import LoadOptions

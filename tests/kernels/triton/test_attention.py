@@ -29,14 +29,16 @@ def paged(lengths, kv_heads, size, device):
     return KVCache(cache.to(device)), table.int().to(device), contents
 
 
-def by_definition(queries, content, window, scale=None, cap=None):
+def by_definition(queries, content, window, scale=None, cap=None, sinks=None):
     """The queries are those of the sequence's last positions."""
     keys, values = content.double().repeat_interleave(queries.shape[1] // content.shape[2], 2).unbind(1)
     age = torch.arange(len(keys) - len(queries), len(keys))[:, None] - torch.arange(len(keys))
     scores = torch.einsum("qhd,khd->hqk", queries.double().cpu(), keys) * (scale or queries.shape[2] ** -0.5)
     scores = cap * (scores / cap).tanh() if cap else scores
     scores[:, (age < 0) | (age >= (window or len(keys)))] = -torch.inf
-    return torch.einsum("hqk,khd->qhd", scores.softmax(2), values)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks.cpu()[:, None, None].expand(-1, len(queries), 1)], 2)
+    return torch.einsum("hqk,khd->qhd", scores.softmax(2)[..., : len(keys)], values)
 
 
 @SHAPES
@@ -122,14 +124,20 @@ OTHER_KINDS = pytest.mark.parametrize(
         (100, torch.float16, 16, Scoring(30.0, None, 50.0)),  # products that overflow an exponential
         (64, torch.float16, 8, Scoring(0.125)),
         (40, torch.bfloat16, 8, Scoring(0.3, 70, 3.0)),
+        (512, torch.bfloat16, 8, Scoring(0.05, 40)),
+        (64, torch.float16, 16, Scoring(0.125, 70, sinks=torch.tensor([3.0, -50, 0, 1, 2, 5]))),
     ],
 )
 ROUNDING = {torch.float16: 1e-3, torch.bfloat16: 8e-3}
 
 
+def for_heads(scoring, heads, device):
+    return scoring if scoring.sinks is None else replace(scoring, sinks=scoring.sinks[:heads].to(device))
+
+
 @OTHER_KINDS
-def test_step_attention_with_a_cap_or_an_8_bit_cache(gpu, kernels, size, dtype, bits, scoring):
-    lengths = [1, 65, 200]
+def test_step_attention_of_other_kinds(gpu, kernels, size, dtype, bits, scoring):
+    lengths, scoring = [1, 65, 200], for_heads(scoring, 6, gpu)
     cache, table, contents = paged(lengths, 2, size, gpu)
     contents[1][:, 1] *= 1e-3  # values whose scales are below float16's normal range
     cache, contents = in_type(cache, table, contents, dtype, bits)
@@ -137,24 +145,27 @@ def test_step_attention_with_a_cap_or_an_8_bit_cache(gpu, kernels, size, dtype, 
     for make in (attention.DecodeAttention, kernels.decode_attention):
         got = make(positions, table)(queries, cache, scoring, None)
         for row, q, content in zip(got, queries, contents, strict=True):
-            want = by_definition(q[None], content, scoring.window, scoring.scale, scoring.cap)
+            want = by_definition(q[None], content, scoring.window, scoring.scale, scoring.cap, scoring.sinks)
             assert error(row, want.flatten()) < ROUNDING[dtype]
 
 
 @OTHER_KINDS
-def test_prompt_attention_with_a_cap_or_an_8_bit_cache(gpu, launch, size, dtype, bits, scoring):
-    ranges = [(0, 5), (64, 200)]
+def test_prompt_attention_of_other_kinds(gpu, launch, size, dtype, bits, scoring):
+    ranges, scoring = [(0, 5), (64, 200)], for_heads(scoring, 2, gpu)
     cache, table, contents = paged([stop for _, stop in ranges], 1, size, gpu)
     cache, contents = in_type(cache, table, contents, dtype, bits)
     spans = [Span(start, stop, pages.tolist()) for (start, stop), pages in zip(ranges, table, strict=True)]
     queries = [torch.randn(stop - start, 2, size, device=gpu).to(dtype) for start, stop in ranges]
     pairs = zip(queries, contents, strict=True)
-    want = torch.cat([by_definition(q, content, scoring.window, scoring.scale, scoring.cap) for q, content in pairs])
+    settings = scoring.window, scoring.scale, scoring.cap, scoring.sinks
+    want = torch.cat([by_definition(q, content, *settings) for q, content in pairs])
     flash = partial(attention_flash.PrefillAttention, launch, flash=flash_by_its_manual if gpu.type == "cpu" else None)
     for make in (attention.PrefillAttention, flash):
         got = make(spans, gpu)(torch.cat(queries), cache, scoring, None)
         assert error(got, want.flatten(1)) < ROUNDING[dtype]
-        if scoring.cap:  # a row has the same bits when the pages before it were cached
+        if (
+            scoring.cap or scoring.sinks is not None or size > 256
+        ):  # a row has the same bits when the pages before it were cached
             rest = make([Span(128, 150, spans[1].pages)], gpu)(queries[1][64:86], cache, scoring, None)
             assert torch.equal(rest, got[69:91])
 

@@ -38,7 +38,7 @@ def test_kernels_compile_ahead_of_time(capability):
         assert not kernel["float_atomics"], kernel
         assert kernel["waits"] == (capability >= 90), kernel
         assert not (kernel["waits"] and kernel["writes_early"]), kernel  # or prefetches: its inputs are not there yet
-        if kernel["name"] in (*PRODUCTS, "_attend", "_capped"):
+        if kernel["name"] in (*PRODUCTS, "_attend", "_flash"):
             assert kernel["prefetches"], kernel
             assert kernel["stack"] == 0 or capability == 100, kernel  # which is supported, but not tuned for
             # Any other width regroups the inputs, and so changes the sums. A family's attention has only one form.
@@ -59,8 +59,8 @@ def test_a_load_compiles_on_threads_all_that_its_steps_launch():
     done = run("compile_at_start")
     assert done.returncode == 0, done.stderr[-4000:]
     report = json.loads(done.stdout)
-    assert set(report["compiled"]) == LAUNCHED - {"_capped", "_embed"} and sorted(report["launchers"]) == sorted(
-        report["compiled"]
-    )
+    of_other_models = {"_flash", "_embed", "_convolve", "_scan", "_finish", "_weigh"}
+    assert set(report["compiled"]) == LAUNCHED - of_other_models
+    assert sorted(report["launchers"]) == sorted(report["compiled"])
     assert {name.rpartition("_")[0] for name in report["threads"]} == {"cogmill-compile"}
     assert not report["late"] and not report["broken"]

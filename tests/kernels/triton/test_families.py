@@ -1,4 +1,4 @@
-"""Gemma, Phi, the mixtures and the 8-bit cache on the CUDA path: its layouts, types, kernels and graphs."""
+"""The families beyond Llama's and the 8-bit cache on the CUDA path: its layouts, types, kernels and graphs."""
 
 import contextlib
 from dataclasses import replace
@@ -19,13 +19,23 @@ from cogmill.runtimes import native
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning")
 SMALL = {"max_batch": 1, "speculation": "off", "max_seq_len": 64}
-INTERPRETED = ("gemma2", "gemma3", "phi4-mini", "qwen2moe")  # between them, they take every path of the others
+# Between them, these take every path of the others.
+INTERPRETED = (
+    "gemma2",
+    "gemma3",
+    "phi4-mini",
+    "qwen35moe",
+    "gemma4",
+    "gemma4, experts, head size 512",
+    "gptoss",
+    "ministral3",
+)
 
 
 def use_kernels(monkeypatch, case, **changes):
-    """A prompt with a soft cap needs no library, so the interpreter can run its kernel too."""
+    """A prompt with a soft cap or sinks needs no library, so the interpreter can run its kernel too."""
     launch = Launcher(card_of(torch.device("cuda" if torch.cuda.is_available() else "cpu")), UNTUNED)
-    capped = {"prefill_attention": partial(flash.PrefillAttention, launch)} if case == "gemma2" else {}
+    capped = {"prefill_attention": partial(flash.PrefillAttention, launch)} if case in ("gemma2", "gptoss") else {}
     monkeypatch.setattr(native, "backend_for", lambda *of: replace(backend.triton_backend(*of), **capped, **changes))
 
 
@@ -37,21 +47,22 @@ def test_prompts_and_steps_match_transformers_and_peft(gpu, monkeypatch, tmp_pat
     base, ids = families.write(tmp_path / "base", case), oracle.random_ids(5)
     adapted = families.adapted(tmp_path / "base", tmp_path / "lora")
     with LLM(tmp_path / "base", loras={"it": tmp_path / "lora"}, device=gpu.type, **SMALL) as llm:
-        assert (llm._runtime.runner.forward.backend.dtype == torch.bfloat16) == case.startswith("gemma")
+        assert (llm._runtime.runner.forward.backend.dtype == torch.bfloat16) == case.startswith(("gemma", "gptoss"))
         errors = families.errors(llm, base, ids, steps=1) + families.errors(llm, adapted, ids, "it", steps=1)
     assert max(errors) < 0.01 and not llm.kernel_faults
 
 
-ONE_LAYER = pytest.mark.parametrize(
+FEW_LAYERS = pytest.mark.parametrize(
     ("case", "changes"),
     [
         ("gemma3", {"num_hidden_layers": 1, "layer_types": ["sliding_attention"], "final_logit_softcapping": 3.0}),
         ("qwen2moe", {"num_hidden_layers": 1}),
+        ("qwen35", {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}),
     ],
 )
 
 
-@ONE_LAYER
+@FEW_LAYERS
 def test_graphs_change_no_bit(gpu, monkeypatch, tmp_path, case, changes):
     families.write(tmp_path, case, **changes)
     if gpu.type == "cpu":
@@ -68,7 +79,7 @@ def test_graphs_change_no_bit(gpu, monkeypatch, tmp_path, case, changes):
     assert answer(False) == answer(True) and len(replays) >= 3
 
 
-@ONE_LAYER
+@FEW_LAYERS
 def test_the_check_at_start_passes_the_kernels_and_finds_a_wrong_mixture(
     gpu, monkeypatch, tmp_path, caplog, case, changes
 ):
