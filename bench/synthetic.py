@@ -133,7 +133,7 @@ def write_model(folder: Path, shape: Shape, layout: str, seed: int = 0) -> Path:
     torch.manual_seed(seed)
     folder.mkdir(parents=True, exist_ok=True)
     _write_config(folder, shape, layout)
-    _write_tokenizer(folder, shape.vocabulary)
+    write_tokenizer(folder, shape.vocabulary)
     config, dtype = read_config(folder), torch.bfloat16 if layout == "bfloat16" else torch.float16
     tensors = {f"{name}.weight": (0.5 + torch.rand(width)).to(dtype) for name, width in config.norms().items()}
     tensors["model.embed_tokens.weight"] = torch.randn(shape.vocabulary, shape.hidden).to(dtype)
@@ -221,7 +221,7 @@ def _write_config(folder: Path, shape: Shape, layout: str) -> None:
     (folder / "config.json").write_text(json.dumps(config))
 
 
-def _write_tokenizer(folder: Path, size: int) -> None:
+def write_tokenizer(folder: Path, size: int) -> None:
     """Token n is the word ` wn`, so every token prints and a prompt's length is its number of words."""
     special = ["<unk>", "<s>", "</s>"]
     vocabulary = {word: n for n, word in enumerate([*special, *(f"▁w{n}" for n in range(3, size))])}

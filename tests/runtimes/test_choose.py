@@ -30,7 +30,7 @@ def test_exllamav2_keeps_a_split_and_what_native_refuses(tmp_path, case):
     pocket.edit_tensors(tmp_path, lambda tensors: tensors | {"model.novelty.weight": torch.ones(1)})
     assert chosen(tmp_path, torch.device("cpu")) == "native"
     assert chosen(tmp_path) == ("native" if case == "multimodal" else "exllamav2")  # which cannot read its RoPE
-    pocket.edit_json(tmp_path / "config.json", quantization_config={"quant_method": "bitsandbytes"})
+    pocket.edit_json(tmp_path / "config.json", quantization_config={"quant_method": "hqq"})
     assert chosen(tmp_path) == "native"  # whose refusal names the format
 
 

@@ -5,7 +5,19 @@ from typing import Protocol
 import torch
 
 from cogmill.formats.quantized import Matrix, Outline
-from cogmill.formats.quantizers import awq, compressed, exl2, fp8, gguf_types, gptq, plain
+from cogmill.formats.quantizers import (
+    awq,
+    bitsandbytes,
+    compressed,
+    exl2,
+    fp8,
+    gguf_types,
+    gptq,
+    int8,
+    mxfp4,
+    nvfp4,
+    plain,
+)
 from cogmill.formats.quantizers.settings import ADVICE, QuantizationConfig
 from cogmill.formats.tensors import Tensors
 
@@ -45,11 +57,21 @@ QUANTIZERS: dict[str, Quantizer] = {
     "exl2": exl2,
     "awq": awq,
     "gptq": gptq,
+    "bitsandbytes": bitsandbytes,
+    "nvfp4": nvfp4,
+    "mxfp4": mxfp4,
     "compressed-tensors": compressed,
+    "int8": int8,
     "fp8": fp8,
     "plain": plain,
 }
-_UNSUPPORTED = {".trellis": "EXL3", ".B": "Marlin", ".absmax": "bitsandbytes", ".SCB": "bitsandbytes"}
+_TOOLS = {
+    "auto-round": "AutoRound",
+    "bitsandbytes": "bitsandbytes",
+    "compressed-tensors": "compressed-tensors",
+    "modelopt": "ModelOpt",
+}
+_UNSUPPORTED = {".trellis": "EXL3", ".B": "Marlin", ".SCB": "bitsandbytes 8-bit"}
 
 
 def layout_of(tensors: Tensors) -> str:
@@ -68,6 +90,6 @@ def quantizer_of(tensors: Tensors, module: str) -> Quantizer | None:
 
 def title(layout: str, settings: QuantizationConfig) -> str:
     """The name by which people know a format."""
-    name = {"plain": "unquantized", "compressed-tensors": layout}.get(layout, layout.upper())
-    tool = {"auto-round": "AutoRound", "compressed-tensors": "compressed-tensors"}.get(settings.method or "")
+    names = {"plain": "unquantized", "compressed-tensors": layout, "bitsandbytes": settings.table or layout}
+    name, tool = names.get(layout, layout.upper()), _TOOLS.get(settings.method or "")
     return f"{name} ({tool})" if tool and tool != name else name

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from cogmill.formats.blocks import BlockQuantized
-from cogmill.formats.quantized import Quantized
+from cogmill.formats.blocks import BlockKind, BlockQuantized
+from cogmill.formats.quantized import Outline, Quantized, block_outline
 from cogmill.formats.tensors import Tensors
 
 INDICES = ("int32", "int64", "int16")
@@ -35,6 +35,33 @@ def finite(matrix: BlockQuantized, tensors: Tensors, scales: str) -> BlockQuanti
     if not matrix.fits_float16():
         raise tensors.fault(scales, "has scales that give weights which are not finite in float16")
     return matrix
+
+
+def nibbles(packed: Tensor, *, high_first: bool = False) -> Tensor:
+    """Turn uint8 [..., n] into [..., 2 n], with a byte for each half of a byte."""
+    low, high = packed & 15, packed >> 4
+    return torch.stack([high, low] if high_first else [low, high], -1).flatten(-2)
+
+
+def check_fp4(tensors: Tensors, module: str, inputs: int, outputs: int, kind: BlockKind, scales: str) -> Outline:
+    """Check a matrix of 4-bit floats, whose scales have the type `scales`."""
+    name = _fp4_name(tensors, module)
+    if inputs % kind.group:
+        raise tensors.fault(name, f"needs a multiple of {kind.group} inputs, and the model's config gives {inputs}")
+    tensors.expect(name, ["uint8"], outputs, inputs // 2)
+    tensors.expect(f"{module}.weight_scale", [scales], outputs, inputs // kind.group)
+    return block_outline(inputs, outputs, kind)
+
+
+def fp4_codes(tensors: Tensors, module: str, device: torch.device) -> Tensor:
+    return nibbles(tensors.read(_fp4_name(tensors, module)).to(device))
+
+
+def _fp4_name(tensors: Tensors, module: str) -> str:
+    packed, plain = f"{module}.weight_packed", f"{module}.weight"
+    if packed in tensors and plain in tensors:
+        raise tensors.fault(packed, f"contradicts {plain}")
+    return packed if packed in tensors else plain
 
 
 def read_groups(tensors: Tensors, name: str, groups: int, unset: int) -> Tensor | None:

@@ -8,7 +8,7 @@ from typing import Any
 from cogmill.errors import ModelError, brief
 from cogmill.formats.files import read_json
 
-ADVICE = "use GPTQ, AWQ, AutoRound, compressed-tensors, FP8, EXL2 or GGUF weights"
+ADVICE = "use GPTQ, AWQ, AutoRound, compressed-tensors, FP8, NVFP4, MXFP4, NF4, EXL2 or GGUF weights"
 _FILES = ("quantization_config.json", "quant_config.json", "quantize_config.json")  # the last one wins
 _AUTO_ROUND_PACKINGS = {
     "auto_round:auto_gptq": "gptq",
@@ -21,7 +21,12 @@ _AUTO_ROUND_PACKINGS = {
 _OTHER_NAMES = {"intel/auto-round": "auto-round"}  # before its release 0.5
 # These may share a folder: GPTQ and EXL2 are read alike, and AutoRound 0.2 gave each name in one file.
 _COMPATIBLE_METHODS = ({"gptq", "exl2"}, {"gptq", "auto-round"})
-_COMPRESSED_FORMATS = ("pack-quantized", "float-quantized", "naive-quantized")
+_FP4_FORMATS = ("nvfp4-pack-quantized", "mxfp4-pack-quantized")
+_COMPRESSED_FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized", *_FP4_FORMATS)
+_MODELOPT_ALGORITHMS = (
+    *("nvfp4", "w4a16_nvfp4", "w4a8_nvfp4_fp8", "mxfp4", "w4a16_mxfp4", "w4a8_mxfp4_fp8"),
+    *("fp8", "fp8_per_channel_per_token", "mixed_precision"),
+)
 
 
 @dataclass(frozen=True)
@@ -35,6 +40,7 @@ class QuantizationConfig:
     method: str | None = None  # `quant_method`
     asymmetric: bool = False  # compressed-tensors: every packed matrix has zero points
     blocks: tuple[tuple[int, int], ...] = ()  # FP8: the outputs and inputs that may share a scale
+    table: str | None = None  # bitsandbytes: NF4 or FP4, as a name for people
 
 
 @dataclass(frozen=True)
@@ -158,7 +164,7 @@ def _format_of_backend(source: _Section) -> str:
 
 
 def _compressed_tensors(source: _Section) -> dict[str, Any]:
-    source.accept(transform_config=(), moe_sparsity_config=(), kv_cache_scheme=())
+    source.accept(transform_config=(), moe_sparsity_config=())
     if source.child("sparsity_config").text("format") != "dense":  # which only notes how many weights are zero
         source.accept(sparsity_config=())
     # The first releases saved compressed weights as `frozen`. Any that are not compressed are refused by their type.
@@ -167,7 +173,13 @@ def _compressed_tensors(source: _Section) -> dict[str, Any]:
     for group in source.children("config_groups"):
         group.accept(format=_COMPRESSED_FORMATS, output_activations=())
         weights, stored = group.child("weights"), group.text("format") or source.text("format")
-        if stored == "pack-quantized" or (stored in (None, "mixed-precision") and weights.text("type") != "float"):
+        is_unnamed, is_float = stored in (None, "mixed-precision"), weights.text("type") == "float"
+        if stored in _FP4_FORMATS or (is_unnamed and is_float and weights.text("num_bits") == "4"):
+            weights.accept(type=("float",), num_bits=("4",), strategy=("tensor_group", "group"))
+        elif stored == "int-quantized" or (stored == "naive-quantized" and weights.text("type") == "int"):
+            weights.accept(type=("int",), strategy=("tensor", "channel", "group"))  # a byte each, whatever their width
+            symmetries.add(weights.content.get("symmetric") is not False)
+        elif stored == "pack-quantized" or (is_unnamed and not is_float):
             # Releases of the library pack the other widths in two ways.
             weights.accept(type=("int",), num_bits=("2", "4", "8"), strategy=("group", "channel"))
             symmetries.add(weights.content.get("symmetric") is not False)
@@ -178,8 +190,19 @@ def _compressed_tensors(source: _Section) -> dict[str, Any]:
 
 
 def _fp8(source: _Section) -> dict[str, Any]:
-    source.accept(fmt=("e4m3",), scale_fmt=("float",), modules_to_convert=(), kv_cache_scheme=())
+    source.accept(fmt=("e4m3",), scale_fmt=("float",), modules_to_convert=())
     return {"blocks": source.block("weight_block_size")}
+
+
+def _bitsandbytes(source: _Section) -> dict[str, Any]:
+    source.accept(load_in_8bit=(), bnb_4bit_quant_type=("nf4", "fp4"))
+    return {"table": (source.text("bnb_4bit_quant_type") or "fp4").upper()}
+
+
+def _modelopt(source: _Section) -> dict[str, Any]:
+    """Its other algorithms leave tensors of their own, by which they are refused where the config does not name them."""
+    source.accept(quant_algo=_MODELOPT_ALGORITHMS)
+    return {}
 
 
 _READERS: dict[str, Callable[[_Section], dict[str, Any]]] = {
@@ -189,4 +212,7 @@ _READERS: dict[str, Callable[[_Section], dict[str, Any]]] = {
     "auto-round": _auto_round,
     "compressed-tensors": _compressed_tensors,
     "fp8": _fp8,
+    "bitsandbytes": _bitsandbytes,
+    "modelopt": _modelopt,
+    "mxfp4": lambda _: {},
 }

@@ -2,7 +2,9 @@
 
 import pytest
 import torch
-from support import pocket
+from safetensors.torch import load_file
+from support import pocket, small_models
+from support.small_models import LIBRARY, LIBRARY_IDS
 
 from bench.engines import in_transformers
 from bench.synthetic import QUANTIZATION_CONFIGS, Shape, write_model
@@ -21,6 +23,17 @@ def test_real_checkpoints(gpu, monkeypatch, model, lora):
     ids, want = pocket.expected(model, lora)
     with pocket.load(model, device=gpu.type, max_batch=1, speculation="off") as llm:
         assert pocket.error(llm.logits(ids[:4], lora), want[:4]) < 0.01
+
+
+@pytest.mark.parametrize(
+    "name", ["bnb-nf4-nested", "bnb-fp4", "ct-mxfp4", "ct-w8a8-fp8-cache", "modelopt-nvfp4-fp8-cache"]
+)
+def test_small_models_that_their_libraries_wrote(gpu, monkeypatch, tmp_path, name):
+    monkeypatch.setattr(native, "backend_for", backend.triton_backend)
+    folder, want = small_models.from_library(name, tmp_path), load_file(LIBRARY / f"{name}.safetensors")
+    with LLM(folder, loras={"lora": LIBRARY / "lora"}, device=gpu.type, max_batch=1, speculation="off") as llm:
+        for lora in (None, "lora"):
+            assert pocket.error(llm.logits(LIBRARY_IDS[:4], lora), want[lora or "base"][:4]) < 0.005
 
 
 @pytest.mark.parametrize(
