@@ -1,12 +1,13 @@
 """From an adapter's files to the bytes that the kernels read."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from itertools import groupby, product
 from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
-from cogmill.formats.config import HEAD
+from cogmill.formats.config import HEAD, is_expert
 from cogmill.formats.peft import Adapter, Pair
 from cogmill.kernels import lora_layout
 from cogmill.kernels.backend import Backend
@@ -17,8 +18,10 @@ from cogmill.options import LoadOptions
 
 MAX_RANK = 256  # unless an adapter given at start has more; the kernels' scratch grows with it
 _RESERVED_RANK = 64
+_RESERVED_EXPERT_RANK = 16  # a mixture has a hundred times as many matrices
 
 Shapes: TypeAlias = Mapping[str, tuple[int, int]]  # inputs and outputs, by module
+_Updates: TypeAlias = dict[tuple[int, int], Update]  # by site or expert, and by part
 
 
 class Target(NamedTuple):
@@ -30,7 +33,8 @@ class Target(NamedTuple):
     shape: tuple[int, int]  # inputs and columns, with their padding
     inputs: Permutation | None
     columns: Tensor  # the output that each column holds
-    bias: Tensor | None  # the base's
+    bias: Tensor | None  # the base's, if its product adds that
+    expert: int | None = None  # whose module it is
 
 
 def shapes_of(targets: Mapping[str, Target]) -> Shapes:
@@ -49,31 +53,54 @@ def pack(
     adapter: Adapter, targets: Mapping[str, Target], sites: int, backend: Backend, weight: Callable[[str], Tensor]
 ) -> tuple[Tensor, SiteKinds]:
     """An adapter's bytes, and the kinds of site that they change. `weight` gives a module's matrix, for DoRA."""
-    dtype, updates = _dtype(adapter, backend), {}
-    for module, target in targets.items():
-        pair, bias = adapter.pair(module), adapter.read(module, "bias")
-        if pair is None and bias is None:
-            continue
-        base = torch.zeros(int(target.columns.max()) + 1) if target.bias is None else target.bias
-        factor, bias = torch.ones_like(base), base if bias is None else bias
-        a, b, scale = torch.zeros(0, 0), torch.zeros(0, 0), 0.0
-        if pair is not None:
-            factor = factor if pair.magnitude is None else dora_factor(weight(module), pair)
-            bias = bias if pair.bias is None else bias + factor * pair.bias
-            a, scale = pair.a if target.inputs is None else target.inputs.place(pair.a), pair.scale
-            b = (pair.b / (scale or 1))[target.columns].T
-        # The base's bias is in the planes, and so is scaled with them.
-        extras = torch.stack([factor - 1, bias - factor * base])[:, target.columns]
-        updates[target.site, target.part] = Update(a.to(dtype), b.to(dtype), scale, extras if extras.any() else None)
-    kinds = frozenset(target.kind for target in targets.values() if (target.site, target.part) in updates)
-    return lora_layout.pack(sites, updates), kinds
+    dtype, updates, experts, kinds = _dtype(adapter, backend), _Updates(), {}, set[SiteKind]()
+    for site, its_targets in groupby(sorted(targets.items(), key=_site), _site):
+        by_expert, count = _Updates(), 0
+        for module, target in its_targets:
+            count = max(count, 1 + (target.expert or 0))
+            if (update := _update(adapter, module, target, dtype, weight)) is None:
+                continue
+            kinds.add(target.kind)
+            if target.expert is None:
+                updates[site, target.part] = update
+            elif adapter.repeats_a(module):
+                by_expert[target.expert, target.part] = update._replace(a=by_expert[target.expert, 0].a)
+            else:
+                by_expert[target.expert, target.part] = update
+        if by_expert:
+            experts[site] = lora_layout.pack(count, by_expert)
+    return lora_layout.pack(sites, updates, experts), frozenset(kinds)
+
+
+def _site(item: tuple[str, Target]) -> int:
+    return item[1].site
+
+
+def _update(
+    adapter: Adapter, module: str, target: Target, dtype: torch.dtype, weight: Callable[[str], Tensor]
+) -> Update | None:
+    pair, bias = adapter.pair(module), adapter.read(module, "bias")
+    if pair is None and bias is None:
+        return None
+    base = torch.zeros(int(target.columns.max()) + 1) if target.bias is None else target.bias
+    factor, bias = torch.ones_like(base), base if bias is None else bias
+    a, b, scale = torch.zeros(0, 0), torch.zeros(0, 0), 0.0
+    if pair is not None:
+        factor = factor if pair.magnitude is None else dora_factor(weight(module), pair)
+        bias = bias if pair.bias is None else bias + factor * pair.bias
+        a, scale = pair.a if target.inputs is None else target.inputs.place(pair.a), pair.scale
+        b = (pair.b / (scale or 1))[target.columns].T
+    # The base's bias is in the planes, and so is scaled with them.
+    extras = torch.stack([factor - 1, bias - factor * base])[:, target.columns]
+    return Update(a.to(dtype), b.to(dtype), scale, extras if extras.any() else None)
 
 
 def bytes_of(adapter: Adapter, shapes: Shapes, backend: Backend) -> int:
     """The most that `pack` makes of an adapter, from its headers."""
     size, itemsize = lora_layout.directory_bytes(len(shapes)), _dtype(adapter, backend).itemsize
     for module, (inputs, columns) in shapes.items():
-        size += sum(padded(adapter.rank(module) * side * itemsize, UNIT) for side in (inputs, columns))
+        sides = (columns,) if adapter.repeats_a(module) else (inputs, columns)
+        size += sum(padded(adapter.rank(module) * side * itemsize, UNIT) for side in sides)
         if any(adapter.has(module, role) for role in ("bias", "b_bias", "magnitude")):
             size += padded(8 * columns, UNIT)
     return size
@@ -83,20 +110,32 @@ def pool_bytes(given: Sequence[Adapter], shapes: Shapes, backend: Backend, optio
     """What the pool must have, and the reserve that it takes on top if the KV cache can spare it."""
     if options.lora_memory is not None:
         return options.lora_memory * 2**20, 0
-    widths = sum(sum(shape) for module, shape in shapes.items() if module != HEAD)
-    reserve = lora_layout.directory_bytes(len(shapes)) + _RESERVED_RANK * widths * backend.dtype.itemsize
+    ranks = {module: _RESERVED_EXPERT_RANK if is_expert(module) else _RESERVED_RANK for module in shapes}
+    values = sum(ranks[module] * sum(shape) for module, shape in shapes.items() if module != HEAD)
+    reserve = lora_layout.directory_bytes(len(shapes)) + values * backend.dtype.itemsize
     return sum(bytes_of(adapter, shapes, backend) for adapter in given), padded(reserve, UNIT)
 
 
-def sample(sites: int, widest: int, dtype: torch.dtype, ranks: Sequence[int]) -> tuple[Tensor, Tensor]:
-    """A pool with a random adapter of each rank, and 0 and their places. All sites share the same bytes."""
+def sample(targets: Collection[Target], sites: int, dtype: torch.dtype, ranks: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """A pool with a random adapter of each rank, and 0 and their places. All sites share the same bytes.
+
+    So do all experts, which differ in their scales. The adapter with the last rank leaves them alone.
+    """
     random, packs = torch.Generator().manual_seed(0), [torch.zeros(UNIT, dtype=torch.uint8)]
-    for n, rank in enumerate(ranks):
+    of_experts, parts = [target for target in targets if target.expert is not None], range(lora_layout.PARTS)
+
+    def update(served: Collection[Target], rank: int, with_extras: bool) -> Update:
+        widest = max(max(target.shape) for target in served)
         a, b = (torch.randn(rank, widest, generator=random).div(side**0.5).to(dtype) for side in (widest, 16 * rank))
-        extras = torch.randn(2, widest, generator=random) / 16 if n % 2 else None
-        packs.append(packed := lora_layout.pack(sites, {(0, 0): Update(a, b, 1.5, extras)}))
-        directory = packed.view(torch.int32)[: sites * lora_layout.PARTS * lora_layout.FIELDS]
-        directory.copy_(directory[: lora_layout.FIELDS].repeat(sites * lora_layout.PARTS))
+        return Update(a, b, 1.5, torch.randn(2, widest, generator=random) / 16 if with_extras else None)
+
+    for n, rank in enumerate(ranks):
+        updates, experts = dict.fromkeys(product(range(sites), parts), update(targets, rank, n % 2 == 1)), {}
+        if of_experts and n < len(ranks) - 1:
+            own, count = update(of_experts, rank, n % 2 == 1), len({target.expert for target in of_experts})
+            by_expert = {(e, part): own._replace(scale=(-1) ** e + e / count) for e, part in product(range(count), parts)}
+            experts = dict.fromkeys(range(sites), lora_layout.pack(count, by_expert))
+        packs.append(lora_layout.pack(sites, updates, experts))
     return torch.cat(packs), torch.tensor([sum(map(len, packs[:n])) // UNIT for n in range(len(packs))]).int()
 
 

@@ -99,7 +99,7 @@ def _native(
     weights, working = weight_bytes(checkpoint, backend), memory.working_bytes(config, options, device)
     (cache, states), fitting = memory.state_bytes(config, backend.dtype, options, context, device), list[Adapter]()
     multiple = backend.layout.column_multiple
-    shapes = {module: (inputs, padded(outputs, multiple)) for module, (inputs, outputs) in config.adaptable().items()}
+    shapes = {module: (inputs, padded(outputs, multiple)) for module, (inputs, outputs) in config.matrices().items()}
 
     def note_memory() -> None:
         pool = sum(pack.pool_bytes(fitting, shapes, backend, options))

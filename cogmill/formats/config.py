@@ -24,7 +24,6 @@ from cogmill.formats.rope import Rotary, read_ropes
 EMBEDDING, FINAL_NORM, HEAD = "model.embed_tokens", "model.norm", "lm_head"
 # Here null is a value: no window, as many key-value heads as query heads, and no soft caps.
 _MEANINGFUL_NULLS = ("sliding_window", "num_key_value_heads", "attn_logit_softcapping", "final_logit_softcapping")
-_ROUTED = re.compile(r"\.(?:experts|router|shared_expert_gate|(?:mlp|block_sparse_moe)\.gate)\b")
 # The parts for images and sound, and Qwen's head for drafts.
 _NOT_FOR_TEXT = re.compile(
     r"(?:\w+\.)*?(?:vision_tower|multi_modal_projector|visual|vision_embedder|embed_vision|audio_tower|embed_audio|mtp)\."
@@ -148,10 +147,6 @@ class ModelConfig:
         for_layers = {LAYER_EMBEDDING.table: self.layers * self.layer_embedding} if self.layer_embedding else {}
         return {EMBEDDING: self.hidden} | for_layers
 
-    def adaptable(self) -> dict[str, tuple[int, int]]:
-        """The matrices that adapters may change: all but experts and routers."""
-        return {module: shape for module, shape in self.matrices().items() if not is_routed(module)}
-
     def norms(self) -> dict[str, int]:
         """Every RMSNorm, as module name: width."""
         modules = self.architecture.modules
@@ -183,9 +178,9 @@ def in_layer(layer: int, module: str) -> str:
     return f"model.layers.{layer}.{module}"
 
 
-def is_routed(name: str) -> bool:
-    """Whether a module or a tensor belongs to a router, or to an expert that one picks."""
-    return _ROUTED.search(name) is not None
+def is_expert(module: str) -> bool:
+    """Whether the module belongs to an expert that a router picks."""
+    return ".experts." in module
 
 
 def text_only(name: str) -> str | None:

@@ -12,21 +12,16 @@ from pydantic import BaseModel, ConfigDict, Field
 from torch import Tensor
 
 from cogmill.errors import ModelError, brief
-from cogmill.formats.config import EMBEDDING, HEAD, ModelConfig, is_routed, text_only
+from cogmill.formats.config import EMBEDDING, HEAD, ModelConfig, is_expert, text_only
 from cogmill.formats.config_keys import Size
 from cogmill.formats.files import read_json, validated
 from cogmill.formats.patterns import PatternError, first_matches
+from cogmill.formats.peft_experts import unstack
 from cogmill.formats.tensors import FLOATS, Tensors
 
 WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 
-# Wrappers add prefixes to a key, and a raw state dict keeps the adapter's name (`lora_A.default.weight`).
-_KEY = re.compile(
-    r"(?P<prefix>(?:(?:base_model|model|language_model|module|_orig_mod|_fsdp_wrapped_module)\.)*)"
-    r"(?P<module>layers\.\d+\.(?:(?:self_attn|linear_attn|mlp\.shared_expert|mlp)\.)?\w+"
-    r"|embed_tokens|per_layer_model_projection|lm_head|norm)\.(?P<rest>.+)"
-)
-_NAME = r"(?:\.[\w-]+)?"
+_NAME = r"(?:\.[\w-]+)?"  # a raw state dict keeps the adapter's name, as in `lora_A.default.weight`
 _ROLES = {
     "a": rf"lora_A{_NAME}\.weight|lora_embedding_A{_NAME}",
     "b": rf"lora_B{_NAME}\.weight|lora_embedding_B{_NAME}",
@@ -37,6 +32,11 @@ _ROLES = {
     "rows": rf"token_adapter\.trainable_tokens_delta{_NAME}",
     "original": r"original_module\.(?:weight|bias)",  # the base's own tensor, beside a saved replacement
 }
+_KEY = re.compile(
+    r"(?P<prefix>(?:(?:base_model|model|language_model|module|_orig_mod|_fsdp_wrapped_module)\.)*)"  # of wrappers
+    r"(?P<module>layers\.\d+(?:\.\w+){1,4}?|embed_tokens|per_layer_model_projection|lm_head|norm)\."
+    + f"(?:{'|'.join(f'(?P<{role}>{rest})' for role, rest in _ROLES.items())})"
+)
 _HARMLESS = {
     *("use_rslora", "use_dora", "megatron_config", "runtime_config"),
     # These only steer the initialization that `init_lora_weights` names, and they stay in a converted adapter.
@@ -59,9 +59,11 @@ class AdapterConfig(BaseModel):
     use_dora: bool = False
     rank_pattern: dict[str, Size] = {}
     alpha_pattern: dict[str, Alpha] = {}
+    target_parameters: frozenset[str] = frozenset()
     modules_to_save: list[str] = []
     trainable_token_indices: list[int] | dict[str, list[int]] = []
     ensure_weight_tying: bool = False
+    peft_version: str = ""
 
 
 @dataclass(frozen=True)
@@ -87,7 +89,9 @@ class Adapter:
         self.folder = path if path.is_dir() else path.parent
         self.tensors, self._config, self._config_path = self._open(path)
         self._trained_as: dict[str, str] = {}  # the names that PEFT matched its patterns against
-        found, unread = self._sort_keys(), base.unread if base else ()
+        self._stacked = unstack(self.tensors, base, self._config.peft_version) if base else {}
+        other_names = dict(base.architecture.modules.other_names) if base else {}
+        found, unread = self._sort_keys(other_names), base.unread if base else ()
         # By module and then by role, the name of a tensor
         self.keys = {module: own for module, own in found.items() if not f"{module}.".startswith(unread)}
         self._offsets = dict.fromkeys(norms, base.architecture.norm_offset) if base else {}
@@ -138,6 +142,10 @@ class Adapter:
         """The rank of a module's update, or 0 if it has no LoRA matrices."""
         return self.tensors[self.keys[self._stored(module)]["a"]].shape[0] if self.has(module, "a") else 0
 
+    def repeats_a(self, module: str) -> bool:
+        """Whether the module is an expert's up projection that has the very `a` of its gate."""
+        return module in self._stacked and self._stacked[module].repeats_a
+
     def token_rows(self, module: str) -> list[int]:
         """The rows of the embedding or the head that this module's `rows` tensor replaces."""
         indices = self._config.trainable_token_indices
@@ -170,25 +178,30 @@ class Adapter:
     def _stored(self, module: str) -> str:
         return self._parts[module][0] if module in self._parts else module
 
-    def _sort_keys(self) -> dict[str, dict[str, str]]:
+    def _sort_keys(self, other_names: Mapping[str, str]) -> dict[str, dict[str, str]]:
         modules: dict[str, dict[str, str]] = {}
         for name in filter(text_only, self.tensors):  # what it does to images has no effect on text
-            if is_routed(name):
-                raise self.tensors.fault(name, "cannot be applied: adapters on experts and routers are not supported")
-            key = _KEY.fullmatch(name)
-            role = key and next((role for role, rest in _ROLES.items() if re.fullmatch(rest, key["rest"])), None)
-            if not key or not role:
+            if not (key := _KEY.fullmatch(name)) or not (role := key.lastgroup):
                 raise self.tensors.fault(name, "is not a LoRA tensor that can be applied")
             if role != "original":
-                module = HEAD if key["module"] == HEAD else f"model.{key['module']}"
+                stored = HEAD if key["module"] == HEAD else f"model.{key['module']}"
+                module = ".".join(other_names.get(word, word) for word in stored.split("."))
                 keys, own = modules.setdefault(module, {}), key["prefix"].removeprefix("base_model.model.")
-                self._trained_as[module] = own + key["module"] if "language_model" in own else module
+                self._trained_as[module] = self._target(own + key["module"] if "language_model" in own else stored)
                 first = keys.setdefault(role, name)  # PEFT saves a resized head under two names
                 if first != name and not torch.equal(self.tensors.read(first), self.tensors.read(name)):
                     raise self.tensors.fault(name, f"contradicts {first}")
         if not modules:
             raise ModelError(f"{self.tensors.files[0]} holds no adapter tensors for a language model")
         return modules
+
+    def _target(self, module: str) -> str:
+        """What PEFT took for its target: the module, or a parameter that holds its weights."""
+        if module in self._stacked:
+            return self._stacked[module].parameter
+        words = [*module.split("."), "weight"]
+        is_parameter = any(".".join(words[n:]) in self._config.target_parameters for n in range(len(words)))
+        return f"{module}.weight" if is_parameter else module
 
     def _tokens(self) -> int:
         """The size of the vocabulary that it was trained with, or 0 if no tensor shows it."""
@@ -202,6 +215,8 @@ class Adapter:
         shapes: dict[str, tuple[int, ...]] = {"a": (rank, inputs), "b": (outputs, rank)}
         if module != EMBEDDING:
             shapes |= dict.fromkeys(("b_bias", "bias", "magnitude"), (outputs,))
+        if is_expert(module):  # whose own biases are added after their updates
+            del shapes["bias"]
         if module in (EMBEDDING, HEAD):
             rows = self.token_rows(module)
             shapes |= {"weight": (self.vocabulary, width), "rows": (len(rows), width)}
@@ -231,7 +246,7 @@ class Adapter:
 
     def _by_module(self, values: Mapping[str, float]) -> dict[str, float]:
         try:
-            matches = first_matches(list(values), list(self._trained_as.values()))
+            matches = first_matches(list(values), list(set(self._trained_as.values())))
         except PatternError as error:
             pattern, fault = error.args
             raise ModelError(f"{self._config_path}: the pattern {brief(pattern)} {fault}") from None
@@ -249,10 +264,6 @@ def _weights_file(path: Path) -> Path:
 
 def _read_config(path: Path) -> AdapterConfig:
     content = read_json(path)
-    if targets := content.get("target_parameters"):  # how PEFT names experts that transformers has stacked
-        raise ModelError(
-            f"{path}: target_parameters={brief(targets)} is not supported: neither experts nor routers take adapters"
-        )
     for key, value in content.items():
         # PEFT names its variants `use_*` and `*_config`, so this also catches those that come after us.
         variant = key not in _HARMLESS and (key.startswith("use_") or key.endswith("_config") or key in _OTHER_MATHS)

@@ -29,6 +29,7 @@ from cogmill.kernels.tuning import UNTUNED, Tuning
 _REFERENCE = Ops(
     matmul.multiply,
     lora.add_lora,
+    lora.add_expert_lora,
     norm.add_norm,
     activation.gate,
     rope.rotate,
@@ -87,6 +88,7 @@ def cpu_backend() -> Backend:
     ops = Ops(
         cpu_matmul.multiply,
         cpu_lora.add_lora,
+        cpu_lora.add_lora,  # which also takes the choices of experts
         cpu_norm.add_norm,
         cpu_activation.gate,
         cpu_rope.rotate,
@@ -124,6 +126,7 @@ def triton_backend(device: torch.device, dtype: torch.dtype, tuning: Tuning = UN
     prefill = Ops(
         multiply=partial(matmul.prefill, launch),
         add_lora=partial(lora.prefill, launch),
+        add_expert_lora=partial(lora.on_experts, launch, decodes=False),
         add_norm=norm.prefill(launch),
         gate=activation.prefill(launch),
         rotate=rope.prefill(launch),
@@ -136,6 +139,7 @@ def triton_backend(device: torch.device, dtype: torch.dtype, tuning: Tuning = UN
     decode = Ops(
         multiply=partial(matmul.decode, launch),
         add_lora=partial(lora.decode, launch),
+        add_expert_lora=partial(lora.on_experts, launch, decodes=True),
         add_norm=norm.decode(launch),
         gate=activation.decode(launch),
         rotate=rope.decode(launch),

@@ -1,7 +1,7 @@
 """Comparing a backend's operations with their references, on the calls that a model really makes."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, is_dataclass
+from dataclasses import dataclass, field, is_dataclass, replace
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -13,7 +13,7 @@ from cogmill.kernels.backend import Backend
 from cogmill.kernels.delta_net import DeltaRows, DeltaRule, DeltaState
 from cogmill.kernels.kv_cache import KVCache
 from cogmill.kernels.layout import Permutation
-from cogmill.kernels.ops import Heads, LoraRows, LoraSite
+from cogmill.kernels.ops import ExpertAdapters, Heads, LoraRows, LoraSite
 from cogmill.kernels.reference.common import total
 from cogmill.kernels.sampler_state import SamplerState
 from cogmill.kernels.tiles import Tiles
@@ -98,7 +98,13 @@ def _in_one_call(make_attention: Operation) -> Operation:
 
 def _first_row(x: Tensor, *rest: Any) -> list[Any]:
     """The arguments of a product for that row alone. Those with three axes are planes."""
-    return [x[:1], *(one[:, :1].clone() if isinstance(one, Tensor) and one.dim() == 3 else one for one in rest)]
+
+    def first(one: Any) -> Any:
+        if isinstance(one, ExpertAdapters):
+            return replace(one, rows=replace(one.rows, places=one.rows.places[:1], scales=one.rows.scales[:1]))
+        return one[:, :1].clone() if isinstance(one, Tensor) and one.dim() == 3 else one
+
+    return [x[:1], *map(first, rest)]
 
 
 def _kinds(arguments: tuple[Any, ...]) -> Iterator[str]:
@@ -188,7 +194,7 @@ def _sample(sample: Operation, given: Tensor, state: SamplerState, *arguments: A
 
 _RESULTS: dict[str, Callable[..., list[Tensor]]] = {
     "multiply": _multiply,
-    "add_lora": _add_lora,
+    **dict.fromkeys(("add_lora", "add_expert_lora"), _add_lora),
     "add_norm": _add_norm,
     **dict.fromkeys(
         ("gate", "multiply_and_gate", "weigh", "embed"), lambda operation, *arguments: [operation(*arguments)]

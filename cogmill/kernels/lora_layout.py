@@ -5,6 +5,8 @@
       a         [rank, K'], in the product's input order
       b         [rank, the part's columns], without the scale
       extras    float32 [2, the part's columns]: DoRA's factor less 1, and the bias; only if there is either
+    then, for each product of a mixture's experts that it changes:
+      experts   all of this again, in which each expert is a site
 
 Places and offsets count units. An offset is from the adapter's own start, and place 0 means no adapter.
 """
@@ -21,7 +23,8 @@ from cogmill.kernels.layout import padded
 UNIT = 64  # bytes
 PARTS, FIELDS = 3, 8
 # A part's entry in the directory. SCALE is a float32's bits, TYPE indexes `TYPES`, and EXTRAS is 0 if there are none.
-A, B, RANK, SCALE, EXTRAS, TYPE = range(6)
+# EXPERTS is in the first part of the experts' site, and is 0 if they are left alone.
+A, B, RANK, SCALE, EXTRAS, TYPE, EXPERTS = range(7)
 TYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
@@ -42,23 +45,26 @@ def directory_bytes(sites: int) -> int:
     return padded(sites * PARTS * FIELDS * 4, UNIT)
 
 
-def pack(sites: int, updates: Mapping[tuple[int, int], Update]) -> Tensor:
-    """uint8, from the updates by site and part."""
+def pack(sites: int, updates: Mapping[tuple[int, int], Update], experts: Mapping[int, Tensor] | None = None) -> Tensor:
+    """uint8, from the updates by site and part, and the experts' packed ones by site. A tensor is stored once."""
     directory = torch.zeros(sites, PARTS, FIELDS, dtype=torch.int32)
-    pieces, size = [(0, directory)], units(directory.nbytes)
+    pieces, size, entries = {id(directory): (0, directory)}, units(directory.nbytes), directory.numpy()
 
     def append(tensor: Tensor) -> int:
         nonlocal size
-        pieces.append((start := size, tensor))
-        size += units(tensor.nbytes)
-        return start
+        if id(tensor) not in pieces:
+            pieces[id(tensor)] = size, tensor
+            size += units(tensor.nbytes)
+        return pieces[id(tensor)][0]
 
     for where, (a, b, scale, extras) in updates.items():
         (bits,) = struct.unpack("i", struct.pack("f", scale))
         entry = [append(a), append(b), len(a), bits, 0 if extras is None else append(extras), TYPES.index(a.dtype)]
-        directory[where][: len(entry)] = torch.tensor(entry)
+        entries[where][: len(entry)] = entry
+    for site, own in (experts or {}).items():
+        entries[site, 0, EXPERTS] = append(own)
     packed = torch.zeros(size * UNIT, dtype=torch.uint8)
-    for start, tensor in pieces:
+    for start, tensor in pieces.values():
         _view(packed, start, tensor.dtype, *tensor.shape).copy_(tensor)
     return packed
 
@@ -73,6 +79,12 @@ def unpack(pool: Tensor, place: int, site: int, part: int, inputs: int, columns:
         scale,
         _view(pool, place + entry[EXTRAS], torch.float32, 2, columns) if entry[EXTRAS] else None,
     )
+
+
+def experts_place(pool: Tensor, place: int, site: int) -> int:
+    """Where the adapter's updates to the experts at this site lie, or 0 if it has none."""
+    offset = int(_view(pool, place, torch.int32, site + 1, PARTS, FIELDS)[site, 0, EXPERTS]) if place else 0
+    return place + offset if offset else 0
 
 
 def _view(data: Tensor, start: int, dtype: torch.dtype, *shape: int) -> Tensor:

@@ -23,7 +23,9 @@ from cogmill.kernels.sampler_state import SamplerState
 
 PackedWeight: TypeAlias = Any  # what a backend's `pack` makes, and only its own `multiply` reads
 # A step launches the adapters' kernels only at the kinds of site that its adapters change.
-SiteKind: TypeAlias = Literal["qkv", "out", "delta_net", "gate_up", "down", "layer_embedding", "head"]
+SiteKind: TypeAlias = Literal[
+    "qkv", "out", "delta_net", "gate_up", "down", "router", "experts", "layer_embedding", "head"
+]
 SiteKinds: TypeAlias = frozenset[SiteKind]
 Weighing: TypeAlias = Literal["sigmoid", "gelu_pytorch_tanh"]
 
@@ -47,6 +49,7 @@ class LoraSite:
 
     index: int  # in each adapter's directory: see lora_layout.py
     starts: tuple[int, ...]  # the first column of each part
+    experts: int = 0  # how many have this product, if it is a mixture's
 
     def boundaries(self, columns: int) -> tuple[int, ...]:
         """Where the second and the third part start. One that is missing starts past the last column."""
@@ -70,6 +73,26 @@ class AddLora(Protocol):
         u is `adapter's scale * b a x`, and y the sum of the planes. The product comes as a function, so that a backend
         can run it beside `a x`.
         """
+
+
+class AddExpertLora(Protocol):
+    def __call__(
+        self, product: Callable[[], Tensor], x: Tensor, site: LoraSite, rows: LoraRows, chosen: Tensor
+    ) -> Tensor:
+        """`add_lora` for a product of the experts in `chosen`, which is int32 [rows, top_k].
+
+        The planes have a row for each choice. So has `x`, or else one for each of `rows`, and it is in natural order.
+        """
+
+
+@dataclass(frozen=True)
+class ExpertAdapters:
+    """What a mixture needs to add its rows' adapters to its two products."""
+
+    add: AddExpertLora
+    gate_up: LoraSite
+    down: LoraSite
+    rows: LoraRows
 
 
 class AddNorm(Protocol):
@@ -114,7 +137,15 @@ class MultiplyAndGate(Protocol):
 
 
 class Mix(Protocol):
-    def __call__(self, x: Tensor, logits: Tensor, router: Router, experts: Experts, shared: Tensor | None) -> Tensor:
+    def __call__(
+        self,
+        x: Tensor,
+        logits: Tensor,
+        router: Router,
+        experts: Experts,
+        shared: Tensor | None,
+        adapters: ExpertAdapters | None = None,
+    ) -> Tensor:
         """Planes that add up to the weighted outputs of each row's experts, taken from its first choice to its last.
 
         `x` is in natural order, and `logits` are the planes of the router's product. `shared` are those of a shared
@@ -175,6 +206,7 @@ class Ops:
 
     multiply: Multiply
     add_lora: AddLora
+    add_expert_lora: AddExpertLora
     add_norm: AddNorm
     gate: Gate
     rotate: Rotate

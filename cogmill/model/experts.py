@@ -6,6 +6,7 @@ from torch import Tensor
 
 from cogmill.kernels.experts import Experts, Router
 from cogmill.kernels.layout import permuted
+from cogmill.kernels.ops import ExpertAdapters, LoraSite
 from cogmill.model.batch import Batch
 from cogmill.model.layers import MLP, FeedForward, Norm
 from cogmill.model.linear import Linear
@@ -17,14 +18,16 @@ class Mixture:
     router: Router
     experts: Experts
     shared: MLP | None
+    sites: tuple[LoraSite, LoraSite]  # of the experts' gate and up, and of their down
 
     def __call__(self, batch: Batch, x: Tensor, router_input: Tensor | None = None) -> Tensor:
         """Each expert has an order of its own for its inputs, so `x` comes in natural order."""
-        logits = self.gate(
-            batch.ops, permuted(x, self.gate.permutation) if router_input is None else router_input, None
-        )
+        ops, lora, adapters = batch.ops, batch.lora, None
+        logits = self.gate(ops, permuted(x, self.gate.permutation) if router_input is None else router_input, lora)
         shared = None if self.shared is None else self.shared(batch, permuted(x, self.shared.permutation))
-        return batch.ops.mix(x, logits, self.router, self.experts, shared)
+        if lora is not None and "experts" in lora.kinds:
+            adapters = ExpertAdapters(ops.add_expert_lora, *self.sites, lora)
+        return ops.mix(x, logits, self.router, self.experts, shared, adapters)
 
 
 @dataclass(frozen=True)

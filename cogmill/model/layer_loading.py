@@ -21,7 +21,7 @@ from cogmill.kernels.backend import Backend
 from cogmill.kernels.delta_net import DeltaRule
 from cogmill.kernels.experts import Product, Router, stack_experts
 from cogmill.kernels.layout import Permutation
-from cogmill.kernels.ops import Heads, Scoring, SiteKind
+from cogmill.kernels.ops import Heads, LoraSite, Scoring, SiteKind
 from cogmill.model.experts import ExpertsBesideMLP, Mixture
 from cogmill.model.layer_embeddings import GatedEmbedding
 from cogmill.model.layers import MLP, Block, FeedForward, Layer, Norm
@@ -174,13 +174,22 @@ class LayerReader:
             activation=self._config.architecture.activation,
             clamp=shape.clamp,
         )
-        gate = Linear(
-            self._backend, self._projections(_in_layer(n, [names.router, *filter(None, [names.shared_gate])]))
-        )
+        gate = self.linear("router", _in_layer(n, [names.router, *filter(None, [names.shared_gate])]))
         scales = self.parameter(in_layer(n, names.beside.expert_scales)) if names.beside else None
         router = Router(shape.top_k, shape.normalize, gate.starts[1] if names.shared else None, scales)
         shared = self._mlp(_in_layer(n, names.shared), shape.shared_inner) if names.shared else None
-        return Mixture(gate, router, experts, shared)
+        gate_up = self._experts_site(experts.gate_up, [modules[:2] for modules in each])
+        down = self._experts_site(experts.down, [modules[2:] for modules in each])
+        return Mixture(gate, router, experts, shared, (gate_up, down))
+
+    def _experts_site(self, product: Product, experts: Sequence[Sequence[str]]) -> LoraSite:
+        site, width = next(self._sites), product.columns // len(experts[0])
+        _, outputs = self._checkpoint.shapes[experts[0][0]]
+        columns = functional.pad(torch.arange(outputs, dtype=torch.int32), (0, width - outputs))
+        for expert, modules in enumerate(experts):
+            for part, module in enumerate(modules):
+                self.targets[module] = Target(site, "experts", part, (product.inputs, width), None, columns, None, expert)
+        return LoraSite(site, tuple(range(0, product.columns, width)), len(experts))
 
     def _with_biases(self, product: Product, experts: Sequence[Sequence[str]]) -> Product:
         biases = [self._checkpoint.bias(name) for modules in experts for name in modules]

@@ -25,7 +25,7 @@ class Model:
     adapters: int  # given at start
     unscalable: set[int]  # adapters that replace whole tensors, of which `lora_scale` can take no fraction
     targets: Mapping[str, Target]  # the modules that adapters can change
-    linears: Sequence[Linear]  # the layers' products, apart from those of experts and their routers
+    linears: Sequence[Linear]  # the layers' products, apart from those of experts
     layer_embeddings: LayerEmbeddings | None = None
 
     @property

@@ -11,8 +11,17 @@ enum { RANKS = 4, TEAMS = 16, COLUMNS = 64 };  // a thread takes RANKS rows of `
 typedef struct {
     int32_t a, b, rank;
     float scale;
-    int32_t extras, type, unused[2];
+    int32_t extras, type, experts, unused;
 } Entry;
+
+// The start of what a row's offsets count from, or NULL if it has no update. An expert's site is its number.
+INLINE const char *updates_of(const char *pool, int32_t place, int64_t site, int is_expert) {
+    if (!place) return NULL;
+    const char *adapter = pool + (int64_t)place * UNIT;
+    if (!is_expert) return adapter;
+    int32_t offset = ((const Entry *)adapter)[site * PARTS].experts;
+    return offset ? adapter + (int64_t)offset * UNIT : NULL;
+}
 
 INLINE floats load_as(const void *values, int64_t at, int type) {
     const uint16_t *narrow = (const uint16_t *)values + at;
@@ -57,24 +66,25 @@ INLINE void expand(floats *sums, const char *b, int64_t first, int64_t width, co
                          : function(__VA_ARGS__, BFLOAT16))
 
 // `low` is room for x @ a.T, with `stride` for each part. The parts after the first start at `second` and `third`.
+// With `chosen`, a row is one choice of an expert: `top_k` of them share an adapter, and `readers` a row of `x`.
 void add_lora(float *y, const float *x, const char *pool, const int32_t *places, const float *scales, float *low,
               int64_t site, int64_t rows, int64_t inputs, int64_t columns, int64_t parts, int64_t stride,
-              int64_t second, int64_t third) {
+              int64_t second, int64_t third, const int32_t *chosen, int64_t top_k, int64_t readers) {
     const int64_t starts[] = {0, second, third, columns};
     {
 #pragma omp for collapse(2) schedule(static, 1)
         for (int64_t part = 0; part < parts; part++) {
             for (int64_t team = 0; team < TEAMS; team++) {
                 for (int64_t row = 0; row < rows; row++) {
-                    if (!places[row]) continue;
-                    const char *adapter = pool + (int64_t)places[row] * UNIT;
-                    Entry entry = ((const Entry *)adapter)[site * PARTS + part];
+                    const char *adapter = updates_of(pool, places[row / top_k], site, chosen != NULL);
+                    if (!adapter) continue;
+                    Entry entry = ((const Entry *)adapter)[(chosen ? chosen[row] : site) * PARTS + part];
                     int64_t bytes = inputs * (entry.type == FLOAT32 ? 4 : 2);
                     for (int64_t first = team * RANKS; first < entry.rank; first += TEAMS * RANKS) {
                         for (int64_t r = first; r < first + RANKS && r < entry.rank; r++) {
                             const char *a = adapter + (int64_t)entry.a * UNIT + r * bytes;
                             low[(row * parts + part) * stride + r] =
-                                BY_TYPE(entry.type, shrink, a, x + row * inputs, inputs);
+                                BY_TYPE(entry.type, shrink, a, x + row / readers * inputs, inputs);
                         }
                     }
                 }
@@ -83,11 +93,11 @@ void add_lora(float *y, const float *x, const char *pool, const int32_t *places,
 #pragma omp for collapse(2) schedule(static)
         for (int64_t first = 0; first < columns; first += COLUMNS) {
             for (int64_t row = 0; row < rows; row++) {
-                if (!places[row]) continue;
-                const char *adapter = pool + (int64_t)places[row] * UNIT;
+                const char *adapter = updates_of(pool, places[row / top_k], site, chosen != NULL);
+                if (!adapter) continue;
                 int64_t part = (first >= second) + (first >= third);
                 int64_t own = first - starts[part], width = starts[part + 1] - starts[part];
-                Entry entry = ((const Entry *)adapter)[site * PARTS + part];
+                Entry entry = ((const Entry *)adapter)[(chosen ? chosen[row] : site) * PARTS + part];
                 if (!entry.rank && !entry.extras) continue;
                 floats sums[COLUMNS / LANES] = {0};
                 const float *share = low + (row * parts + part) * stride;
@@ -98,7 +108,7 @@ void add_lora(float *y, const float *x, const char *pool, const int32_t *places,
                     if (entry.extras) {
                         update += load(extras + n * LANES) * (update + *out) + load(extras + width + n * LANES);
                     }
-                    *out += update * scales[row];
+                    *out += update * scales[row / top_k];
                 }
             }
         }

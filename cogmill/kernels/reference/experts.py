@@ -2,12 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from cogmill.kernels.experts import Experts, Product, Router
+from cogmill.kernels.ops import ExpertAdapters
 from cogmill.kernels.reference import matmul
 from cogmill.kernels.reference.activation import gated
 from cogmill.kernels.reference.common import narrow, total
@@ -21,6 +23,7 @@ def mix(
     router: Router,
     experts: Experts,
     shared: Tensor | None,
+    adapters: ExpertAdapters | None = None,
     multiply: _Multiply = matmul.multiply,
 ) -> Tensor:
     logits, inner = total(logits), experts.down.inputs
@@ -29,9 +32,18 @@ def mix(
     for pair, expert in enumerate(chosen.flatten().tolist()):
         pairs[expert].append(pair)
 
-    both = _product(multiply, x.repeat_interleave(router.top_k, 0), experts.gate_up, pairs)
+    def project(inputs: Tensor, product: Product) -> Tensor:
+        base = partial(_product, multiply, inputs, product, pairs)
+        if adapters is None:
+            (y,) = base()
+        else:
+            site = adapters.down if product is experts.down else adapters.gate_up
+            (y,) = adapters.add(base, inputs, site, adapters.rows, chosen.int().contiguous())
+        return y if product.bias is None else y + product.bias[chosen.flatten()]
+
+    both = project(x.repeat_interleave(router.top_k, 0), experts.gate_up)
     gates, ups = (half[:, :inner] for half in both.chunk(2, 1))
-    outputs = _product(multiply, narrow(_activated(gates, ups, experts), x.dtype), experts.down, pairs)
+    outputs = project(narrow(_activated(gates, ups, experts), x.dtype), experts.down)
     y = total((outputs.view(*chosen.shape, -1) * weights[..., None]).transpose(0, 1))
     if shared is not None and router.shared_column is not None:
         y = y + total(shared) / (1 + (-logits[:, router.shared_column, None]).exp())
@@ -63,7 +75,4 @@ def _product(multiply: _Multiply, x: Tensor, product: Product, pairs: dict[int, 
                 inputs = x[index] if stack.gather is None else x[index].index_select(1, stack.gather[place])
                 weight = stack.weight[place * stack.columns : (place + 1) * stack.columns]
                 y[index, stack.first : stack.first + stack.columns] = multiply(inputs, weight, None)[0]
-    if product.bias is not None:
-        for expert, own in pairs.items():
-            y[own] += product.bias[expert]
-    return y
+    return y[None]

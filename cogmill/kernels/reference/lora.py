@@ -1,12 +1,15 @@
 """Adapters, chosen row by row and added to the base's product."""
 
+from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 
 import torch
 from torch import Tensor
 
-from cogmill.kernels.lora_layout import unpack
+from cogmill.kernels.lora_layout import experts_place, unpack
 from cogmill.kernels.ops import LoraRows, LoraSite
 from cogmill.kernels.reference.common import narrow, rowwise_product, total
 
@@ -21,4 +24,19 @@ def add_lora(product: Callable[[], Tensor], x: Tensor, site: LoraSite, rows: Lor
             if extras is not None:
                 update += extras[0] * (update + total(own)) + extras[1]
             own[0] += torch.where(rows.places[:, None] == place, update * rows.scales[:, None], 0)
+    return planes
+
+
+def add_expert_lora(product: Callable[[], Tensor], x: Tensor, site: LoraSite, rows: LoraRows, chosen: Tensor) -> Tensor:
+    planes, top_k, readers, pairs = product(), chosen.shape[1], chosen.numel() // len(x), defaultdict(list)
+    places = rows.places.tolist()
+    nested = {place: experts_place(rows.pool, place, site.index) for place in set(places)}
+    for pair, expert in enumerate(chosen.flatten().tolist()):
+        if place := nested[places[pair // top_k]]:
+            pairs[place, expert].append(pair)
+    for (place, expert), own in pairs.items():
+        index = torch.tensor(own, device=x.device)
+        its_rows = replace(rows, places=torch.full_like(index, place), scales=rows.scales[index // top_k])
+        base = partial(planes.index_select, 1, index)
+        planes[:, index] = add_lora(base, x[index // readers], LoraSite(expert, site.starts), its_rows)
     return planes

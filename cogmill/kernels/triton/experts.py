@@ -14,6 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from cogmill.kernels.experts import Experts, Product, Router, Stack
+from cogmill.kernels.ops import ExpertAdapters
 from cogmill.kernels.tiles import TILE, Tiles
 from cogmill.kernels.triton.activation import gated
 from cogmill.kernels.triton.blocks import input_lanes
@@ -34,7 +35,7 @@ def _feed(
     plane: tl.tensor,
     COLUMNS: tl.constexpr,
     WIDTH: tl.constexpr,
-    TOP_K: tl.constexpr,
+    READERS: tl.constexpr,
     SPLITS: tl.constexpr,
     ACTIVATION: tl.constexpr,
     LIMIT: tl.constexpr,
@@ -50,7 +51,7 @@ def _feed(
         place = tl.maximum(tl.load(PLACES + tl.load(CHOSEN + pair)), 0)  # nothing reads the pairs of another stack
         at = tl.load(GATHER + place * WIDTH + k, mask=live, other=0)
     if SPLITS == 0:
-        x = tl.load(SOURCE + pair // TOP_K * COLUMNS + at, mask=live)
+        x = tl.load(SOURCE + pair // READERS * COLUMNS + at, mask=live)
     else:
         gates = total(SOURCE + pair * COLUMNS + at, plane, live, SPLITS)
         ups = total(SOURCE + pair * COLUMNS + COLUMNS // 2 + at, plane, live, SPLITS)
@@ -187,7 +188,7 @@ class Mix:
     block: int  # what one program of the small kernels takes
     tallest: int  # pairs in a tile. Scaled sums take a second accumulator, which at 64 spills on cards before Hopper.
 
-    def __call__(self, x: Tensor, logits: Tensor, router: Router, experts: Experts, shared: Tensor | None) -> Tensor:
+    def __call__(self, x: Tensor, logits: Tensor, router: Router, experts: Experts, shared: Tensor | None, adapters: ExpertAdapters | None = None) -> Tensor:
         card, rows, columns = self.launch.card, len(x), experts.down.columns
         # Room for twice an even share: a second tile would read and unpack its expert's weights again.
         busy = (
@@ -196,8 +197,15 @@ class Mix:
             else min(rows, triton.cdiv(2 * rows * router.top_k, experts.count))
         )
         routes = route(self.launch, logits, router, experts.count, min(self.tallest, row_tile(card, busy)), self.block)
-        both = self._product(x, experts.gate_up, experts, routes, x.dtype)
-        planes, y = self._product(both, experts.down, experts, routes, x.dtype), logits.new_empty(1, rows, columns)
+        product = partial(self._product, experts=experts, routes=routes, dtype=x.dtype)
+        if adapters is None:
+            planes = product(product(x, experts.gate_up), experts.down)
+        else:
+            both = adapters.add(partial(product, x, experts.gate_up), x, adapters.gate_up, adapters.rows, routes.chosen)
+            inner = self._inputs(both, None, experts.down.inputs, experts, routes, x.dtype)
+            down = partial(product, inner, experts.down)
+            planes = adapters.add(down, inner, adapters.down, adapters.rows, routes.chosen)
+        y = logits.new_empty(1, rows, columns)
         shared = None if router.shared_column is None else shared
         self.launch(
             _combine, (rows, triton.cdiv(columns, self.block)),
@@ -211,8 +219,8 @@ class Mix:
     def _product(
         self, source: Tensor, product: Product, experts: Experts, routes: Routes, dtype: torch.dtype
     ) -> Tensor:
-        """Planes [splits, pairs, columns]. `source` is the step's rows, or the planes of gate and up."""
-        card, top_k, (tiles, height) = self.launch.card, routes.chosen.shape[1], routes.pairs.shape
+        """Planes [splits, pairs, columns]. `source` has a row for each row or pair, or is the planes of gate and up."""
+        card, top_k, (tiles, height) = self.launch.card, routes.chosen.shape[1], routes.tiles.pairs.shape
         blocks, splits = triton.cdiv(product.inputs, TILE), 1
         if self.decodes:  # as suits one row, whose experts together are one wide matrix
             splits = triton.cdiv(blocks, blocks_per_program(card, top_k * product.columns // TILE, blocks))
@@ -221,9 +229,9 @@ class Mix:
             x = self._inputs(source, stack, product.inputs, experts, routes, dtype)
             share = triton.cdiv(triton.cdiv(x.shape[1], TILE), splits)
             common = {
-                "X": x, "OWNERS": routes.owners, "PLACES": stack.places, "PAIRS": routes.pairs,
+                "X": x, "OWNERS": routes.tiles.owners, "PLACES": stack.places, "PAIRS": routes.tiles.pairs,
                 "Y": y[..., stack.first :], "plane": y.stride(0), "columns": product.columns,
-                "readers": top_k if x is source else 1, "BM": height, "num_warps": 4, "num_stages": 3,
+                "readers": routes.chosen.numel() // len(x), "BM": height, "num_warps": 4, "num_stages": 3,
             }  # fmt: skip
             if isinstance(stack.weight, Tiles):
                 packed = packed_arguments(card, stack.weight, scale_sums=self.decodes)
@@ -238,18 +246,19 @@ class Mix:
         return y
 
     def _inputs(
-        self, source: Tensor, stack: Stack, inputs: int, experts: Experts, routes: Routes, dtype: torch.dtype
+        self, source: Tensor, stack: Stack | None, inputs: int, experts: Experts, routes: Routes, dtype: torch.dtype
     ) -> Tensor:
-        activates = source.dim() == 3
-        if stack.gather is None and not activates:
+        """In the order that the stack's matrices want, or with no stack in natural order."""
+        activates, (places, gather) = source.dim() == 3, (None, None) if stack is None else (stack.places, stack.gather)
+        if gather is None and not activates:
             return source
-        width = inputs if stack.gather is None else stack.gather.shape[1]
+        width = inputs if gather is None else gather.shape[1]
         x = source.new_empty(routes.chosen.numel(), width, dtype=dtype)
         limit, slope = experts.clamp or (None, None)
         self.launch(
             _feed, (len(x), triton.cdiv(width, self.block)),
-            SOURCE=source, CHOSEN=routes.chosen, PLACES=stack.places, GATHER=stack.gather, X=x,
-            plane=source.stride(0), COLUMNS=source.shape[-1], WIDTH=width, TOP_K=routes.chosen.shape[1],
+            SOURCE=source, CHOSEN=routes.chosen, PLACES=places, GATHER=gather, X=x,
+            plane=source.stride(0), COLUMNS=source.shape[-1], WIDTH=width, READERS=len(x) // source.shape[-2],
             SPLITS=len(source) if activates else 0, BIAS=experts.gate_up.bias if activates else None,
             ACTIVATION=experts.activation, LIMIT=limit, SLOPE=slope, BLOCK=self.block,
         )  # fmt: skip

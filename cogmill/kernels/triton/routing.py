@@ -1,6 +1,7 @@
 """Choosing each row's experts, and sorting the choices into tiles. Choice c of row r is pair `r * top_k + c`."""
 
 from dataclasses import dataclass
+from typing import Self
 
 import torch
 import triton
@@ -81,35 +82,50 @@ def _group(
 
 
 @dataclass(frozen=True)
-class Routes:
-    """Every shape follows from the number of rows alone, so a graph can hold them."""
+class PairTiles:
+    """A step's pairs by expert. Every shape follows from the number of rows alone, so a graph can hold them."""
 
-    chosen: Tensor  # int32 [rows, top_k]: experts, best first
-    weights: Tensor  # float32 [rows, top_k]
     owners: Tensor  # int32 [tiles]: each tile's expert, or -1 for a tile that this step does not need
     pairs: Tensor  # int32 [tiles, height]: those that chose a tile's owner, then -1
 
+    @classmethod
+    def allocate(cls, chosen: Tensor, count: int, height: int) -> Self:
+        """For choices among `count` experts, with up to 64 pairs in a tile."""
+        pairs = chosen.numel()
+        tiles = (pairs + min(count, pairs) * (height - 1)) // height  # at worst, each expert's last tile has one pair
+        return cls(chosen.new_empty(tiles), chosen.new_empty(tiles, height))
+
+    def fill(self, launch: Launcher, chosen: Tensor, count: int, block: int) -> None:
+        """`block` is how many pairs are sorted at once."""
+        tiles, height = self.pairs.shape
+        launch(
+            _group, (count,),
+            CHOSEN=chosen, PAIRS=self.pairs, OWNERS=self.owners, pairs=chosen.numel(), tiles=tiles, height=height,
+            BINS=_bins(count), BLOCK=block, num_warps=1 if block <= 128 else 4,
+        )  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Routes:
+    chosen: Tensor  # int32 [rows, top_k]: experts, best first
+    weights: Tensor  # float32 [rows, top_k]
+    tiles: PairTiles
+
 
 def route(launch: Launcher, logits: Tensor, router: Router, count: int, height: int, block: int) -> Routes:
-    """Among `count` experts, into tiles of up to 64 pairs. `block` is how many pairs are sorted at once."""
+    """Among `count` experts, into tiles of that height."""
     splits, rows, columns = logits.shape
-    pairs, bins = rows * router.top_k, max(32, triton.next_power_of_2(count))
-    tiles = (pairs + min(count, pairs) * (height - 1)) // height  # at worst, each expert's last tile has one pair
-    routes = Routes(
-        chosen=logits.new_empty(rows, router.top_k, dtype=torch.int32),
-        weights=logits.new_empty(rows, router.top_k),
-        owners=logits.new_empty(tiles, dtype=torch.int32),
-        pairs=logits.new_empty(tiles, height, dtype=torch.int32),
-    )
+    chosen = logits.new_empty(rows, router.top_k, dtype=torch.int32)
+    routes = Routes(chosen, logits.new_empty(rows, router.top_k), PairTiles.allocate(chosen, count, height))
     launch(
         _route, (rows,),
-        LOGITS=logits, CHOSEN=routes.chosen, WEIGHTS=routes.weights, SCALES=router.scales, plane=rows * columns,
-        COLUMNS=columns, SPLITS=splits, COUNT=count, BINS=bins, TOP_K=router.top_k, NORMALIZE=router.normalize,
-        num_warps=1,
+        LOGITS=logits, CHOSEN=chosen, WEIGHTS=routes.weights, SCALES=router.scales, plane=rows * columns,
+        COLUMNS=columns, SPLITS=splits, COUNT=count, BINS=_bins(count), TOP_K=router.top_k,
+        NORMALIZE=router.normalize, num_warps=1,
     )  # fmt: skip
-    launch(
-        _group, (count,),
-        CHOSEN=routes.chosen, PAIRS=routes.pairs, OWNERS=routes.owners, pairs=pairs, tiles=tiles, height=height,
-        BINS=bins, BLOCK=block, num_warps=1 if block <= 128 else 4,
-    )  # fmt: skip
+    routes.tiles.fill(launch, chosen, count, block)
     return routes
+
+
+def _bins(count: int) -> int:
+    return int(max(32, triton.next_power_of_2(count)))

@@ -189,7 +189,7 @@ def _blocked(runner: ModelRunner) -> dict[str, str]:
 
 
 def _graphs_that_hold(operation: str) -> str:
-    if operation.endswith(".add_lora"):
+    if operation.endswith((".add_lora", ".add_expert_lora")):
         return "adapter_graphs"
     if operation in ("sampler.draw", "sampler.commit"):
         return "drafts"

@@ -43,7 +43,7 @@ def make_safetensors(folder: Path, reserve: Callable[[int], None]) -> None:
     """Leaves the weights as safetensors, so that no caller's pickle is ever loaded in this process."""
     file = next(folder / name for name in WEIGHT_FILES if (folder / name).exists())
     if (kind := kind_of(file)) == "safetensors":
-        caps.check(int.from_bytes(first_bytes(file)[:8], "little"), caps.TEXT_BYTES, "bytes in its header", str(file))
+        caps.check(int.from_bytes(first_bytes(file)[:8], "little"), caps.TENSOR_LIST_BYTES, "bytes in its header", str(file))
         return
     if kind != "pickle":
         raise ModelError(f"{file} is a {kind.upper()} file, and should be a safetensors or PyTorch file")
@@ -74,7 +74,7 @@ def _stored_tensors(file: Path) -> dict[str, StoredTensor]:
     except WorkerError:
         message = f"{file} could not be read within the limits of {seconds} s of CPU and {mebibytes} MiB of memory"
         raise ModelError(message) from None
-    caps.check(len(text), caps.TEXT_BYTES, "bytes in its list of tensors", str(file))
+    caps.check(len(text), caps.TENSOR_LIST_BYTES, "bytes in its list of tensors", str(file))
     if isinstance(index := json.loads(text), str):
         raise ModelError(f"{file} {index}")
     tensors = {name: StoredTensor(*fields) for name, fields in index.items()}

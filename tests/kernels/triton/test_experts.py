@@ -35,10 +35,10 @@ def test_every_choice_is_in_one_tile_of_its_expert(gpu, launch, rows, count, top
     routes = route(launch, logits, router, count, height, block=128)
     chosen, weights = reference.route(logits.sum(0)[:, :count], router)
     assert torch.equal(routes.chosen.long(), chosen) and error(routes.weights, weights) < 1e-6
-    tiles = zip(routes.owners.tolist(), routes.pairs.tolist(), strict=True)
+    tiles = zip(routes.tiles.owners.tolist(), routes.tiles.pairs.tolist(), strict=True)
     placed = [(pair, owner) for owner, pairs in tiles if owner != -1 for pair in pairs if pair != -1]
     assert sorted(placed) == list(enumerate(chosen.flatten().tolist()))
-    assert (routes.owners >= 0).sum() == (-(-chosen.flatten().bincount() // height)).sum()
+    assert (routes.tiles.owners >= 0).sum() == (-(-chosen.flatten().bincount() // height)).sum()
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
