@@ -133,7 +133,9 @@ def sample(targets: Collection[Target], sites: int, dtype: torch.dtype, ranks: S
         updates, experts = dict.fromkeys(product(range(sites), parts), update(targets, rank, n % 2 == 1)), {}
         if of_experts and n < len(ranks) - 1:
             own, count = update(of_experts, rank, n % 2 == 1), len({target.expert for target in of_experts})
-            by_expert = {(e, part): own._replace(scale=(-1) ** e + e / count) for e, part in product(range(count), parts)}
+            by_expert = {
+                (e, part): own._replace(scale=(-1) ** e + e / count) for e, part in product(range(count), parts)
+            }
             experts = dict.fromkeys(range(sites), lora_layout.pack(count, by_expert))
         packs.append(lora_layout.pack(sites, updates, experts))
     return torch.cat(packs), torch.tensor([sum(map(len, packs[:n])) // UNIT for n in range(len(packs))]).int()

@@ -35,15 +35,14 @@ class ExpertModules:
 
 
 class DeltaNetModules(NamedTuple):
-    """Each of the two products is either two projections, or one in which they alternate by key head."""
-
-    qkv_and_z: tuple[str, ...] = ("linear_attn.in_proj_qkv", "linear_attn.in_proj_z")
-    b_and_a: tuple[str, ...] = ("linear_attn.in_proj_b", "linear_attn.in_proj_a")
+    qkv_and_z: tuple[str, str] = ("linear_attn.in_proj_qkv", "linear_attn.in_proj_z")
+    b_and_a: tuple[str, str] = ("linear_attn.in_proj_b", "linear_attn.in_proj_a")
     out: str = "linear_attn.out_proj"
     convolution: str = "linear_attn.conv1d.weight"
     log_rate: str = "linear_attn.A_log"
     shift: str = "linear_attn.dt_bias"
     norm_weight: str = "linear_attn.norm.weight"
+    fused: tuple[str, ...] = ()  # a matrix that may hold q, k, v and z, and one that may hold b and a
 
 
 @dataclass(frozen=True)
@@ -133,7 +132,7 @@ _QWEN_3_5 = Architecture(
     norm_offset=1,
     defaults=defaults.QWEN3_5,
 )
-_FUSED_DELTA_NET = DeltaNetModules(("linear_attn.in_proj_qkvz",), ("linear_attn.in_proj_ba",))
+_FUSED_DELTA_NET = DeltaNetModules(fused=("linear_attn.in_proj_qkvz", "linear_attn.in_proj_ba"))
 
 ARCHITECTURES = {
     architecture.name: architecture

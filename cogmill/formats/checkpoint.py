@@ -24,7 +24,7 @@ class Checkpoint:
         self.layout = layout_of(self.tensors)
         self.shapes = self.config.matrices()
         # A fused matrix is read as the projections that it holds. EXL2's converter has already split it.
-        self._stored, self._parts = dict(self.shapes), dict[str, tuple[str, range]]()
+        self._stored, self._parts = dict(self.shapes), dict[str, tuple[str, Tensor]]()
         for module, parts in self.config.fused().items():
             if not all(quantizer_of(self.tensors, part) for part in parts):
                 self._stored[module] = self.config.hidden, sum(self._stored.pop(part)[1] for part in parts)
@@ -64,7 +64,7 @@ class Checkpoint:
             return self.embedding(device)
         if module in self._parts:
             fused, outputs = self._parts[module]
-            return with_outputs(self.matrix(fused, device), torch.arange(outputs.start, outputs.stop))
+            return with_outputs(self.matrix(fused, device), outputs)
         return self._quantizers[module].read(self.tensors, module, *self._stored[module], self.settings, device)
 
     def embedding(self, device: torch.device, module: str = EMBEDDING) -> Matrix:
@@ -86,7 +86,7 @@ class Checkpoint:
         stored, outputs = self._parts.get(module, (module, None))
         if f"{stored}.bias" not in self.tensors or not (bias := self.tensors.read(f"{stored}.bias").float()).any():
             return None
-        return bias if outputs is None else bias[outputs.start : outputs.stop]
+        return bias if outputs is None else bias[outputs]
 
     def check_indices(self) -> None:
         """Check the group tables and permutations, which are small, without reading any weights."""

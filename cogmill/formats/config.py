@@ -7,6 +7,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from torch import Tensor
+
 from cogmill.errors import ModelError, brief
 from cogmill.formats.architectures import (
     ARCHITECTURES,
@@ -18,7 +20,14 @@ from cogmill.formats.architectures import (
 )
 from cogmill.formats.config_keys import CommonKeys, MixtureConfig, RareKeys, read_mixture
 from cogmill.formats.files import read_json, validated
-from cogmill.formats.mixers import AttentionConfig, MixerConfig, SharedPages, read_mixers
+from cogmill.formats.mixers import (
+    AttentionConfig,
+    DeltaNetConfig,
+    MixerConfig,
+    SharedPages,
+    outputs_by_kind,
+    read_mixers,
+)
 from cogmill.formats.rope import Rotary, read_ropes
 
 EMBEDDING, FINAL_NORM, HEAD = "model.embed_tokens", "model.norm", "lm_head"
@@ -123,16 +132,16 @@ class ModelConfig:
         gate, up, down = modules
         return {gate: (self.hidden, inner), up: (self.hidden, inner), down: (inner, self.hidden)}
 
-    def fused(self) -> dict[str, dict[str, range]]:
+    def fused(self) -> dict[str, dict[str, Tensor]]:
         """The matrices that may stand for several projections, with the outputs of each of those."""
-        modules, found = self.architecture.modules, dict[str, dict[str, range]]()
-        for layer in range(self.layers):
+        modules, found = self.architecture.modules, dict[str, dict[str, Tensor]]()
+        for layer, mixer in enumerate(self.mixers):
+            own = mixer.fused() if isinstance(mixer, DeltaNetConfig) else {}
             for name, parts in zip(modules.fused, (modules.qkv, modules.gate_up), strict=False):
-                shapes, start = self.projections(layer), 0
-                outputs = found[in_layer(layer, name)] = {}
-                for part in (in_layer(layer, part) for part in parts):
-                    outputs[part] = range(start, start + shapes[part][1])
-                    start = outputs[part].stop
+                widths = [self.projections(layer)[in_layer(layer, part)][1] for part in parts]
+                own[name] = dict(zip(parts, outputs_by_kind(1, widths), strict=True))
+            for name, outputs in own.items():
+                found[in_layer(layer, name)] = {in_layer(layer, part): index for part, index in outputs.items()}
         return found
 
     def matrices(self) -> dict[str, tuple[int, int]]:

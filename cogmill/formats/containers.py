@@ -17,7 +17,7 @@ from cogmill.formats.tensors import Tensors
 
 log = logging.getLogger(__name__)
 
-# What a `kv_cache_scheme` leaves in a checkpoint. Our 8-bit cache finds scales of its own, and the 16-bit one needs none.
+# What a `kv_cache_scheme` leaves in a checkpoint. Our cache finds scales of its own, or needs none.
 _CACHE_SCALES = re.compile(
     r"\.self_attn\.(?:(?:[qkv]|kv)_(?:scale|zero_point|global_scale)"
     r"|[kv]_proj\.(?:[kv]_scale|[kv]_bias|output_scale|output_zero_point))$"

@@ -1,8 +1,12 @@
 """The part of a layer that mixes tokens: its shape, its tensors, and the state that it keeps between steps."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
 
 from cogmill.errors import ModelError
 from cogmill.formats.architectures import Architecture, DeltaNetModules, Modules
@@ -101,14 +105,22 @@ class DeltaNetConfig:
         return 2 * self.channels + 3 * self.value_heads * self.value_dim
 
     def projections(self, hidden: int) -> dict[str, tuple[int, int]]:
-        values, shapes = self.value_heads * self.value_dim, dict[str, tuple[int, int]]()
-        for names, widths in (
-            (self.modules.qkv_and_z, [self.channels, values]),
-            (self.modules.b_and_a, [self.value_heads, self.value_heads]),
-        ):
-            own = widths if len(names) == 2 else [sum(widths)]
-            shapes |= {name: (hidden, width) for name, width in zip(names, own, strict=True)}
-        return shapes | {self.modules.out: (values, hidden)}
+        modules, values = self.modules, self.value_heads * self.value_dim
+        widths = self.channels, values, self.value_heads, self.value_heads
+        inputs = {name: (hidden, n) for name, n in zip([*modules.qkv_and_z, *modules.b_and_a], widths, strict=True)}
+        return inputs | {modules.out: (values, hidden)}
+
+    def fused(self) -> dict[str, dict[str, Tensor]]:
+        """The matrices that may stand for two projections, whose outputs then alternate by key head."""
+        modules, values = self.modules, self.group * self.value_dim
+        if not modules.fused:
+            return {}
+        q, k, v, z = outputs_by_kind(self.key_heads, [self.key_dim, self.key_dim, values, values])
+        b, a = outputs_by_kind(self.key_heads, [self.group, self.group])
+        return {
+            modules.fused[0]: dict(zip(modules.qkv_and_z, [torch.cat([q, k, v]), z], strict=True)),
+            modules.fused[1]: dict(zip(modules.b_and_a, [b, a], strict=True)),
+        }
 
     def norms(self) -> dict[str, int]:
         """It has one, but that is among its parameters, since it is stored with no offset."""
@@ -124,6 +136,12 @@ class DeltaNetConfig:
 
 
 MixerConfig: TypeAlias = AttentionConfig | DeltaNetConfig
+
+
+def outputs_by_kind(heads: int, widths: Sequence[int]) -> list[Tensor]:
+    """Where each head in turn has outputs of several kinds, of these widths: the indices of all those of each kind."""
+    by_head = torch.arange(heads * sum(widths)).view(heads, -1)
+    return [kind.flatten() for kind in by_head.split(list(widths), 1)]
 
 
 def read_mixers(architecture: Architecture, file: CommonKeys, rare: RareKeys, path: Path) -> tuple[MixerConfig, ...]:

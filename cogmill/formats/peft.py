@@ -126,8 +126,7 @@ class Adapter:
         if not tensor.isfinite().all():
             raise self.tensors.fault(name, "holds values that are not finite")
         if module in self._parts and role != "a":
-            outputs = self._parts[module][1]
-            return tensor[outputs.start : outputs.stop]
+            return tensor[self._parts[module][1]]
         return tensor + offset if (offset := self._offsets.get(module)) else tensor
 
     def pair(self, module: str) -> Pair | None:

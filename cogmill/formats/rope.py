@@ -34,6 +34,8 @@ class RopeConfig(BaseModel):
     mscale_all_dim: float = Field(default=0, ge=0, le=1e3)
     short_factor: tuple[Factor, ...] = ()
     long_factor: tuple[Factor, ...] = ()
+    # A GGUF file gives Llama 3's scaling and proportional RoPE only as what each pair's frequency is divided by.
+    divisors: tuple[Annotated[float, Field(ge=1e-3)], ...] = ()
     turning_share: float = Field(default=1, gt=0, le=1)  # of the pairs of proportional RoPE. The others stand still.
     llama_4_scaling_beta: float = Field(default=0, ge=0, le=1e3)
 
@@ -85,6 +87,8 @@ def read_rope(content: dict[str, Any], head_dim: int, path: Path) -> RopeConfig:
         raise ModelError(f"{path}: llama3 RoPE needs a low_freq_factor below its high_freq_factor")
     if rope.kind == "longrope" and not len(rope.short_factor) == len(rope.long_factor) == head_dim // 2:
         raise ModelError(f"{path}: longrope needs {head_dim // 2} values in short_factor and in long_factor")
+    if len(rope.divisors) not in (0, head_dim // 2):
+        raise ModelError(f"{path}: RoPE has {len(rope.divisors)} divisors for {head_dim // 2} pairs of channels")
     if rope.kind == "linear" and (stretched := validated(_ScaledLength, content, path).max_sequence_length):
         return rope.model_copy(update={"max_position_embeddings": max(rope.max_position_embeddings, stretched)})
     return rope

@@ -14,7 +14,7 @@ from cogmill.formats.architectures import BesideModules, ExpertModules
 from cogmill.formats.checkpoint import Checkpoint
 from cogmill.formats.config import LAYER_EMBEDDING, in_layer
 from cogmill.formats.config_keys import MixtureConfig
-from cogmill.formats.mixers import AttentionConfig, DeltaNetConfig
+from cogmill.formats.mixers import AttentionConfig, DeltaNetConfig, outputs_by_kind
 from cogmill.formats.peft import Adapter
 from cogmill.formats.quantized import Matrix, dense
 from cogmill.kernels.backend import Backend
@@ -94,7 +94,7 @@ class LayerReader:
         names, queries = _in_layer(n, shape.qkv), shape.heads * shape.head_dim
         parts = self._projections(names)
         if shape.gated:
-            parts[0] = replace(parts[0], order=_regrouped(shape.heads, [shape.head_dim, shape.head_dim]))
+            parts[0] = replace(parts[0], order=torch.cat(outputs_by_kind(shape.heads, [shape.head_dim] * 2)))
         qkv, out = self.linear("qkv", names, parts), self.linear("out", _in_layer(n, [shape.modules.out]))
         qk_norms = [self._norm_weight(in_layer(n, module)) for module in shape.norms()]
         heads = Heads(
@@ -120,20 +120,18 @@ class LayerReader:
         return (bias.view(shape.kv_heads, -1) * steady).to(self._backend.device)
 
     def _delta_net(self, n: int, shape: DeltaNetConfig) -> DeltaNet:
-        modules, values = shape.modules, shape.group * shape.value_dim
-        wide_names, narrow_names = _in_layer(n, modules.qkv_and_z), _in_layer(n, modules.b_and_a)
-        wide = self._projections(wide_names)
+        modules = shape.modules
+        qkv_and_z, narrow_names = (
+            self.linear("delta_net", _in_layer(n, modules.qkv_and_z)),
+            _in_layer(n, modules.b_and_a),
+        )
         # These are far below a tile, so they lose nothing as plain matrices, which take their inputs in any order.
         narrow = [replace(part, matrix=dense(part.matrix)) for part in self._projections(narrow_names)]
-        if is_fused := len(wide) == 1:
-            wide = [replace(wide[0], order=_regrouped(shape.key_heads, [shape.key_dim, shape.key_dim, values, values]))]
-            narrow = [replace(narrow[0], order=_regrouped(shape.key_heads, [shape.group, shape.group]))]
-        qkv_and_z = self.linear("delta_net", wide_names, wide)
         b_and_a = self.linear("delta_net", narrow_names, narrow, inputs=qkv_and_z.permutation)
         rule = DeltaRule(
             shape,
-            z_column=shape.channels if is_fused else qkv_and_z.starts[1],
-            a_column=shape.value_heads if is_fused else b_and_a.starts[1],
+            z_column=qkv_and_z.starts[1],
+            a_column=b_and_a.starts[1],
             convolution=self.parameter(in_layer(n, modules.convolution))[:, 0].T.contiguous(),
             rate=self.parameter(in_layer(n, modules.log_rate)).exp(),
             shift=self.parameter(in_layer(n, modules.shift)),
@@ -188,7 +186,9 @@ class LayerReader:
         columns = functional.pad(torch.arange(outputs, dtype=torch.int32), (0, width - outputs))
         for expert, modules in enumerate(experts):
             for part, module in enumerate(modules):
-                self.targets[module] = Target(site, "experts", part, (product.inputs, width), None, columns, None, expert)
+                self.targets[module] = Target(
+                    site, "experts", part, (product.inputs, width), None, columns, None, expert
+                )
         return LoraSite(site, tuple(range(0, product.columns, width)), len(experts))
 
     def _with_biases(self, product: Product, experts: Sequence[Sequence[str]]) -> Product:
@@ -231,9 +231,3 @@ class LayerReader:
 
 def _in_layer(layer: int, modules: Sequence[str]) -> list[str]:
     return [in_layer(layer, name) for name in modules]
-
-
-def _regrouped(heads: int, widths: Sequence[int]) -> Tensor:
-    """Each head has outputs of several kinds, of these widths. This order puts all of one kind together."""
-    by_head = torch.arange(heads * sum(widths)).view(heads, -1)
-    return torch.cat([kind.flatten() for kind in by_head.split(list(widths), 1)])

@@ -69,13 +69,8 @@ class MemoryPlan:
     """Shares out `free` bytes among the layers' states. `natural` is the model's own context."""
 
     def __init__(self, models: Models, natural: int, options: LoadOptions, free: int, device: torch.device) -> None:
-        self._config, self._natural, self._options, self._free, self._device = (
-            models[0][0],
-            natural,
-            options,
-            free,
-            device,
-        )
+        self._config, self._natural, self._options = models[0][0], natural, options
+        self._free, self._device = free, device
         self._drafts, window = most_drafts([config for config, _ in models], options), self._config.window
         self._window = window if window and window < (options.max_seq_len or natural) else None
         self._cost = cost = _costs(models, options.cache_bits, self._drafts, slides=self._window is not None)

@@ -94,6 +94,8 @@ def _frequencies(config: RopeConfig, size: int, context: int, theta: float) -> t
     """[frequency_sets, size / 2], and the factor on the cosines and sines."""
     pair = torch.arange(size // 2, dtype=torch.float64)[None]
     base, original = theta ** (-2 * pair / size), config.original_length
+    if config.divisors:
+        base /= torch.tensor(config.divisors, dtype=torch.float64)
     factor = config.factor or config.max_position_embeddings / original
 
     if config.kind == "dynamic":

@@ -214,17 +214,3 @@ def test_refused_by_name(tmp_path, case, keys, message):
     pocket.edit_json(tmp_path / "config.json", **keys)
     with pytest.raises(ModelError, match=message):
         LLM(tmp_path, device="cpu")
-
-
-def test_adapters_on_experts_are_refused_by_name(tmp_path):
-    base, lora = tmp_path / "base", tmp_path / "lora"
-    families.write(base, "mixtral")
-    families.adapted(base, lora, target_modules=["q_proj"], target_parameters=["mlp.experts.down_proj"])
-    with pytest.raises(ModelError, match=r"target_parameters=.*neither experts nor routers"):
-        logits(base, [1], lora)
-    families.adapted(base, lora)
-    for module in ("experts.1.w2", "gate"):
-        name = f"base_model.model.model.layers.0.block_sparse_moe.{module}.lora_A.weight"
-        save_file({name: torch.ones(4, 96)}, lora / "adapter_model.safetensors")
-        with pytest.raises(ModelError, match=f"{module}.lora_A.weight .*adapters on experts and routers"):
-            logits(base, [1], lora)

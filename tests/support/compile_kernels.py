@@ -46,6 +46,7 @@ from cogmill.model.rope import Rope
 from cogmill.model.runner import ModelRunner
 from cogmill.params import Params
 from support.matrices import BLOCK_KINDS, SYMMETRIC, block_quantized, quantized
+from support.mixtures import adapters_for
 from support.pocket import edit_json, edit_tensors
 
 CARDS = {
@@ -167,7 +168,7 @@ def family_forms():
 
 
 def hybrid_forms():
-    """Qwen3.5-9B's delta net and gated attention, and gpt-oss's experts."""
+    """Qwen3.5-9B's delta net and gated attention, and gpt-oss's experts with and without adapters."""
     ops, integers = triton_backend(CPU, torch.half).decode, torch.zeros(16, dtype=torch.int32)
     shape, planes = DeltaNetConfig(DeltaNetModules(), 16, 32, 128, 128, 4), torch.zeros(2, 16, 12288)
     weights = torch.zeros(4, shape.channels), torch.zeros(32), torch.zeros(32), torch.zeros(128)
@@ -180,6 +181,9 @@ def hybrid_forms():
     gate_up, down = (replace(own, bias=torch.zeros(4, own.columns)) for own in (experts.gate_up, experts.down))
     experts = replace(experts, gate_up=gate_up, down=down, clamp=Clamp(7.0, 1.702))
     backend.decode.mix(torch.zeros(1, 512).bfloat16(), torch.zeros(1, 1, 128), Router(2, normalize=True), experts, None)
+    for own in (backend.decode, backend.prefill):
+        adapters = adapters_for(experts, 16, own.add_expert_lora)
+        own.mix(torch.zeros(16, 512).bfloat16(), torch.zeros(1, 16, 128), Router(2, True), experts, None, adapters)
 
 
 def rare_options(tensors):

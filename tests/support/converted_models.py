@@ -29,9 +29,17 @@ from support.gguf_files import quantize
 FOLDER = ROOT / "tests/fixtures/converted-models"
 IDS = torch.arange(300, 312)[None]
 SMALL = {
-    "vocab_size": 640, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2,
-    "num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 256,
-    "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0, "tie_word_embeddings": True,
+    "vocab_size": 640,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 256,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "pad_token_id": 0,
+    "tie_word_embeddings": True,
 }
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 16.0, "original_max_position_embeddings": 16}
 LLAMA3 = YARN | {"rope_type": "llama3", "rope_theta": 500.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -47,8 +55,12 @@ GEMMA3_ROPE = {
 }
 GEMMA4 = {"head_dim": 16, "global_head_dim": 32, "sliding_window": 3, "final_logit_softcapping": 3.0}
 HYBRID = {
-    "layer_types": ["linear_attention", "full_attention"], "head_dim": 16,
-    "linear_num_key_heads": 2, "linear_num_value_heads": 8, "linear_key_head_dim": 32, "linear_value_head_dim": 32,
+    "layer_types": ["linear_attention", "full_attention"],
+    "head_dim": 16,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 8,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
 }
 MODELS = {
     "llama3": ("Llama", ONE_LAYER | {"rope_parameters": LLAMA3, "attention_bias": True, "tie_word_embeddings": False}),

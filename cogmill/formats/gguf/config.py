@@ -8,7 +8,7 @@ from cogmill.formats.gguf.header import GgufHeader
 from cogmill.formats.gguf.storage import read_rows
 from cogmill.formats.tensors import FLOATS
 
-ROPE_TENSORS = ("rope_factors_short.weight", "rope_factors_long.weight")
+ROPE_TENSORS = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")
 # These repeat what the tensors say, or concern images, embeddings or other kinds of norm.
 _WITHOUT_EFFECT = (
     *("vocab_size", "attention.causal", "attention.layer_norm_epsilon", "rope.scaling.finetuned", "pooling_type"),
@@ -94,11 +94,11 @@ def _rope(settings: _Settings, head_dim: int, headers_only: bool) -> dict[str, A
             raise ModelError(f"{tensor.file}: {name} should hold a float for each pair of a head's channels")
         return [1.0] * tensor.shape[0] if headers_only else read_rows(tensor).tolist()
 
-    short, long = map(factors, ROPE_TENSORS)
+    divisors, short, long = map(factors, ROPE_TENSORS)
     kind = settings.get("rope.scaling.type", "linear")
     factor = settings.get("rope.scaling.factor") or settings.get("rope.scale_linear")
     original = settings.get("rope.scaling.original_context_length") or None
-    rope = {"rope_type": "default", "rope_theta": settings.get("rope.freq_base", 10000.0)}
+    rope = {"rope_type": "default", "rope_theta": settings.get("rope.freq_base", 10000.0), "divisors": divisors}
     if (turned := settings.size("rope.dimension_count", head_dim)) != head_dim:
         rope["partial_rotary_factor"] = (turned + 0.5) / head_dim  # the product is rounded down
     if short or long or kind == "longrope":
@@ -263,6 +263,7 @@ _OWN_KEYS = {
     "qwen2_moe": _qwen2_moe,
     "qwen3_5": _qwen3_5,
     "qwen3_5_moe": _qwen3_5,
+    "qwen3_next": _qwen3_5,
     "phi3": _phi3,
     "gpt_oss": _gpt_oss,
     "gemma2": _gemma2,

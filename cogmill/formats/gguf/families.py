@@ -29,7 +29,13 @@ FAMILIES = {
     "qwen3vlmoe": Family("qwen3_moe", kin=("qwen3vlmoe",)),
     "gemma2": Family("gemma2", _GEMMA),
     "gemma3": Family("gemma3", _GEMMA),
+    "gemma4": Family("gemma4", _GEMMA, kin=("gemma4unified",)),
+    "gpt-oss": Family("gpt_oss"),
+    "mistral3": Family("ministral3", pairs_neighbours=True, kin=("mistral",)),
     "phi3": Family("phi3"),
+    "qwen35": Family("qwen3_5", cycles_value_heads=True),
+    "qwen35moe": Family("qwen3_5_moe", cycles_value_heads=True),
+    "qwen3next": Family("qwen3_next"),
 }
 
 

@@ -13,7 +13,8 @@ from cogmill.formats.gguf.checks import read_model
 from cogmill.formats.gguf.config import ROPE_TENSORS
 from cogmill.formats.gguf.families import family_of
 from cogmill.formats.gguf.header import StoredTensor
-from cogmill.formats.gguf.names import Part, Translator
+from cogmill.formats.gguf.names import Translator
+from cogmill.formats.gguf.parts import Part
 from cogmill.formats.gguf.storage import check_storage, expert_of, read_rows
 from cogmill.formats.quantizers.gguf_types import TYPES, ShuffledBlocks
 from cogmill.formats.tensors import TensorInfo, Tensors
@@ -32,10 +33,8 @@ class GgufTensors(Tensors):
 
 def model_tensors(shards: Sequence[Path], config: ModelConfig) -> Tensors:
     header = read_model(shards)
-    translator, drafting = (
-        Translator(family_of(header), config),
-        range(config.layers, header.number("block_count") or 0),
-    )
+    translator = Translator(family_of(header), config)
+    drafting = range(config.layers, header.number("block_count") or 0)  # the layers of a head for drafts
     check_storage(header.tensors)
     entries = []
     for stored_name, tensor in header.tensors.items():

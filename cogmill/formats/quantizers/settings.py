@@ -200,7 +200,7 @@ def _bitsandbytes(source: _Section) -> dict[str, Any]:
 
 
 def _modelopt(source: _Section) -> dict[str, Any]:
-    """Its other algorithms leave tensors of their own, by which they are refused where the config does not name them."""
+    """Where the config names no algorithm, the others are refused by the tensors that they leave."""
     source.accept(quant_algo=_MODELOPT_ALGORITHMS)
     return {}
 

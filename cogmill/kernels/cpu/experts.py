@@ -8,5 +8,12 @@ from cogmill.kernels.ops import ExpertAdapters
 from cogmill.kernels.reference import experts as reference
 
 
-def mix(x: Tensor, logits: Tensor, router: Router, experts: Experts, shared: Tensor | None, adapters: ExpertAdapters | None = None) -> Tensor:
+def mix(
+    x: Tensor,
+    logits: Tensor,
+    router: Router,
+    experts: Experts,
+    shared: Tensor | None,
+    adapters: ExpertAdapters | None = None,
+) -> Tensor:
     return reference.mix(x, logits, router, experts, shared, adapters, matmul.multiply)

@@ -188,7 +188,15 @@ class Mix:
     block: int  # what one program of the small kernels takes
     tallest: int  # pairs in a tile. Scaled sums take a second accumulator, which at 64 spills on cards before Hopper.
 
-    def __call__(self, x: Tensor, logits: Tensor, router: Router, experts: Experts, shared: Tensor | None, adapters: ExpertAdapters | None = None) -> Tensor:
+    def __call__(
+        self,
+        x: Tensor,
+        logits: Tensor,
+        router: Router,
+        experts: Experts,
+        shared: Tensor | None,
+        adapters: ExpertAdapters | None = None,
+    ) -> Tensor:
         card, rows, columns = self.launch.card, len(x), experts.down.columns
         # Room for twice an even share: a second tile would read and unpack its expert's weights again.
         busy = (

@@ -164,7 +164,9 @@ def exercise(model: Model, backend: Backend, options: LoadOptions, drafts: int) 
     owners = [config.mixers[own.state.layer] if isinstance(own.state, SharedPages) else own for own in config.mixers]
     by_kind = {mixer: random_state(mixer) for mixer in dict.fromkeys(owners)}
     states = [by_kind[mixer] for mixer in owners]
-    pool, every_place = (each.to(device) for each in pack.sample(model.targets.values(), model.sites, backend.dtype, _RANKS))
+    pool, every_place = (
+        each.to(device) for each in pack.sample(model.targets.values(), model.sites, backend.dtype, _RANKS)
+    )
     for adapted in sorted({False, options.lora_memory != 0}):  # adapters may come later
         for rows in sorted(sizes):
             attention = backend.decode_attention(integers(CONTEXT, rows), integers(pages, rows, pages_for(CONTEXT)))

@@ -43,7 +43,9 @@ def make_safetensors(folder: Path, reserve: Callable[[int], None]) -> None:
     """Leaves the weights as safetensors, so that no caller's pickle is ever loaded in this process."""
     file = next(folder / name for name in WEIGHT_FILES if (folder / name).exists())
     if (kind := kind_of(file)) == "safetensors":
-        caps.check(int.from_bytes(first_bytes(file)[:8], "little"), caps.TENSOR_LIST_BYTES, "bytes in its header", str(file))
+        caps.check(
+            int.from_bytes(first_bytes(file)[:8], "little"), caps.TENSOR_LIST_BYTES, "bytes in its header", str(file)
+        )
         return
     if kind != "pickle":
         raise ModelError(f"{file} is a {kind.upper()} file, and should be a safetensors or PyTorch file")

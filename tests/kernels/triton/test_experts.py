@@ -3,12 +3,13 @@ from dataclasses import replace
 import pytest
 import torch
 from support import recorded_graphs
-from support.mixtures import COUNT, KINDS, mixture, step
+from support.mixtures import COUNT, KINDS, adapters_for, mixture, step
 from support.pocket import error
 
 from cogmill.kernels.backend import triton_backend
 from cogmill.kernels.experts import Router, stack_experts
 from cogmill.kernels.reference import experts as reference
+from cogmill.kernels.reference.lora import add_expert_lora
 from cogmill.kernels.tiles import TiledLayout
 from cogmill.kernels.triton.routing import route
 
@@ -65,6 +66,17 @@ def test_an_expert_with_more_rows_than_a_tile_holds(tmp_path, gpu, kernels, kind
     logits[:, :, 3] = 9
     arguments = x, logits, Router(1, normalize=True), experts, None
     assert error(kernels.decode.mix(*arguments), reference.mix(*arguments)) < 5e-3
+
+
+@pytest.mark.parametrize(("name", "rows", "kind"), [("decode", 3, "act-order"), ("prefill", 4, "plain")])
+def test_adapters_on_experts_match_their_reference(tmp_path, gpu, kernels, name, rows, kind):
+    """The rows take no adapter, one with DoRA, one without, and one that leaves the experts alone."""
+    experts = stack_experts(TiledLayout(torch.half), mixture(tmp_path, gpu, kind))
+    (x, logits, _), router, ops = step(rows, experts, torch.half), Router(2, normalize=True), getattr(kernels, name)
+    got = ops.mix(x, logits, router, experts, None, adapters_for(experts, rows, ops.add_expert_lora))
+    want = reference.mix(x, logits, router, experts, None, adapters_for(experts, rows, add_expert_lora))
+    plain = reference.mix(x, logits, router, experts, None)
+    assert error(got, want) < 1e-3 and [torch.equal(want[0, n], plain[0, n]) for n in range(3)] == [True, False, False]
 
 
 def test_a_step_uses_nothing_of_the_other_experts(tmp_path, gpu, kernels):
