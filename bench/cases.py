@@ -93,8 +93,9 @@ def gpu_memory(subject: Subject, rate: float) -> Figures:
     (engine,) = _loaded
     assert isinstance(engine, Cogmill)
     runtime: Any = engine.llm._runtime
-    model, source = runtime.runner.forward.model, torch.empty(2**28, dtype=torch.uint8, device="cuda")
-    weights = sum(dict(storages(model)).values())
+    stages = [own.stage for own in runtime.runner.forward.stages]
+    layers = [layer for stage in stages for layer in stage.layers]
+    weights, source = sum(dict(storages(stages)).values()), torch.empty(2**28, dtype=torch.uint8, device="cuda")
     source.clone()
     torch.cuda.synchronize()
     started = time.perf_counter()
@@ -102,8 +103,8 @@ def gpu_memory(subject: Subject, rate: float) -> Figures:
         source.clone()
     torch.cuda.synchronize()
     bandwidth = 100 * source.nbytes / (time.perf_counter() - started)
-    read = sum(dict(storages([model.layers, model.head])).values())  # a token reads one row of the embedding
-    for block in (block for layer in model.layers for block in layer.blocks):  # and only its own experts
+    read = sum(dict(storages([layers, stages[0].head])).values())  # a token reads one row of the embedding
+    for block in (block for layer in layers for block in layer.blocks):  # and only its own experts
         if isinstance(block, FeedForward) and isinstance(mlp := block.body, Mixture):
             read -= round(sum(dict(storages(mlp.experts)).values()) * (1 - mlp.router.top_k / mlp.experts.count))
     file = sum(path.stat().st_size for path in subject.files.weights)
@@ -143,7 +144,7 @@ def host_time(subject: Subject) -> Figures:
         work(*arguments, **keywords)
         return 1e6 * (sum(map(time.clock_gettime, clocks)) - in_model - before)
 
-    model = runtime.runner.forward.model
+    model = runtime.runner.forward.stages[0].stage
     model.forward, type(model.head).__call__ = discounted(model.forward), discounted(type(model.head).__call__)
     clocks = [time.pthread_getcpuclockid(ident or 0) for ident in (llm._engine._thread.ident, threading.get_ident())]
     llm.batch([prompt(16)] * 32, max_new_tokens=4)

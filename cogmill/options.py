@@ -55,10 +55,10 @@ class LoadOptions(Settings):
     local_files_only: bool = Field(default=False, description="Use what is downloaded and never the network.")
     threads: int | None = Field(default=None, ge=1, le=1024, description="CPU threads [default: the usable cores].")
     gpu_layers: int | None = Field(
-        default=None, ge=0, description="Layers on the GPU (llamacpp, ctransformers) [default: all, if there is one]."
+        default=None, ge=0, description="Layers on the GPU; the rest run on the CPU [default: all, if there is one]."
     )
     gpu_split: tuple[PositiveFloat, ...] | None = Field(
-        default=None, description="GiB of weights on each GPU, such as 20,24 (exllama, exllamav2) [default: one GPU]."
+        default=None, description="GiB to use on each GPU, such as 20,23 [default: as few GPUs as the model needs]."
     )
     model_type: str | None = Field(
         default=None,

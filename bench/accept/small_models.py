@@ -83,6 +83,15 @@ def features(run: Run) -> None:
         with load(cache_bits=8, **_FEW_KERNELS) as llm:
             return _answers_hello(llm)
 
+    def two_cards() -> str:
+        with load(gpu_split="4,4") as llm:
+            return replays(llm)
+
+    def card_and_cpu() -> str:
+        with load(gpu_layers=1) as llm:
+            ids, want = fixtures.expected("gptq-4bit", _LORA)
+            return f"{_within_tolerance([fixtures.error(llm.logits(ids, _LORA), want)])}; {_answers_hello(llm)}"
+
     run.report.check("a batch, with shared prefixes", together)
     run.report.check("drafts from the text", drafts)
     run.report.check("an adapter that is added while serving", late_adapter)
@@ -90,6 +99,12 @@ def features(run: Run) -> None:
     run.report.check("a cache too small for the batch", preempted)
     run.report.check("a draft model", partial(drafts, draft_model=POCKET / "exl2-6.5bpw"))
     run.report.check("the 8-bit cache", small_cache)
+    cards = torch.cuda.device_count() if run.device == "cuda" else 0
+    for name, check, needed in (("a card with the CPU", card_and_cpu, 1), ("two cards", two_cards, 2)):
+        if cards >= needed:
+            run.report.check(name, check)
+        else:
+            run.report.add(name, "not run", f"it needs {needed} CUDA devices, and has {cards}")
 
 
 def _format_matches(run: Run, name: str) -> str:

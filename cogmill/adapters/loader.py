@@ -7,11 +7,12 @@ from functools import partial
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from cogmill import hardware
 from cogmill.adapters.ends import changes_ends
 from cogmill.adapters.files import AdapterFiles
-from cogmill.adapters.pack import MAX_RANK, Target, bytes_of, pack, shapes_of
+from cogmill.adapters.pack import MAX_RANK, Share, Target, bytes_of, joined, pack
 from cogmill.adapters.pool import Lora, LoraPool
 from cogmill.adapters.read import open_adapter, tokenizer_of
 from cogmill.adapters.registry import Registry
@@ -21,9 +22,9 @@ from cogmill.formats.checkpoint import Checkpoint
 from cogmill.formats.config import HEAD
 from cogmill.formats.peft import Adapter
 from cogmill.formats.quantized import dense
-from cogmill.kernels.backend import Backend
 from cogmill.kernels.layout import padded
 from cogmill.kernels.lora_layout import UNIT
+from cogmill.kernels.ops import SiteKind
 from cogmill.text.tokenizers.base import Tokenizer
 
 _HOST_SHARE = 4  # adapters may take one part in this many of the memory that is free at start
@@ -35,19 +36,19 @@ class AdapterLoader:
         checkpoint: Checkpoint,
         folder: Path,
         tokenizer: Tokenizer,
-        backend: Backend,
-        targets: Mapping[str, Target],
-        sites: int,
+        shares: Sequence[Share],
+        targets: Sequence[Mapping[str, Target]],
         pool_bytes: int,
         given: Sequence[Adapter],
     ) -> None:
-        """`given` are the adapters that will be added at start, whose ranks may be above the usual limit."""
-        self._checkpoint, self._folder, self._tokenizer, self._backend = checkpoint, folder, tokenizer, backend
-        self._targets, self._sites, self._shapes = targets, sites, shapes_of(targets)
+        """`shares` and `targets` are by stage. The adapters `given` at start may have ranks above the usual limit."""
+        self._checkpoint, self._folder, self._tokenizer = checkpoint, folder, tokenizer
+        self._shares, self._targets = shares, targets
+        self._modules = [module for own in targets for module in own]
         self._packing = threading.Lock()  # one at a time, which leaves the other cores to the engine
-        rank = max([MAX_RANK, *(adapter.rank(module) for adapter in given for module in targets)])
+        rank = max([MAX_RANK, *(adapter.rank(module) for adapter in given for module in self._modules)])
         self.registry = Registry(max(2 * pool_bytes, hardware.free_memory(torch.device("cpu")) // _HOST_SHARE))
-        self.pool = LoraPool(pool_bytes, padded(rank, 64), backend, self.registry.keep)
+        self.pool = LoraPool(pool_bytes, padded(rank, 64), shares, self.registry.keep)
 
     def add_at_start(
         self, files: AdapterFiles, adapter: Adapter, tokenizer: Tokenizer, index: int, *, own_head: bool
@@ -56,7 +57,7 @@ class AdapterLoader:
 
         `index` is its number if the model holds whole tensors of it, and otherwise 0.
         """
-        if (needed := bytes_of(adapter, self._shapes, self._backend)) > self.pool.size * UNIT:
+        if (needed := bytes_of(adapter, self._shares)) > self.pool.size * UNIT:
             raise InputError(_too_large(adapter, needed, self.pool.size * UNIT), "lora_memory")
         lora = self._packed(files, adapter, own_head=own_head)
         if not lora.place and lora.size + sum(other.size for other in self.pool.occupied) <= self.pool.size:
@@ -94,17 +95,22 @@ class AdapterLoader:
 
     def _packed(self, files: AdapterFiles, adapter: Adapter, *, own_head: bool = False) -> Lora:
         if (lora := self.registry.find(files.digest)) is None:
-            backend, targets = self._backend, dict(self._targets)
-            if own_head:  # which has the update merged in
-                del targets[HEAD]
-            self.registry.make_room(bytes_of(adapter, self._shapes, backend))
-            packed, kinds = pack(
-                adapter, targets, self._sites, backend, lambda m: dense(self._checkpoint.matrix(m, backend.device))
-            )
+            self.registry.make_room(bytes_of(adapter, self._shares))
+            parts, kinds = [], frozenset[SiteKind]()
+            for share, targets in zip(self._shares, self._targets, strict=True):
+                if own_head:  # which has the update merged in
+                    targets = {module: target for module, target in targets.items() if module != HEAD}
+                part, its_kinds = pack(adapter, targets, share.backend, partial(self._dense, share.backend.device))
+                parts.append(part)
+                kinds |= its_kinds
+            packed = joined(parts, self._shares)
             lora = Lora(size=len(packed) // UNIT, digest=files.digest, packed=packed, kinds=kinds)
         files.check_unchanged()
         self.registry.add(lora, files)
         return lora
+
+    def _dense(self, device: torch.device, module: str) -> Tensor:
+        return dense(self._checkpoint.matrix(module, device))
 
     def _check_addable(self, adapter: Adapter) -> None:
         def refuse(what: str) -> ModelError:
@@ -112,11 +118,11 @@ class AdapterLoader:
                 f"{adapter.folder} {what}, so it cannot be added while the model serves; load it at start"
             )
 
-        if (rank := max(map(adapter.rank, self._targets))) > self.pool.rank:
+        if (rank := max(map(adapter.rank, self._modules))) > self.pool.rank:
             raise refuse(f"has rank {rank}, above the limit of {self.pool.rank}")
         if adapter.uses_dora:
             raise refuse("uses DoRA")
-        if (needed := bytes_of(adapter, self._shapes, self._backend)) > self.pool.size * UNIT:
+        if (needed := bytes_of(adapter, self._shares)) > self.pool.size * UNIT:
             raise ModelError(_too_large(adapter, needed, self.pool.size * UNIT))
         if adapter.vocabulary > self._checkpoint.config.vocabulary:
             raise refuse(f"enlarges the vocabulary to {adapter.vocabulary} tokens")

@@ -1,13 +1,14 @@
 """From an adapter's files to the bytes that the kernels read."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from itertools import groupby, product
 from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from cogmill.formats.config import HEAD, is_expert
+from cogmill.formats.config import HEAD, ModelConfig, is_expert
 from cogmill.formats.peft import Adapter, Pair
 from cogmill.kernels import lora_layout
 from cogmill.kernels.backend import Backend
@@ -37,8 +38,26 @@ class Target(NamedTuple):
     expert: int | None = None  # whose module it is
 
 
+class Share(NamedTuple):
+    """A stage's share of the pool, and of each adapter in it."""
+
+    shapes: Shapes
+    backend: Backend
+    stride: int = 1  # the stages divide every run of units in the proportion of their strides
+
+
 def shapes_of(targets: Mapping[str, Target]) -> Shapes:
     return {module: target.shape for module, target in targets.items()}
+
+
+def sites_of(targets: Iterable[Target]) -> int:
+    return 1 + max(target.site for target in targets)
+
+
+def outline_share(config: ModelConfig, backend: Backend) -> Share:
+    """That of a whole model which is not loaded."""
+    multiple, matrices = backend.layout.column_multiple, config.matrices().items()
+    return Share({module: (inputs, padded(outputs, multiple)) for module, (inputs, outputs) in matrices}, backend)
 
 
 def dora_factor(weight: Tensor, pair: Pair) -> Tensor:
@@ -50,9 +69,9 @@ def dora_factor(weight: Tensor, pair: Pair) -> Tensor:
 
 
 def pack(
-    adapter: Adapter, targets: Mapping[str, Target], sites: int, backend: Backend, weight: Callable[[str], Tensor]
+    adapter: Adapter, targets: Mapping[str, Target], backend: Backend, weight: Callable[[str], Tensor]
 ) -> tuple[Tensor, SiteKinds]:
-    """An adapter's bytes, and the kinds of site that they change. `weight` gives a module's matrix, for DoRA."""
+    """An adapter's bytes for one stage, and the kinds of site that they change. `weight` gives a matrix, for DoRA."""
     dtype, updates, experts, kinds = _dtype(adapter, backend), _Updates(), {}, set[SiteKind]()
     for site, its_targets in groupby(sorted(targets.items(), key=_site), _site):
         by_expert, count = _Updates(), 0
@@ -69,7 +88,22 @@ def pack(
                 by_expert[target.expert, target.part] = update
         if by_expert:
             experts[site] = lora_layout.pack(count, by_expert)
-    return lora_layout.pack(sites, updates, experts), frozenset(kinds)
+    return lora_layout.pack(sites_of(targets.values()), updates, experts), frozenset(kinds)
+
+
+def joined(parts: Sequence[Tensor], shares: Sequence[Share]) -> Tensor:
+    """The stages' bytes in a row, each padded to its share of the whole."""
+    if len(parts) == 1:
+        return parts[0]
+    step = _whole_bytes(list(map(len, parts)), shares) // sum(share.stride for share in shares)
+    pairs = zip(parts, shares, strict=True)
+    return torch.cat([functional.pad(part, (0, step * share.stride - len(part))) for part, share in pairs])
+
+
+def _whole_bytes(sizes: Sequence[int], shares: Sequence[Share]) -> int:
+    """The fewest of which every stage's share is at least its size."""
+    step = max(padded(size, UNIT * share.stride) // share.stride for size, share in zip(sizes, shares, strict=True))
+    return step * sum(share.stride for share in shares)
 
 
 def _site(item: tuple[str, Target]) -> int:
@@ -95,8 +129,12 @@ def _update(
     return Update(a.to(dtype), b.to(dtype), scale, extras if extras.any() else None)
 
 
-def bytes_of(adapter: Adapter, shapes: Shapes, backend: Backend) -> int:
-    """The most that `pack` makes of an adapter, from its headers."""
+def bytes_of(adapter: Adapter, shares: Sequence[Share]) -> int:
+    """The most that an adapter takes in the pool, from its headers."""
+    return _whole_bytes([_stage_bytes(adapter, share.shapes, share.backend) for share in shares], shares)
+
+
+def _stage_bytes(adapter: Adapter, shapes: Shapes, backend: Backend) -> int:
     size, itemsize = lora_layout.directory_bytes(len(shapes)), _dtype(adapter, backend).itemsize
     for module, (inputs, columns) in shapes.items():
         sides = (columns,) if adapter.repeats_a(module) else (inputs, columns)
@@ -106,22 +144,27 @@ def bytes_of(adapter: Adapter, shapes: Shapes, backend: Backend) -> int:
     return size
 
 
-def pool_bytes(given: Sequence[Adapter], shapes: Shapes, backend: Backend, options: LoadOptions) -> tuple[int, int]:
+def pool_bytes(given: Sequence[Adapter], shares: Sequence[Share], options: LoadOptions) -> tuple[int, int]:
     """What the pool must have, and the reserve that it takes on top if the KV cache can spare it."""
     if options.lora_memory is not None:
         return options.lora_memory * 2**20, 0
+    reserve = _whole_bytes([_reserved_bytes(share.shapes, share.backend) for share in shares], shares)
+    return sum(bytes_of(adapter, shares) for adapter in given), reserve
+
+
+def _reserved_bytes(shapes: Shapes, backend: Backend) -> int:
     ranks = {module: _RESERVED_EXPERT_RANK if is_expert(module) else _RESERVED_RANK for module in shapes}
     values = sum(ranks[module] * sum(shape) for module, shape in shapes.items() if module != HEAD)
-    reserve = lora_layout.directory_bytes(len(shapes)) + values * backend.dtype.itemsize
-    return sum(bytes_of(adapter, shapes, backend) for adapter in given), padded(reserve, UNIT)
+    return lora_layout.directory_bytes(len(shapes)) + values * backend.dtype.itemsize
 
 
-def sample(targets: Collection[Target], sites: int, dtype: torch.dtype, ranks: Sequence[int]) -> tuple[Tensor, Tensor]:
+def sample(targets: Collection[Target], dtype: torch.dtype, ranks: Sequence[int]) -> tuple[Tensor, Tensor]:
     """A pool with a random adapter of each rank, and 0 and their places. All sites share the same bytes.
 
     So do all experts, which differ in their scales. The adapter with the last rank leaves them alone.
     """
     random, packs = torch.Generator().manual_seed(0), [torch.zeros(UNIT, dtype=torch.uint8)]
+    sites = sites_of(targets)
     of_experts, parts = [target for target in targets if target.expert is not None], range(lora_layout.PARTS)
 
     def update(served: Collection[Target], rank: int, with_extras: bool) -> Update:

@@ -20,13 +20,14 @@ from cogmill.formats.peft import Adapter
 from cogmill.formats.quantizers import layout_of, title
 from cogmill.formats.quantizers.settings import read_settings
 from cogmill.formats.tensors import Tensors
-from cogmill.kernels.backend import backend_for
-from cogmill.kernels.layout import padded
+from cogmill.kernels.backend import sizing_backend
 from cogmill.model import memory
 from cogmill.model.loading import weight_bytes
+from cogmill.model.placement import Planner
 from cogmill.model.rope import natural_length
 from cogmill.options import LoadOptions, default_model
 from cogmill.runtimes import choose
+from cogmill.runtimes.native import open_draft
 from cogmill.runtimes.outside import exllamav2_config
 from cogmill.sources.locate import ModelFiles, locate_adapter, locate_model, on_hub
 from cogmill.text.tokenizers.containers import open_tokenizer
@@ -48,7 +49,8 @@ class Report:
 
 
 def run(options: LoadOptions) -> Report:
-    report, device = Report(), hardware.pick_device(options.device)
+    plans_for_cards = options.gpu_split and options.device in ("auto", "cuda", "cuda:0")  # which need not be there
+    report, device = Report(), torch.device("cuda", 0) if plans_for_cards else hardware.pick_device(options.device)
     name = report.facts["Model"] = options.model or default_model(device.type)
     with tempfile.TemporaryDirectory() as scratch, report.noting_faults():
         files = locate_model(name, options, outline_in=Path(scratch))
@@ -60,6 +62,7 @@ def run(options: LoadOptions) -> Report:
                 raise ModelError(message)
 
         check: AdapterCheck | None = None
+        native = None
         if files.kind == "gguf" and report.facts.get("Runtime") != "native":
             check = _llamacpp(files, size, options, report)
         elif files.kind == "ggml":
@@ -68,56 +71,79 @@ def run(options: LoadOptions) -> Report:
         elif files.kind != "gguf" and (reason := choose.left_to_exllamav2(files)):
             _exllamav2(files, size, reason, report)
         else:
-            check = _native(files, options, device, report, whole=not on_hub(name))
+            native = _Native(files, options, device, report, whole=not on_hub(name))
+            check = native.check_adapter
         for adapter, where in options.loras.items():
             report.facts[f"Adapter {adapter}"] = "does not fit" if check else "checked only when the model loads"
             with report.noting_faults():
                 if check:
                     taken = check(locate_adapter(where, options))
                     report.facts[f"Adapter {adapter}"] = f"fits, {_size(taken)}" if taken else "fits"
+        if native is not None and report.facts.get("Runtime") == "native":
+            native.place()
     report.faults = [fault.replace(scratch, name) for fault in report.faults]
     return report
 
 
-def _native(
-    files: ModelFiles, options: LoadOptions, device: torch.device, report: Report, *, whole: bool
-) -> AdapterCheck:
-    checkpoint = open_checkpoint(files.folder, files.weights, headers_only=not whole)
-    config, backend = checkpoint.config, backend_for(device, checkpoint.stored_dtype)
-    context = options.max_seq_len or natural_length(config.rope.settings, options.rope_scale)
-    stored = _gguf_title(checkpoint) if files.kind == "gguf" else title(checkpoint.layout, checkpoint.settings)
-    report.facts |= {
-        "Format": f"{stored}, {config.architecture.name}, {config.layers} layers",
-        "Bits": f"{checkpoint.bits:.3g} for each weight of the projections",
-        "Context": f"{context:,} tokens, {config.rope.settings.kind} RoPE",
-    }
-    if mixture := config.mixture:
-        shared = ", and a shared one" if mixture.shared_inner else ""
-        report.facts["Experts"] = f"{mixture.top_k} of {mixture.experts} for each token{shared}"
-    if whole:
-        checkpoint.check_indices()
-    weights, working = weight_bytes(checkpoint, backend), memory.working_bytes(config, options, device)
-    (cache, states), fitting = memory.state_bytes(config, backend.dtype, options, context, device), list[Adapter]()
-    multiple = backend.layout.column_multiple
-    shapes = {module: (inputs, padded(outputs, multiple)) for module, (inputs, outputs) in config.matrices().items()}
+class _Native:
+    """Adds what the native runtime would make of a model to the report."""
 
-    def note_memory() -> None:
-        pool = sum(pack.pool_bytes(fitting, shapes, backend, options))
-        report.facts["Memory"] = _needs(weights, cache, working, pool, states)
+    def __init__(
+        self, files: ModelFiles, options: LoadOptions, device: torch.device, report: Report, *, whole: bool
+    ) -> None:
+        self._files, self._options, self._device, self._report = files, options, device, report
+        self._checkpoint = checkpoint = open_checkpoint(files.folder, files.weights, headers_only=not whole)
+        config, self._backend = checkpoint.config, sizing_backend(device, checkpoint.stored_dtype)
+        self._natural = natural_length(config.rope.settings, options.rope_scale)
+        self._shares, self._adapters = [pack.outline_share(config, self._backend)], list[Adapter]()
+        stored = _gguf_title(checkpoint) if files.kind == "gguf" else title(checkpoint.layout, checkpoint.settings)
+        report.facts |= {
+            "Format": f"{stored}, {config.architecture.name}, {config.layers} layers",
+            "Bits": f"{checkpoint.bits:.3g} for each weight of the projections",
+            "Context": f"{options.max_seq_len or self._natural:,} tokens, {config.rope.settings.kind} RoPE",
+        }
+        if mixture := config.mixture:
+            shared = ", and a shared one" if mixture.shared_inner else ""
+            report.facts["Experts"] = f"{mixture.top_k} of {mixture.experts} for each token{shared}"
+        if whole:
+            checkpoint.check_indices()
+        self._note_memory()
+        self._tokenizer = open_tokenizer(files.folder, files.weights)
+        report.facts["Chat template"] = "yes" if self._tokenizer.chat_template else "no"
 
-    def check(path: Path) -> int:
-        adapter, _ = read_adapter(path, checkpoint, tokenizer, files.folder, values=False)
-        taken, limit = pack.bytes_of(adapter, shapes, backend), options.lora_memory
+    def check_adapter(self, path: Path) -> int:
+        adapter, _ = read_adapter(path, self._checkpoint, self._tokenizer, self._files.folder, values=False)
+        taken, limit = pack.bytes_of(adapter, self._shares), self._options.lora_memory
         if limit is not None and taken > limit * 2**20:
             raise InputError(f"{path} needs {_size(taken)}, which is more than lora_memory={limit}", "lora_memory")
-        fitting.append(adapter)
-        note_memory()
+        self._adapters.append(adapter)
+        self._note_memory()
         return taken
 
-    note_memory()
-    tokenizer = open_tokenizer(files.folder, files.weights)
-    report.facts["Chat template"] = "yes" if tokenizer.chat_template else "no"
-    return check
+    def place(self) -> None:
+        """Say where the layers would run, and what context fits, if the options ask for a placement."""
+        options, facts = self._options, self._report.facts
+        if not options.gpu_split and options.gpu_layers is None:
+            return
+        with tempfile.TemporaryDirectory() as scratch:
+            draft = open_draft(options, self._tokenizer, outline_in=Path(scratch))
+            planner = Planner(self._checkpoint, draft, self._adapters, options)
+            rooms = []
+            for place in planner.places(self._device):
+                ends = "" if place.numbers.start else ", the embedding and the head"
+                facts[str(place.device)] = f"{place}{ends}: {_size(planner.weights(place))} of weights"
+                rooms.append(planner.room(place))
+        pool = pack.pool_bytes(self._adapters, self._shares, options)
+        plan, _ = memory.with_pool(rooms, self._natural, options, *pool)
+        facts["Context that fits"] = f"{plan.capacity().context:,} tokens"
+
+    def _note_memory(self) -> None:
+        options, config, device = self._options, self._checkpoint.config, self._device
+        part = memory.Part(config, self._backend.dtype, range(config.layers))
+        cache, states = memory.state_bytes(part, options, options.max_seq_len or self._natural, device)
+        weights, working = weight_bytes(self._checkpoint, self._backend), memory.working_bytes(part, options, device)
+        pool = sum(pack.pool_bytes(self._adapters, self._shares, options))
+        self._report.facts["Memory"] = _needs(weights, cache, working, pool, states)
 
 
 def _exllamav2(files: ModelFiles, size: int, reason: str, report: Report) -> None:

@@ -187,6 +187,11 @@ def in_layer(layer: int, module: str) -> str:
     return f"model.layers.{layer}.{module}"
 
 
+def layer_of(module: str) -> int:
+    """The number of a module's layer. What lies outside the layers counts as the first one's."""
+    return int(module.split(".")[2]) if module.startswith("model.layers.") else 0
+
+
 def is_expert(module: str) -> bool:
     """Whether the module belongs to an expert that a router picks."""
     return ".experts." in module

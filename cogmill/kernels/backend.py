@@ -75,6 +75,11 @@ def backend_for(device: torch.device, dtype: torch.dtype = torch.float16) -> Bac
     return triton_backend(device, dtype)
 
 
+def sizing_backend(device: torch.device, dtype: torch.dtype) -> Backend:
+    """One with the layout and the type that `backend_for` gives. The device need not be there."""
+    return cpu_backend() if device.type == "cpu" else reference_backend(device, dtype, "it only gives sizes")
+
+
 def reference_backend(device: torch.device, dtype: torch.dtype, reason: str) -> Backend:
     """The GPU's layout with plain arithmetic: right, and slow."""
     return Backend(f"plain PyTorch with no flash attention, because {reason}", device, dtype, TiledLayout(dtype))

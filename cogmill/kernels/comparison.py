@@ -39,6 +39,11 @@ class Verdict:
     def findings(self) -> dict[str, str]:
         return self.faults | self.unsteady
 
+    def on(self, device: torch.device) -> "Verdict":
+        """The same findings, each of which names the card."""
+        kinds = self.wrong, self.broken, self.unsteady
+        return Verdict(*({name: f"{device}: {how}" for name, how in found.items()} for found in kinds))
+
     def __or__(self, other: "Verdict") -> "Verdict":
         return Verdict(self.wrong | other.wrong, self.broken | other.broken, self.unsteady | other.unsteady)
 

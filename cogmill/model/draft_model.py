@@ -14,7 +14,7 @@ from cogmill.engine.drafts import ON_DEVICE
 from cogmill.engine.job import Job
 from cogmill.engine.sampler import Sampler
 from cogmill.engine.scheduler import Piece, Step
-from cogmill.kernels.ops import SiteKinds, Span
+from cogmill.kernels.ops import Span
 from cogmill.model.forward import Forward
 from cogmill.model.rows import DEPTH, DRAW_SEQ_ID, NEXT_POSITION, SEQ_ID, TOKEN, Row, rows_of
 
@@ -23,7 +23,9 @@ class DraftModel:
     def __init__(self, forward: Forward, sampler: Sampler, most_rows: int) -> None:
         self.forward, self._most_rows = forward, most_rows
         self.prefill = forward.prompts()
-        self.draft = forward.step(partial(_draft, forward, sampler), most_rows)
+        self.draft = forward.step(
+            partial(_read, sampler), partial(_draft, forward.config.vocabulary, sampler), most_rows
+        )
         self._computed: dict[int, int] = {}  # by seq_id: the positions that are right in this cache
 
     def launch(self, step: Step[Job]) -> None:
@@ -53,9 +55,13 @@ class DraftModel:
                 self.draft(rows[first : first + self._most_rows], None)
 
 
-def _draft(forward: Forward, sampler: Sampler, fields: Tensor, kinds: SiteKinds | None) -> Sequence[Tensor]:
-    logits = forward.decode(sampler.inputs(fields[TOKEN], fields[SEQ_ID], fields[DEPTH]), fields, kinds)
-    own, wanted = forward.model.config.vocabulary, sampler.state.bias.shape[1]
+def _read(sampler: Sampler, fields: Tensor) -> Tensor:
+    return sampler.inputs(fields[TOKEN], fields[SEQ_ID], fields[DEPTH])
+
+
+def _draft(own: int, sampler: Sampler, fields: Tensor, inputs: Tensor, logits: Tensor) -> Sequence[Tensor]:
+    """`own` is the size of this model's vocabulary."""
+    wanted = sampler.state.bias.shape[1]
     if own < wanted:
         logits = functional.pad(logits[:, :own], (0, wanted - own), value=-torch.inf)
     tokens = sampler.draw(logits, fields[DRAW_SEQ_ID], fields[NEXT_POSITION], fields[DEPTH]).clamp(min=0)

@@ -1,145 +1,90 @@
-"""A model with its layers' states and its buffers: rows in, hidden states and logits out."""
+"""A whole model, ready to run: rows in, hidden states and logits out."""
 
-import copy
-from collections.abc import Sequence
-from typing import Self
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Self, TypeAlias
 
 import torch
 from torch import Tensor
 
-from cogmill.adapters.pool import LoraPool
-from cogmill.engine.pages import RESERVED_PAGES, pages_for
-from cogmill.engine.scheduler import Capacity
-from cogmill.kernels.backend import Backend
-from cogmill.kernels.cpu.replay import Replays
-from cogmill.kernels.delta_net import DeltaRows, DeltaState
-from cogmill.kernels.kv_cache import PAGE, KVCache
-from cogmill.kernels.layout import Permutation
-from cogmill.kernels.ops import Attention, LoraRows, Ops, Scoring, SiteKinds, Span
+from cogmill.kernels.ops import SiteKinds
 from cogmill.kernels.tuning import Tuning
-from cogmill.kernels.variants import retuned
-from cogmill.model import graphs, state
-from cogmill.model.batch import Batch, Placement
-from cogmill.model.model import Model
-from cogmill.model.rope import Rope
-from cogmill.model.rows import (
-    ADAPTER,
-    DEPTH,
-    FREQUENCY_SET,
-    LORA_PLACE,
-    LORA_SCALE,
-    POSITION,
-    SLOT,
-    STATE_SLOT,
-    TOKEN,
-    WINDOW_SLOT,
-    DecodeInputs,
-    Row,
-    window_spans,
-)
+from cogmill.model.graphs import DecodeGraphs, PromptGraphs
+from cogmill.model.relay import DecodeRelay, Leg, PromptRelay
+from cogmill.model.rows import TOKEN
+from cogmill.model.stage_forward import StageForward
+
+PromptSteps: TypeAlias = PromptGraphs | PromptRelay
+DecodeSteps: TypeAlias = DecodeGraphs | DecodeRelay
+Begin: TypeAlias = Callable[[Tensor], Tensor]  # from a decode step's fields to the tokens that it reads
+End: TypeAlias = Callable[[Tensor, Tensor, Tensor], Sequence[Tensor]]  # from those two and the logits to its results
 
 
 class Forward:
-    def __init__(
-        self,
-        model: Model,
-        backend: Backend,
-        rope: Rope,
-        capacity: Capacity,
-        rows: int,
-        tokens: int,
-        cache_bits: int = 16,
-        pool: LoraPool | None = None,
-    ) -> None:
-        """`rows` is the most that a decode step has. `tokens` is the size of the main model's vocabulary."""
-        config = model.config
-        self.model, self.backend, self.rope, self.capacity, self._pool = model, backend, rope, capacity, pool
-        self._local_rope = config.local_rope and Rope(*config.local_rope, 0, None, None, backend.device)
-        self._lacks_tokens = tokens > model.head.width  # only a draft model can
-        self._slides = capacity.window is not None
-        pages = RESERVED_PAGES + capacity.pages
-        window_pages = RESERVED_PAGES + capacity.window_pages if self._slides else pages
-        counts = state.Counts(pages, window_pages, capacity.slots, capacity.drafts)
-        self._states = state.allocate(config.mixers, counts, backend.dtype, backend.device, cache_bits)
-        self.bytes_per_token = sum(state.footprint(config.mixers, backend.dtype, cache_bits)[:2]) // PAGE
-        self._inputs = DecodeInputs(rows, pages_for(capacity.context), backend.device, slides=self._slides)
+    """Its backend is the first stage's, on whose device every step begins and ends."""
+
+    def __init__(self, stages: Sequence[StageForward]) -> None:
+        self.stages, self._first = stages, stages[0]
+        self.config, self.backend = stages[0].stage.config, stages[0].backend
+        self.rope, self.capacity = stages[0].rope, stages[0].capacity
+        self.bytes_per_token = sum(stage.bytes_per_token for stage in stages)
 
     def retuned(self, tuning: Tuning) -> Self:
         """A copy with other launch settings, which shares the weights and the cache."""
-        other = copy.copy(self)
-        other.backend = retuned(self.backend, tuning)
-        return other
+        return type(self)([stage.retuned(tuning) for stage in self.stages])
 
-    def prompts(self) -> graphs.PromptGraphs:
+    def prompts(self) -> PromptSteps:
         """A function from a step of prompts to its hidden states."""
-        return graphs.PromptGraphs(self._prefill, self._prompt_attention, self.backend.device)
+        if len(self.stages) == 1:
+            return self._first.prompts()
+        return PromptRelay([Leg(stage.prompts(), stage.backend, stage.inbox) for stage in self.stages])
 
-    def step(self, function: graphs.Decode, most_rows: int) -> graphs.DecodeGraphs:
-        """From a function of a decode step's fields to one of its rows."""
-        if self.backend.replays_in_c:
-            function = Replays(function)
-        return graphs.DecodeGraphs(function, self._inputs, most_rows)
-
-    def decode(self, tokens: Tensor, fields: Tensor, kinds: SiteKinds | None) -> Tensor:
-        """Logits, inside a function that was given to `step`. Adapters apply at `kinds` of site, if that is given."""
-        tables = [table for table in (self._inputs.table, self._inputs.window_table) if table is not None]
-        attention = _by_window([self.backend.decode_attention(fields[POSITION], own[: len(tokens)]) for own in tables])
-        return self.logits(self._hidden(self.backend.decode, attention, tokens, fields, kinds), fields, kinds)
+    def step(self, begin: Begin, end: End, most_rows: int) -> DecodeSteps:
+        """A function from a decode step's rows to the results of `end`."""
+        first = self._first
+        if len(self.stages) == 1:
+            return first.step(partial(_whole_step, first, begin, end), most_rows)
+        tokens = torch.zeros(most_rows, dtype=torch.int32, device=self.backend.device)
+        legs = [
+            (first, partial(_first_leg, first, begin, tokens)),
+            *((stage, partial(_middle_leg, stage)) for stage in self.stages[1:]),
+            (first, partial(_last_leg, first, end, tokens)),
+        ]
+        return DecodeRelay([Leg(stage.step(leg, most_rows), stage.backend, stage.inbox) for stage, leg in legs])
 
     def logits(self, hidden: Tensor, fields: Tensor, kinds: SiteKinds | None) -> Tensor:
-        logits = self.model.head(self.backend.head, hidden, self._lora(fields, kinds))
-        return logits if (cap := self.model.config.logit_cap) is None else logits.div_(cap).tanh_().mul_(cap)
+        """From the hidden states of a prompt."""
+        return self._first.logits(self.backend.prefill, hidden, fields, kinds)
 
     def clear(self, pages: range) -> None:
         """Those pages, and the spare slot."""
-        for own in self._states:
-            own.clear(
-                pages if isinstance(own, KVCache) else range(self.capacity.max_batch, self.capacity.max_batch + 1)
-            )
+        for stage in self.stages:
+            stage.clear(pages)
 
     def copy_states(self, copies: Sequence[tuple[int, int]]) -> None:
         """Each from one slot to another."""
-        for source, target in copies:
-            for own in self._states:
-                if isinstance(own, DeltaState):
-                    own.copy(source, target)
-
-    def _prompt_attention(self, rows: Sequence[Row], spans: Sequence[Span]) -> Attention:
-        each = [spans, window_spans(rows, spans)] if self._slides else [spans]
-        return _by_window([self.backend.prefill_attention(own, self.backend.device) for own in each])
-
-    def _prefill(self, fields: Tensor, attention: Attention, kinds: SiteKinds | None) -> Tensor:
-        return self._hidden(self.backend.prefill, attention, fields[TOKEN], fields, kinds)
-
-    def _lora(self, fields: Tensor, kinds: SiteKinds | None) -> LoraRows | None:
-        if kinds is None or self._pool is None:
-            return None
-        return self._pool.rows(fields[ADAPTER], fields[LORA_PLACE], fields[LORA_SCALE].view(torch.float32), kinds)
-
-    def _hidden(
-        self, ops: Ops, attention: Attention, tokens: Tensor, fields: Tensor, kinds: SiteKinds | None
-    ) -> Tensor:
-        if self._lacks_tokens:  # reading another in place of one of them spoils a few drafts, and no more
-            tokens = tokens.clamp(max=self.model.config.vocabulary - 1)
-        cos_sin = self.rope.cos_sin(fields[POSITION], fields[FREQUENCY_SET])
-        local = self._local_rope.cos_sin(fields[POSITION], fields[FREQUENCY_SET]) if self._local_rope else cos_sin
-        batch = Batch(
-            ops,
-            attention,
-            tokens,
-            full=Placement(cos_sin, fields[SLOT]),
-            windowed=Placement(local, fields[WINDOW_SLOT if self._slides else SLOT]),
-            delta_rows=DeltaRows(fields[STATE_SLOT], fields[POSITION], fields[DEPTH]),
-            lora=self._lora(fields, kinds),
-            query_scales=self.rope.query_scales(fields[POSITION]),
-        )
-        return self.model.forward(batch, self._states)
+        for stage in self.stages:
+            stage.copy_states(copies)
 
 
-def _by_window(each: Sequence[Attention]) -> Attention:
-    """One that gives the layers with a window to the last of these, and the others to the first."""
+def _whole_step(
+    stage: StageForward, begin: Begin, end: End, fields: Tensor, kinds: SiteKinds | None
+) -> Sequence[Tensor]:
+    hidden = stage.decode(tokens := begin(fields), fields, kinds)
+    return end(fields, tokens, stage.logits(stage.backend.decode, hidden, fields, kinds))
 
-    def attend(queries: Tensor, cache: KVCache, scoring: Scoring, permutation: Permutation | None) -> Tensor:
-        return each[0 if scoring.window is None else -1](queries, cache, scoring, permutation)
 
-    return attend
+def _first_leg(
+    stage: StageForward, begin: Begin, kept: Tensor, fields: Tensor, kinds: SiteKinds | None
+) -> Sequence[Tensor]:
+    kept[: fields.shape[1]].copy_(tokens := begin(fields))
+    return (stage.decode(tokens, fields, kinds),)
+
+
+def _middle_leg(stage: StageForward, fields: Tensor, kinds: SiteKinds | None) -> Sequence[Tensor]:
+    return (stage.decode(fields[TOKEN], fields, kinds),)
+
+
+def _last_leg(stage: StageForward, end: End, kept: Tensor, fields: Tensor, kinds: SiteKinds | None) -> Sequence[Tensor]:
+    rows = fields.shape[1]
+    return end(fields, kept[:rows], stage.logits(stage.backend.decode, stage.inbox.stream[:rows], fields, kinds))

@@ -67,6 +67,11 @@ class LayerReader:
         weight = None if module is None else self._norm_weight(module)
         return Norm(weight, self._config.eps, permutation, self._backend.dtype, *self._ending)
 
+    def handover(self) -> Norm:
+        """One that only ends the last block, which leaves the next norm nothing to take in."""
+        norm, self._ending = self.next_norm(None, None), _Ending()
+        return norm
+
     def parameter(self, name: str) -> Tensor:
         return self._checkpoint.tensors.read(name).to(self._backend.device, torch.float32, copy=True)
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from cogmill.formats.architectures import Activation
 from cogmill.kernels.layout import Permutation
+from cogmill.kernels.ops import LoraRows, Ops
 from cogmill.model.batch import Batch
 from cogmill.model.linear import Linear
 from cogmill.model.mixers import Mixer
@@ -27,12 +28,14 @@ class Norm:
     scale: float | None = None  # on the stream, once it has the update
 
     def __call__(self, batch: Batch, residual: Tensor, update: Tensor | None) -> Tensor:
-        adapters = None if batch.lora is None else batch.lora.adapters
-        return batch.ops.add_norm(
+        return self.apply(batch.ops, batch.lora, residual, update)
+
+    def apply(self, ops: Ops, lora: LoraRows | None, residual: Tensor, update: Tensor | None) -> Tensor:
+        return ops.add_norm(
             residual,
             update,
             self.weight,
-            adapters,
+            None if lora is None else lora.adapters,
             self.eps,
             self.permutation,
             self.dtype,

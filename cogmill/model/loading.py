@@ -1,45 +1,50 @@
-"""From a checkpoint and its adapters to a model. One matrix at a time is read, and repacked on the device."""
+"""From a checkpoint and its adapters to a stage. One matrix at a time is read, and repacked on the device."""
 
-from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import cache
 
 from cogmill.errors import ModelError
 from cogmill.formats.checkpoint import Checkpoint
-from cogmill.formats.config import EMBEDDING, FINAL_NORM, HEAD, LAYER_EMBEDDING, in_layer
+from cogmill.formats.config import EMBEDDING, FINAL_NORM, HEAD, LAYER_EMBEDDING, in_layer, layer_of
 from cogmill.formats.peft import Adapter
 from cogmill.kernels.backend import Backend
 from cogmill.model.layer_embeddings import LayerEmbeddings
 from cogmill.model.layer_loading import LayerReader
-from cogmill.model.model import Model
+from cogmill.model.layers import Layer, Norm
+from cogmill.model.stage import Ends, Stage
 from cogmill.model.vocabulary import Embedding, Head, Table, table_dtype
 
 
-def load_model(
-    checkpoint: Checkpoint, adapters: Sequence[Adapter], backend: Backend, advance: Callable[[int], None]
-) -> Model:
-    """`advance` is told of each layer."""
-    reader, layers = LayerReader(checkpoint, adapters, backend), []
-    head = Head(backend, checkpoint, adapters)  # the largest matrix, while there is most room
-    embedding = Embedding(backend, checkpoint, head, adapters)
-    layer_embeddings = _layer_embeddings(checkpoint, adapters, backend, reader)
-    for n in range(checkpoint.config.layers):
-        layers.append(reader.layer(n))
-        advance(1)
-    norm = reader.next_norm(FINAL_NORM, head.permutation)
-    unscalable = embedding.replaced_by | head.replaced_by | reader.replace_norms
-    targets = reader.targets | {HEAD: head.target}
-    return Model(
-        checkpoint.config,
-        embedding,
-        layers,
-        norm,
-        head,
-        len(adapters),
-        unscalable,
-        targets,
-        reader.linears,
-        layer_embeddings,
-    )
+def load_stage(
+    checkpoint: Checkpoint,
+    adapters: Sequence[Adapter],
+    backend: Backend,
+    numbers: range | None = None,
+    advance: Callable[[int], None] = lambda _: None,
+) -> Stage:
+    """The layers with these numbers, or else the whole model. `advance` is told of each."""
+    config, reader = checkpoint.config, LayerReader(checkpoint, adapters, backend)
+    numbers = numbers or range(config.layers)
+
+    def read_layers() -> tuple[list[Layer], Norm | None]:
+        layers = []
+        for n in numbers:
+            layers.append(reader.layer(n))
+            advance(1)
+        return layers, reader.handover() if len(numbers) < config.layers else None
+
+    if numbers.start:
+        (layers, handover), ends = read_layers(), None
+        unscalable, targets = reader.replace_norms, reader.targets
+    else:
+        head = Head(backend, checkpoint, adapters)  # the largest matrix, while there is most room
+        embedding = Embedding(backend, checkpoint, head, adapters)
+        layer_embeddings = _layer_embeddings(checkpoint, adapters, backend, reader)
+        layers, handover = read_layers()
+        ends = Ends(embedding, layer_embeddings, reader.next_norm(FINAL_NORM, head.permutation), head)
+        unscalable = embedding.replaced_by | head.replaced_by | reader.replace_norms
+        targets = reader.targets | {HEAD: head.target}
+    return Stage(config, numbers, layers, ends, handover, len(adapters), unscalable, targets, reader.linears)
 
 
 def _layer_embeddings(
@@ -56,9 +61,17 @@ def _layer_embeddings(
 
 
 def weight_bytes(checkpoint: Checkpoint, backend: Backend) -> int:
-    """What `load_model` will take for the base's matrices."""
-    matrices = sum(n * backend.layout.size(matrix) for matrix, n in Counter(checkpoint.outlines.values()).items())
-    return matrices + sum(_table_bytes(checkpoint, backend, module) for module in checkpoint.config.embeddings())
+    """What the base's matrices will take once they are loaded."""
+    return sum(bytes_by_layer(checkpoint, backend))
+
+
+def bytes_by_layer(checkpoint: Checkpoint, backend: Backend) -> list[int]:
+    """The same for each layer. The embedding and the head count as the first one's."""
+    sizes, size_of = [0] * checkpoint.config.layers, cache(backend.layout.size)
+    for module, outline in checkpoint.outlines.items():
+        sizes[layer_of(module)] += size_of(outline)
+    sizes[0] += sum(_table_bytes(checkpoint, backend, module) for module in checkpoint.config.embeddings())
+    return sizes
 
 
 def step_bytes(checkpoint: Checkpoint, backend: Backend) -> int:

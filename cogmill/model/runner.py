@@ -1,5 +1,6 @@
 """Steps of the native model: forward, draw, commit."""
 
+import copy
 from collections.abc import Sequence
 from functools import partial
 
@@ -15,8 +16,8 @@ from cogmill.kernels.ops import SiteKinds, Span
 from cogmill.kernels.transfer import to_device
 from cogmill.kernels.tuning import Tuning
 from cogmill.model.draft_model import DraftModel
-from cogmill.model.forward import Forward
-from cogmill.model.graphs import DecodeGraphs, PromptGraphs
+from cogmill.model.forward import DecodeSteps, Forward, PromptSteps
+from cogmill.model.relay import DecodeRelay, PromptRelay
 from cogmill.model.rows import DEPTH, DRAW_SEQ_ID, NEXT_POSITION, SEQ_ID, TOKEN, Row, fields_on, rows_of
 
 SCORED_ROWS = 64  # prompt rows whose logits are held at once
@@ -29,8 +30,10 @@ class ModelRunner:
         """`verified_rows` is the most rows in a step that has drafts. The sampler has a row beyond a full batch's."""
         self.forward, self.sampler, self.spare_seq_id = forward, sampler, forward.capacity.max_batch
         self.prefill = forward.prompts()
-        self.decode = forward.step(partial(_decode, forward, sampler), forward.capacity.max_batch)
-        self.verify = forward.step(partial(_verify, forward, sampler), verified_rows) if verified_rows else None
+        self.decode = forward.step(partial(_read, sampler), partial(_draw, sampler), forward.capacity.max_batch)
+        self.verify: DecodeSteps | None = None
+        if verified_rows:
+            self.verify = forward.step(partial(_read_drafts, sampler), partial(_verify, sampler), verified_rows)
         self.draft_model = None if draft is None else DraftModel(draft, sampler, verified_rows)
 
     def retuned(self, tuning: Tuning) -> "ModelRunner":
@@ -39,12 +42,21 @@ class ModelRunner:
         draft = None if self.draft_model is None else self.draft_model.forward.retuned(tuning.for_another_model())
         return ModelRunner(forward, self.sampler.with_backend(forward.backend), verified_rows, draft)
 
+    def on_cards(self) -> "ModelRunner":
+        """The same steps without any stage on the CPU, for checks and timings, which it would only make slow."""
+        other = copy.copy(self)
+        if isinstance(self.prefill, PromptRelay) and isinstance(self.decode, DecodeRelay):
+            other.prefill, other.decode = self.prefill.on_cards(), self.decode.on_cards()
+        if isinstance(self.verify, DecodeRelay):
+            other.verify = self.verify.on_cards()
+        return other
+
     @property
-    def prompt_graphs(self) -> list[PromptGraphs]:
+    def prompt_graphs(self) -> list[PromptSteps]:
         return [self.prefill] if self.draft_model is None else [self.prefill, self.draft_model.prefill]
 
     @property
-    def draft_graphs(self) -> list[DecodeGraphs]:
+    def draft_graphs(self) -> list[DecodeSteps]:
         """The steps that only drafting takes."""
         steps = [self.verify, None if self.draft_model is None else self.draft_model.draft]
         return [step for step in steps if step is not None]
@@ -96,16 +108,22 @@ class ModelRunner:
             guided.add_draws(readout, [(n, job) for n, (_, job) in enumerate(drawing)], logits, tokens)
 
 
-def _decode(forward: Forward, sampler: Sampler, fields: Tensor, kinds: SiteKinds | None) -> Sequence[Tensor]:
-    logits = forward.decode(sampler.inputs(fields[TOKEN], fields[SEQ_ID]), fields, kinds)
+def _read(sampler: Sampler, fields: Tensor) -> Tensor:
+    return sampler.inputs(fields[TOKEN], fields[SEQ_ID])
+
+
+def _draw(sampler: Sampler, fields: Tensor, inputs: Tensor, logits: Tensor) -> Sequence[Tensor]:
     return logits, sampler.draw_and_commit(logits, fields[DRAW_SEQ_ID], fields[NEXT_POSITION])
 
 
-def _verify(forward: Forward, sampler: Sampler, fields: Tensor, kinds: SiteKinds | None) -> Sequence[Tensor]:
-    """Every drafted position draws just as it would in a step of its own, so drafts change no token."""
+def _read_drafts(sampler: Sampler, fields: Tensor) -> Tensor:
     inputs = sampler.inputs(fields[TOKEN], fields[SEQ_ID], fields[DEPTH])
     sampler.set_drafts(fields[SEQ_ID], fields[DEPTH], inputs)
-    logits = forward.decode(inputs, fields, kinds)
+    return inputs
+
+
+def _verify(sampler: Sampler, fields: Tensor, inputs: Tensor, logits: Tensor) -> Sequence[Tensor]:
+    """Every drafted position draws just as it would in a step of its own, so drafts change no token."""
     tokens = sampler.draw(logits, fields[DRAW_SEQ_ID], fields[NEXT_POSITION], fields[DEPTH])
     sampler.commit(tokens, fields[DRAW_SEQ_ID], fields[NEXT_POSITION], fields[DEPTH])
     return logits, tokens, inputs

@@ -4,7 +4,8 @@ import time
 
 from cogmill.engine.drafts import Drafter, OwnText, SmallerModel, StepCosts
 from cogmill.engine.sampling import Sampling
-from cogmill.model.graphs import DecodeGraphs, padded_size
+from cogmill.model.forward import DecodeSteps
+from cogmill.model.graphs import padded_size
 from cogmill.model.rows import padding
 from cogmill.model.runner import ModelRunner
 from cogmill.options import LoadOptions
@@ -27,13 +28,13 @@ def drafter(runner: ModelRunner, options: LoadOptions, weight_bytes: int) -> Dra
     return Drafter(source, runner.forward.capacity.drafts, options.verified_rows, costs, idle)
 
 
-def measure_costs(runner: ModelRunner, verify: DecodeGraphs, weight_bytes: int) -> StepCosts:
+def measure_costs(runner: ModelRunner, verify: DecodeSteps, weight_bytes: int) -> StepCosts:
     """Rows are timed. A row's context is priced by the bytes that it reads, against those of the weights."""
     forward, seq_id = runner.forward, runner.spare_seq_id
-    vocabulary, queued = forward.model.config.vocabulary, 3 if forward.backend.device.type == "cuda" else 1
+    vocabulary, queued = forward.config.vocabulary, 3 if forward.backend.device.type == "cuda" else 1
     runner.sampler.assign(seq_id, Sampling(Params(), 0, (), vocabulary), [0], 1)
 
-    def seconds(step: DecodeGraphs, count: int) -> float:
+    def seconds(step: DecodeSteps, count: int) -> float:
         """A card is given a few steps at once, as it is in a run of plain steps, which leaves out the host's time."""
         # Each row has its own token, or a mixture would send them all to the same experts.
         rows = [padding(token=n % vocabulary, seq_id=seq_id) for n in range(count)]

@@ -1,5 +1,6 @@
 """What a model keeps between steps. Each layer's mixer declares its state, and here that gets memory and a size."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -28,9 +29,14 @@ class Footprint(NamedTuple):
 
 
 def allocate(
-    mixers: Sequence[MixerConfig], counts: Counts, dtype: torch.dtype, device: torch.device, cache_bits: int
+    mixers: Sequence[MixerConfig],
+    counts: Counts,
+    dtype: torch.dtype,
+    device: torch.device,
+    cache_bits: int,
+    first: int = 0,
 ) -> list[State]:
-    """One for each layer. A layer that reads another's pages gets the very same object."""
+    """One for each layer, from number `first` on. A layer that reads another's pages gets the very same object."""
     states: list[State] = []
     for mixer in mixers:
         match mixer.state:
@@ -38,7 +44,7 @@ def allocate(
                 pages = counts.pages if window is None else counts.window_pages
                 states.append(KVCache.allocate(pages, kv_heads, head_dim, dtype, device, cache_bits))
             case SharedPages(layer):
-                states.append(states[layer])
+                states.append(states[layer - first])
             case Slot(shape):
                 states.append(DeltaState.allocate(shape, counts.slots, counts.drafts, device))
     return states
@@ -46,12 +52,14 @@ def allocate(
 
 def footprint(mixers: Sequence[MixerConfig], dtype: torch.dtype, cache_bits: int, drafts: int = 0) -> Footprint:
     page = window_page = slot = 0
-    states = allocate(mixers, Counts(1, 1, 1, drafts), dtype, torch.device("meta"), cache_bits)
-    for mixer, state in zip(mixers, states, strict=True):
+    for mixer, count in Counter(mixers).items():
+        if isinstance(mixer.state, SharedPages):
+            continue
+        (state,) = allocate([mixer], Counts(1, 1, 1, drafts), dtype, torch.device("meta"), cache_bits)
         if isinstance(state, DeltaState):
-            slot += state.bytes_per_slot
+            slot += count * state.bytes_per_slot
         elif isinstance(mixer.state, Pages) and mixer.state.window is None:
-            page += PAGE * state.bytes_per_token
-        elif isinstance(mixer.state, Pages):
-            window_page += PAGE * state.bytes_per_token
+            page += count * PAGE * state.bytes_per_token
+        else:
+            window_page += count * PAGE * state.bytes_per_token
     return Footprint(page, window_page, slot)

@@ -31,7 +31,7 @@ class ModelTestbed:
     def __init__(self, runner: ModelRunner, lora: Lora | None, threads: int, clock: Callable[[], float]) -> None:
         """`lora` must be in the pool."""
         self._runner, self._lora, self._threads, self._clock = runner, lora, threads, clock
-        self._capacity, self._vocabulary = runner.forward.capacity, runner.forward.model.config.vocabulary
+        self._capacity, self._vocabulary = runner.forward.capacity, runner.forward.config.vocabulary
         self._sampling = Sampling(Params(), 0, (), self._vocabulary)
         self._context = min(_FAR, self._capacity.context - 1)
         runner.sampler.assign(runner.spare_seq_id, self._sampling, [0], 1)
@@ -85,7 +85,7 @@ class ModelTestbed:
 
     def _step(self, tuning: Tuning, workload: Workload, *, graphs: bool, shared: bool = False) -> Callable[[], Tensor]:
         """A function that launches the step. With `shared`, a decode step's rows all belong to one sequence."""
-        runner, lora = self._runner.retuned(tuning), self._lora if workload.adapter else None
+        runner, lora = self._runner.retuned(tuning).on_cards(), self._lora if workload.adapter else None
         kinds = None if lora is None else lora.kinds
         if workload.prompt:
             rows, spans = self._prompts(workload.rows)

@@ -47,7 +47,7 @@ RUNTIMES = {
     "native": _Entry(
         "NativeRuntime", ("safetensors", "pickle", "gguf"),
         ("loras", "lora_memory", "threads", "cache_tokens", "cache_bits", "max_batch", "speculation", "draft_model",
-         *_ROPE),
+         "gpu_split", "gpu_layers", *_ROPE),
     ),
     "llamacpp": _Entry(
         "LlamaCppRuntime", ("gguf",), ("loras", "threads", "gpu_layers", *_ROPE),
@@ -194,4 +194,4 @@ def _automatic(files: ModelFiles, options: LoadOptions, device: torch.device) ->
         return "native"
     if reason := left_to_exllamav2(files):
         log.info("Trying exllamav2: %s", reason)
-    return "exllamav2" if reason or options.gpu_split else "native"
+    return "exllamav2" if reason else "native"

@@ -206,8 +206,9 @@ def test_an_adapter_takes_memory_by_its_own_rank(bare, randoms):
 def test_the_default_reserve_never_shortens_the_context(monkeypatch):
     with pocket.load("fp16", loras={}) as llm:
         full, context = llm._runtime.pool.size * 64, llm.context_length
-        config, options = llm._runtime.runner.forward.model.config, llm.options
-    needed = 2**40 - memory.MemoryPlan([(config, torch.float32)], context, options, 2**40, llm.device).spare_bytes()
+        config, options = llm._runtime.runner.forward.config, llm.options
+    room = memory.Room(llm.device, 2**40, [memory.Part(config, torch.float32, range(config.layers))])
+    needed = 2**40 - memory.MemoryPlan([room], context, options).spare_bytes()
     for free, least, most in [(needed + 2 * full, full, full), (needed + full // 2, 1, full // 2), (needed, 0, 0)]:
         monkeypatch.setattr(hardware, "free_memory", lambda device, free=free: free)
         with pocket.load("fp16", loras={}) as llm:

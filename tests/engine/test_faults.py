@@ -88,7 +88,7 @@ def test_a_hung_step_turns_health_bad_and_releases_the_readers(roomy, monkeypatc
 
 
 def test_close_ends_requests_and_frees_the_model(roomy):
-    stream, model = roomy.stream(STORY, **ENDLESS), weakref.ref(roomy._runtime.runner.forward.model)
+    stream, model = roomy.stream(STORY, **ENDLESS), weakref.ref(roomy._runtime.runner.forward.stages[0].stage)
     roomy.close()
     assert model() is None and not roomy.healthy
     with pytest.raises(EngineError, match="closed"):

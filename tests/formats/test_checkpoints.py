@@ -204,7 +204,7 @@ def test_refused_by_name(folder, message):
         (POCKET / "fp16", {"max_batch": 0}, InputError, "max_batch=0.*1"),
         (POCKET / "fp16", {"device": "cuda:99"}, InputError, "cuda:99.*CUDA devices"),
         (POCKET / "fp16", {"revision": "main"}, InputError, "only to a Hub id"),
-        (POCKET / "fp16", {"gpu_layers": 3}, InputError, "native runtime does not take gpu_layers=3.*llamacpp"),
+        (POCKET / "fp16", {"gpu_layers": 3}, InputError, "gpu_layers=3 cannot be had: the device is cpu"),
         (
             POCKET / "fp16",
             {"runtime": "llamacpp"},

@@ -8,7 +8,7 @@ from bench.perplexity import perplexity
 from cogmill import LLM
 from cogmill.formats.config import read_config
 from cogmill.model.layer_loading import LayerReader
-from cogmill.model.memory import MemoryPlan
+from cogmill.model.memory import MemoryPlan, Part, Room
 from cogmill.options import LoadOptions
 
 
@@ -49,8 +49,7 @@ def test_keys_with_a_large_bias_in_their_slowest_channels(tmp_path, monkeypatch,
 
 def test_nearly_twice_the_context_fits(tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "mistral"}')
-    models, card = [(read_config(tmp_path), torch.half)], torch.device("cuda")
-    wide, narrow = (
-        MemoryPlan(models, 2**20, LoadOptions(cache_bits=bits), 2**33, card).capacity().context for bits in (16, 8)
-    )
+    config = read_config(tmp_path)
+    rooms = [Room(torch.device("cuda"), 2**33, [Part(config, torch.half, range(config.layers))])]
+    wide, narrow = (MemoryPlan(rooms, 2**20, LoadOptions(cache_bits=bits)).capacity().context for bits in (16, 8))
     assert 1.8 < narrow / wide < 2

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 from cogmill.model import graphs
-from cogmill.model.rows import DecodeInputs, padding
+from cogmill.model.rows import DecodeInputs
 
 
 def test_two_engines_never_capture_at_once(monkeypatch):
@@ -23,9 +23,7 @@ def test_two_engines_never_capture_at_once(monkeypatch):
     stand_ins["current_stream"] = object
     for name, stand_in in stand_ins.items():
         monkeypatch.setattr(torch.cuda, name, stand_in)
-    engines = [
-        graphs.DecodeGraphs(lambda *_: (), DecodeInputs(1, 1, torch.device("cpu")), padding(0), 1) for _ in range(2)
-    ]
+    engines = [graphs.DecodeGraphs(lambda *_: (), DecodeInputs(1, 1, torch.device("cpu")), 1) for _ in range(2)]
     with ThreadPoolExecutor(2) as threads:
         list(threads.map(lambda engine: engine.record(None), engines))
     assert not overlapped and all(engine.pads for engine in engines)

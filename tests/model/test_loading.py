@@ -13,7 +13,7 @@ from cogmill import LLM
 from cogmill.formats.containers import open_checkpoint
 from cogmill.formats.tensors import Tensors
 from cogmill.kernels.backend import cpu_backend, reference_backend
-from cogmill.model.loading import load_model, weight_bytes
+from cogmill.model.loading import load_stage, weight_bytes
 
 
 def tied(folder, vocabulary):
@@ -30,7 +30,7 @@ def test_the_size_of_the_weights_is_known_before_they_are_read(tmp_path, model, 
     checkpoint = open_checkpoint(folder, list(folder.glob("*.safetensors")))
     backend = cpu_backend() if layout == "cpu" else reference_backend(torch.device("cpu"), torch.half, "")
     checkpoint.check_indices()
-    held = sum(dict(storages(load_model(checkpoint, [], backend, lambda _: None))).values())
+    held = sum(dict(storages(load_stage(checkpoint, [], backend))).values())
     # Left out are norms and permutations, and the wider code of an EXL2 block that has two, all large in a tiny model.
     assert 0.92 * held < weight_bytes(checkpoint, backend) <= held
 
@@ -38,7 +38,7 @@ def test_the_size_of_the_weights_is_known_before_they_are_read(tmp_path, model, 
 def test_a_gpu_holds_a_tied_embedding_once_whatever_its_size(tmp_path):
     """Gemma 3's vocabulary is not whole tiles, and its embedding is a fifth of a quantized model."""
     checkpoint = open_checkpoint(tied(tmp_path, 20000), [file := tmp_path / "model.safetensors"])
-    model = load_model(checkpoint, [], reference_backend(torch.device("cpu"), torch.half, ""), lambda _: None)
+    model = load_stage(checkpoint, [], reference_backend(torch.device("cpu"), torch.half, ""))
     assert sum(dict(storages(model)).values()) < 1.1 * file.stat().st_size
 
 
@@ -72,5 +72,5 @@ def test_the_loader_holds_few_of_the_files_tensors_at_once(monkeypatch):
     monkeypatch.setattr(Tensors, "read", watched)
     with second_device.installed(monkeypatch):
         backend = reference_backend(second_device.CARD, torch.half, "")
-        load_model(open_checkpoint(folder, [folder / "model.safetensors"]), [], backend, lambda _: None)
+        load_stage(open_checkpoint(folder, [folder / "model.safetensors"]), [], backend)
     assert len(alive) > 60 and most[0] <= 5

@@ -19,14 +19,14 @@ def chosen(folder, device=CUDA, **options):
 
 
 @pytest.mark.parametrize("case", ["llama", "gemma2", "multimodal", "phi3", "mixtral", "qwen3moe"])
-def test_exllamav2_keeps_a_split_and_what_native_refuses(tmp_path, case):
+def test_exllamav2_takes_only_what_native_refuses(tmp_path, case):
     if case == "llama":
         shutil.copytree(pocket.POCKET / "fp16", tmp_path, dirs_exist_ok=True)
     elif case == "multimodal":
         families.write_multimodal(tmp_path)
     else:
         families.write(tmp_path, case)
-    assert (chosen(tmp_path), chosen(tmp_path, gpu_split="1,2")) == ("native", "exllamav2")
+    assert (chosen(tmp_path), chosen(tmp_path, gpu_split="1,2")) == ("native", "native")
     pocket.edit_tensors(tmp_path, lambda tensors: tensors | {"model.novelty.weight": torch.ones(1)})
     assert chosen(tmp_path, torch.device("cpu")) == "native"
     assert chosen(tmp_path) == ("native" if case == "multimodal" else "exllamav2")  # which cannot read its RoPE
@@ -39,7 +39,7 @@ def test_other_runtimes_refuse_an_8_bit_cache_and_a_pool(option):
     for model, options in [
         ("gguf", {"runtime": "llamacpp"}),
         ("gptq-4bit", {"runtime": "exllama"}),
-        ("gptq-4bit", {"gpu_split": "1,2"}),
+        ("gptq-4bit", {"runtime": "exllamav2"}),
     ]:
         with pytest.raises(InputError, match=f"does not take {option}=8; these do: native"):
             chosen(pocket.POCKET / model, **{option: 8}, **options)

@@ -30,7 +30,7 @@ def test_auto_prefers_native_and_falls_back_on_cuda(tmp_path):
     folder, cuda = pocket.copy("exl2-2.8bpw", tmp_path), torch.device("cuda", 0)
     files = locate_model(str(folder), LoadOptions())
     assert choose.choose(files, LoadOptions(), cuda) == "native"
-    assert choose.choose(files, LoadOptions(gpu_split=(1, 2)), cuda) == "exllamav2"
+    assert choose.choose(files, LoadOptions(gpu_split=(1, 2)), cuda) == "native"
     pocket.edit_json(folder / "config.json", architectures=["Gemma2ForCausalLM"])
     assert choose.choose(files, LoadOptions(), cuda) == "exllamav2"
 

@@ -20,7 +20,7 @@ from cogmill.kernels.comparison import Comparison
 from cogmill.kernels.triton.launch import compile_only
 from cogmill.model import graphs
 from cogmill.model.checks.kernels import exercise
-from cogmill.model.loading import load_model
+from cogmill.model.loading import load_stage
 from cogmill.options import LoadOptions
 from support.compile_kernels import CARDS, SHAPE, Driver, run_steps
 from support.pocket import edit_tensors
@@ -49,7 +49,7 @@ def main(scratch):
         triton_backend(torch.device("cpu"), torch.half),
     )
     adapter = Adapter(write_adapter(scratch / "lora", folder, 64), checkpoint.shapes, {})
-    model, survey = load_model(checkpoint, [adapter], backend, lambda _: None), Comparison(backend, compare=False)
+    model, survey = load_stage(checkpoint, [adapter], backend), Comparison(backend, compare=False)
     with compile_only(2):
         exercise(model, survey.backend, LoadOptions(), drafts=15)
     report = {"compiled": compiled.copy(), "launchers": launchers, "threads": sorted(threads), **vars(survey.verdict)}

@@ -20,6 +20,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from bench.synthetic import Shape, gptq_matrix, write_adapter, write_model
+from cogmill.adapters.pack import Share
 from cogmill.adapters.pool import Lora, LoraPool
 from cogmill.engine.job import Job
 from cogmill.engine.sampler import MaskedRow, Sampler
@@ -41,9 +42,10 @@ from cogmill.kernels.triton import flash
 from cogmill.kernels.triton.launch import Launcher
 from cogmill.kernels.tuning import UNTUNED, Tuning
 from cogmill.model.forward import Forward
-from cogmill.model.loading import load_model
+from cogmill.model.loading import load_stage
 from cogmill.model.rope import Rope
 from cogmill.model.runner import ModelRunner
+from cogmill.model.stage_forward import StageForward
 from cogmill.params import Params
 from support.matrices import BLOCK_KINDS, SYMMETRIC, block_quantized, quantized
 from support.mixtures import adapters_for
@@ -72,11 +74,12 @@ def run_steps(folder, adapter, prompts, prompt_output=None):
     config, capacity = checkpoint.config, Capacity(1024, 32, 64, 2048, 2048)
     adapters = [Adapter(adapter, checkpoint.shapes, config.norms())] if adapter else []
     backend = triton_backend(cpu, checkpoint.stored_dtype)
-    model = load_model(checkpoint, adapters, backend, lambda _: None)
-    pool, lora = LoraPool(2**20, 256, backend, lambda lora: None), None
+    model = load_stage(checkpoint, adapters, backend)
+    pool, lora = LoraPool(2**20, 256, [Share({}, backend)], lambda lora: None), None
     if adapters:
         lora = Lora(size=1, digest=b"", packed=torch.zeros(64, dtype=torch.uint8), kinds=frozenset(get_args(SiteKind)))
-    forward = Forward(model, backend, Rope(*config.rope, 1024, None, None, cpu), capacity, 32, 0, pool=pool)
+    rope = Rope(*config.rope, 1024, None, None, cpu)
+    forward = Forward([StageForward(model, backend, rope, capacity, 32, pool=pool.shares[0])])
     runner = ModelRunner(forward, Sampler(backend, 33, model.head.width), 32)
     for lengths in prompts:
         scheduler = Scheduler(capacity, lambda jobs, rows, full: [[5] * (job.length == 21) for job in jobs], pool)

@@ -1,9 +1,10 @@
-"""A pretend `cuda:0` on a CPU, which refuses what a card would: a tensor on the wrong device.
+"""Pretend cards on a CPU, which refuse what real ones would: a tensor on the wrong device.
 
-A storage is marked when it is made on the card or copied there. Streams, capture and flash attention are not modelled.
+A storage is marked when it is made on a card or copied there. Streams, capture and flash attention are not modelled.
 """
 
 import contextlib
+from contextvars import ContextVar
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -24,79 +25,88 @@ def _tensors(*values):
     return [leaf for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor)]
 
 
-def _on_card(tensor):
-    return hasattr(tensor.untyped_storage(), "on_card")
+def _place(place):
+    if isinstance(place, torch.Tensor):
+        return getattr(place.untyped_storage(), "card", HOST)
+    device = torch.device(place)
+    return torch.device("cuda", device.index or 0) if device.type == "cuda" else HOST
 
 
-def _marked(result):
-    for tensor in _tensors(result):
-        tensor.untyped_storage().on_card = True
+def _marked(result, place):
+    for tensor in _tensors(result) if place != HOST else ():
+        tensor.untyped_storage().card = place
     return result
-
-
-def _is_card(place):
-    return _on_card(place) if isinstance(place, torch.Tensor) else torch.device(place).type == "cuda"
 
 
 def _moved(tensor, *targets, device=None, **options):
     """`Tensor.to`, whose target may be a device, a type, both, or another tensor."""
     places = [target for target in (*targets, device) if isinstance(target, str | torch.device | torch.Tensor)]
     types = [getattr(target, "dtype", target) for target in targets if isinstance(target, torch.dtype | torch.Tensor)]
-    there = _is_card(places[0] if places else tensor)
-    result = tensor.to(*types, **options | {"copy": options.get("copy", False) or there != _on_card(tensor)})
-    return _marked(result) if there else result
+    there = _place(places[0] if places else tensor)
+    return _marked(
+        tensor.to(*types, **options | {"copy": options.get("copy", False) or there != _place(tensor)}), there
+    )
 
 
 class SecondDevice(TorchFunctionMode):
     def __torch_function__(self, function, types, args=(), kwargs=None):
         name, kwargs = getattr(function, "__name__", ""), kwargs or {}
         if name == "__get__" and function.__self__.__name__ in ("device", "is_cpu"):
-            place = CARD if _on_card(args[0]) else HOST
-            return place if function.__self__.__name__ == "device" else place == HOST
+            return _place(args[0]) if function.__self__.__name__ == "device" else _place(args[0]) == HOST
         if name in ("to", "cpu"):
             return _moved(*args, *[HOST] * (name == "cpu"), **kwargs)
         if name == "pin_memory":
             return args[0].clone()
         if function is not torch.device and (place := kwargs.get("device")) is not None:
-            if not _is_card(place):
+            if _place(place) == HOST:
                 return function(*args, **kwargs)
-            return _marked(function(*args, **kwargs | {"device": HOST}).clone())
+            return _marked(function(*args, **kwargs | {"device": HOST}).clone(), _place(place))
 
         given = _tensors(args, kwargs)
-        if not any(map(_on_card, given)) or name == "copy_":
+        there = next((_place(tensor) for tensor in given if _place(tensor) != HOST), HOST)
+        if there == HOST or name == "copy_":
             return function(*args, **kwargs)
-        if name in ("__getitem__", "__setitem__") and _on_card(args[0]):
-            given = _tensors(args[2:])  # an index may be on the host
-        if name in ("numpy", "__array__") or any(tensor.dim() and not _on_card(tensor) for tensor in given):
-            copies_in = name == "__setitem__" and not _tensors(args[1])
-            if not copies_in:
-                raise WrongDeviceError(f"{name} mixes the card and the host")
-        return _marked(function(*args, **kwargs))
+        if name in ("__getitem__", "__setitem__") and _place(args[0]) != HOST:
+            given = [*_tensors(args[2:]), *(index for index in _tensors(args[1]) if _place(index) != HOST)]
+        strays = [tensor for tensor in given if _place(tensor) != there and (tensor.dim() or _place(tensor) != HOST)]
+        copies_in = name == "__setitem__" and not _tensors(args[1])
+        if name in ("numpy", "__array__") or (strays and not copies_in):
+            raise WrongDeviceError(f"{name} mixes {there} with another device")
+        return function(*args, **kwargs) if name == "__setitem__" else _marked(function(*args, **kwargs), there)
 
 
 @contextlib.contextmanager
-def installed(monkeypatch):
-    launch, run = InterpretedFunction.run, Engine._run
+def installed(monkeypatch, free=(2**32,)):
+    """There is a card for each number of free bytes."""
+    launch, run, current = InterpretedFunction.run, Engine._run, ContextVar("card", default=CARD)
 
     def launch_on_card(kernel, *args, **kwargs):
         with torch._C.DisableTorchFunction():
-            if not all(map(_on_card, _tensors(args, kwargs))):
-                raise WrongDeviceError(f"{kernel.fn.__name__} was given a tensor on the host")
+            if any(_place(tensor) != current.get() for tensor in _tensors(args, kwargs)):
+                raise WrongDeviceError(f"{kernel.fn.__name__} was given a tensor that is not on {current.get()}")
             return launch(kernel, *args, **kwargs)
 
     def run_with_card(*args):  # a mode belongs to one thread
         with SecondDevice():
             run(*args)
 
+    @contextlib.contextmanager
+    def using(device):
+        token = current.set(_place(device))
+        try:
+            yield
+        finally:
+            current.reset(token)
+
     monkeypatch.setattr(InterpretedFunction, "run", launch_on_card)
     monkeypatch.setattr(Engine, "_run", run_with_card)
     monkeypatch.setattr(card, "_cuda_card", lambda device: card.HOST)
     for name, stand_in in {
-        "device_count": lambda: 1,
+        "device_count": lambda: len(free),
         "get_device_name": lambda device: "pretend card",
-        "set_device": lambda device: None,
-        "device": lambda device: contextlib.nullcontext(),
-        "mem_get_info": lambda device: (2**32, 2**32),
+        "set_device": lambda device: current.set(_place(device)),
+        "device": using,
+        "mem_get_info": lambda device: (free[device.index], free[device.index]),
     }.items():
         monkeypatch.setattr(torch.cuda, name, stand_in)
     with SecondDevice():

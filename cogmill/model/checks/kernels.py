@@ -1,10 +1,12 @@
-"""Compiling a model's kernels, and comparing them with their references: one by one, and then a few layers together."""
+"""Compiling a stage's kernels, and comparing them with their references: one by one, and then a few layers together."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from cogmill import hardware
 from cogmill.adapters import pack
 from cogmill.engine.pages import pages_for
 from cogmill.engine.sampler import MaskedRow, Sampler
@@ -22,8 +24,8 @@ from cogmill.kernels.variants import operations_of, retuned, with_references
 from cogmill.model import graphs, memory, state
 from cogmill.model.batch import Batch, Placement
 from cogmill.model.checks import verdicts
-from cogmill.model.model import Model
 from cogmill.model.runner import SCORED_ROWS
+from cogmill.model.stage import Stage
 from cogmill.options import LoadOptions
 from cogmill.params import Params
 
@@ -40,21 +42,21 @@ _SETTINGS = (  # one for each path through the sampler
 )
 
 
-def checked(model: Model, backend: Backend, options: LoadOptions, drafts: int, threads: int) -> tuple[Backend, Verdict]:
+def checked(stage: Stage, backend: Backend, options: LoadOptions, drafts: int) -> tuple[Backend, Verdict]:
     """The backend, with the reference in place of each operation that fails. `drafts` is the most for a sequence."""
 
     def compiled(tuning: Tuning) -> set[str]:
-        with compile_only(threads):
-            exercise(model, (survey := Comparison(retuned(backend, tuning), compare=False)).backend, options, drafts)
+        with compile_only(hardware.cpu_threads()):
+            exercise(stage, (survey := Comparison(retuned(backend, tuning), compare=False)).backend, options, drafts)
         return survey.calls
 
     def attempt(tuning: Tuning) -> tuple[None, Verdict]:
         if tuning != backend.tuning:
             compiled(tuning)
         subject = retuned(backend, tuning)
-        exercise(model, (comparison := Comparison(subject, compare=True)).backend, options, drafts)
+        exercise(stage, (comparison := Comparison(subject, compare=True)).backend, options, drafts)
         mended = with_references(subject, comparison.verdict.faults)
-        return None, comparison.verdict | _compare_layers(model, mended, options.cache_bits)
+        return None, comparison.verdict | _compare_layers(stage, mended, options.cache_bits)
 
     remembered = verdicts.Remembered(backend, sorted(compiled(backend.tuning)))
     if (verdict := remembered.read()) is None:
@@ -65,26 +67,26 @@ def checked(model: Model, backend: Backend, options: LoadOptions, drafts: int, t
     return with_references(retuned(backend, verdicts.weakened(backend.tuning, verdict.faults)), failed), verdict
 
 
-def _compare_layers(model: Model, backend: Backend, cache_bits: int) -> Verdict:
+def _compare_layers(stage: Stage, backend: Backend, cache_bits: int) -> Verdict:
     """Kernels that are right one by one may still misread each other's results.
 
     That spoils most rows, so the median row counts. A single one may differ by chance, where rounding tips a router or
     a large score.
     """
-    device, count = backend.device, min(LAYERS, len(model.layers))
-    few = replace(model, layers=model.layers[:count])
+    device, count = backend.device, min(LAYERS, len(stage.layers))
+    few, mixers = replace(stage, layers=stage.layers[:count]), [stage.config.mixers[n] for n in stage.numbers[:count]]
     positions = torch.arange(2 * LAYER_ROWS, dtype=torch.int32, device=device).view(2, -1)
     zeros = torch.zeros_like(positions[0])
 
     def prompt_and_step(own: Backend) -> list[Tensor]:
-        states = state.allocate(model.config.mixers[:count], state.Counts(1, 1, 1, 0), own.dtype, device, cache_bits)
+        states = state.allocate(mixers, state.Counts(1, 1, 1, 0), own.dtype, device, cache_bits, stage.numbers.start)
         for each in states:
             each.clear(range(1))
         prompt = own.prefill_attention([Span(0, LAYER_ROWS, [0])], device)
         step = own.decode_attention(positions[1], positions.new_zeros(LAYER_ROWS, 1))
         random = torch.Generator().manual_seed(0)
         return [
-            few.forward(_batch(model, ops, attention, at, DeltaRows(zeros, at, zeros), random), states)
+            _forward(few, _batch(stage, ops, attention, at, DeltaRows(zeros, at, zeros), random), states, random)
             for ops, attention, at in [(own.prefill, prompt, positions[0]), (own.decode, step, positions[1])]
         ]
 
@@ -97,11 +99,19 @@ def _compare_layers(model: Model, backend: Backend, cache_bits: int) -> Verdict:
     return Verdict()
 
 
+def _forward(stage: Stage, batch: Batch, states: Sequence[state.State], random: torch.Generator) -> Tensor:
+    """A later stage gets a faint random stream, so that what comes out is mostly its own work."""
+    if not stage.numbers.start:
+        return stage.forward(batch, states)
+    stream = torch.randn(len(batch.tokens), stage.stream_width, generator=random) / 64
+    return stage.forward(batch, states, stream.to(batch.tokens.device))
+
+
 def _batch(
-    model: Model, ops: Ops, attention: Attention, slots: Tensor, delta_rows: DeltaRows, random: torch.Generator
+    stage: Stage, ops: Ops, attention: Attention, slots: Tensor, delta_rows: DeltaRows, random: torch.Generator
 ) -> Batch:
     """Random tokens, rotated by random angles."""
-    config, rows, device = model.config, len(slots), slots.device
+    config, rows, device = stage.config, len(slots), slots.device
 
     def placement(rope: Rotary) -> Placement:
         angles = torch.randn(rows, rope.size // 2, generator=random).to(device)
@@ -130,9 +140,9 @@ def prompt_sizes(tuning: Tuning) -> list[int]:
     return [*graphs.PROMPT_SIZES, tuning.dense_rows - 1, tuning.dense_rows, memory.CHUNKS["cuda"][0]]
 
 
-def exercise(model: Model, backend: Backend, options: LoadOptions, drafts: int) -> None:
+def exercise(stage: Stage, backend: Backend, options: LoadOptions, drafts: int) -> None:
     """A step of every size that has kernels of its own, on random tokens. Layers of a kind share one small state."""
-    config, device, random = model.config, backend.device, torch.Generator().manual_seed(0)
+    config, device, random = stage.config, backend.device, torch.Generator().manual_seed(0)
 
     def integers(bound: int, *shape: int) -> torch.Tensor:
         return torch.randint(bound, shape, generator=random, dtype=torch.int32).to(device)
@@ -142,10 +152,10 @@ def exercise(model: Model, backend: Backend, options: LoadOptions, drafts: int) 
 
     def forward(ops: Ops, attention: Attention, rows: int, adapted: bool) -> tuple[torch.Tensor, LoraRows | None]:
         slots = torch.arange(rows, dtype=torch.int32, device=device)
-        own, places = (slots + 1) % (model.adapters + 1), every_place[(slots + 1) % len(every_place)]
+        own, places = (slots + 1) % (stage.adapters + 1), every_place[(slots + 1) % len(every_place)]
         lora = LoraRows(own, places, 1 + normal(rows) / 4, pool, pack.MAX_RANK) if adapted else None
-        batch = _batch(model, ops, attention, slots, _delta_rows(rows, drafts, device), random)
-        return model.forward(replace(batch, lora=lora), states), lora
+        batch = _batch(stage, ops, attention, slots, _delta_rows(rows, drafts, device), random)
+        return _forward(stage, replace(batch, lora=lora), states, random), lora
 
     def random_state(mixer: MixerConfig) -> state.State:
         (own,) = state.allocate(
@@ -161,33 +171,37 @@ def exercise(model: Model, backend: Backend, options: LoadOptions, drafts: int) 
 
     sizes = {size for most in (options.max_batch, options.verified_rows) if most for size in graphs.batch_sizes(most)}
     pages = pages_for(max(*prompt_sizes(backend.tuning), *sizes))
-    owners = [config.mixers[own.state.layer] if isinstance(own.state, SharedPages) else own for own in config.mixers]
+    mixers = [config.mixers[n] for n in stage.numbers]
+    owners = [config.mixers[own.state.layer] if isinstance(own.state, SharedPages) else own for own in mixers]
     by_kind = {mixer: random_state(mixer) for mixer in dict.fromkeys(owners)}
     states = [by_kind[mixer] for mixer in owners]
-    pool, every_place = (
-        each.to(device) for each in pack.sample(model.targets.values(), model.sites, backend.dtype, _RANKS)
-    )
+    pool, every_place = (each.to(device) for each in pack.sample(stage.targets.values(), backend.dtype, _RANKS))
     for adapted in sorted({False, options.lora_memory != 0}):  # adapters may come later
         for rows in sorted(sizes):
             attention = backend.decode_attention(integers(CONTEXT, rows), integers(pages, rows, pages_for(CONTEXT)))
-            logits = model.head(backend.head, *forward(backend.decode, attention, rows, adapted))
+            hidden, lora = forward(backend.decode, attention, rows, adapted)
+            if stage.ends is not None:
+                logits = stage.logits(backend.decode, backend.head, hidden, lora)
         for rows in prompt_sizes(backend.tuning):
             # A new prompt, and the rest of one whose first page is cached.
             own = [page % pages for page in range(pages + 1)]
             spans = [Span(0, rows // 2, own), Span(PAGE, PAGE + rows - rows // 2, own)]
-            hidden, _ = forward(backend.prefill, backend.prefill_attention(spans, device), rows, adapted)
+            hidden, lora = forward(backend.prefill, backend.prefill_attention(spans, device), rows, adapted)
+        if stage.ends is not None and stage.handover is not None:  # its last norm runs only with the head
+            stage.ends.norm.apply(backend.prefill, lora, normal(rows, config.hidden), None)
+    if stage.ends is None:
+        return
     for rows in graphs.batch_sizes(SCORED_ROWS):
-        model.head(backend.head, hidden[:rows], None)
+        stage.logits(backend.prefill, backend.head, hidden[:rows], None)
+    _exercise_sampler(backend, 4 * normal(len(_SETTINGS), logits.shape[1]), stage, drafts=drafts > 0)
 
-    _exercise_sampler(backend, 4 * normal(len(_SETTINGS), logits.shape[1]), model, drafts=drafts > 0)
 
-
-def _exercise_sampler(backend: Backend, logits: torch.Tensor, model: Model, *, drafts: bool) -> None:
+def _exercise_sampler(backend: Backend, logits: torch.Tensor, stage: Stage, *, drafts: bool) -> None:
     def column(*values: int) -> torch.Tensor:
         return torch.tensor(values, dtype=torch.int32, device=backend.device)
 
-    count, vocabulary = len(_SETTINGS), model.config.vocabulary
-    sampler, likeliest = Sampler(backend, count, model.head.width), logits[:, :vocabulary].topk(4).indices.tolist()
+    count, vocabulary = len(_SETTINGS), stage.config.vocabulary
+    sampler, likeliest = Sampler(backend, count, stage.head.width), logits[:, :vocabulary].topk(4).indices.tolist()
     for seq_id, (params, tokens) in enumerate(zip(_SETTINGS, likeliest, strict=True)):
         sampler.assign(seq_id, Sampling(params, seq_id, tokens[:1], vocabulary), tokens, 3)
     sampler.draw_and_commit(logits, column(*range(count)), column(*[4] * count))

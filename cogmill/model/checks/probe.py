@@ -29,8 +29,8 @@ _STEPS = 2
 class Probe:
     def __init__(self, runner: ModelRunner, kinds: SiteKinds | None = None, lora: Lora | None = None) -> None:
         """The steps launch the adapters' kernels at `kinds` of site, and the sequence takes `lora`."""
-        self._runner, self._forward, self._kinds = runner, runner.forward, kinds
-        vocabulary, self._length = runner.forward.model.config.vocabulary, graphs.PROMPT_SIZES[0]
+        self._runner, self._forward, self._kinds = runner.on_cards(), runner.forward, kinds
+        vocabulary, self._length = runner.forward.config.vocabulary, graphs.PROMPT_SIZES[0]
         tokens = torch.randint(vocabulary, [self._length + _STEPS], generator=torch.Generator().manual_seed(0))
         self._job = Job(
             tokens=tokens.tolist(),

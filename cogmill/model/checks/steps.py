@@ -14,7 +14,8 @@ from cogmill.kernels.ops import SiteKind, SiteKinds
 from cogmill.kernels.tuning import Tuning
 from cogmill.model.checks import verdicts
 from cogmill.model.checks.probe import Probe, Results, same_bits
-from cogmill.model.graphs import ADAPTER_SETS, DecodeGraphs, PromptGraphs
+from cogmill.model.forward import DecodeSteps, PromptSteps
+from cogmill.model.graphs import ADAPTER_SETS
 from cogmill.model.runner import ModelRunner
 
 _EVERY_KIND: SiteKinds = frozenset(get_args(SiteKind))
@@ -101,8 +102,8 @@ class CheckedSteps:
             for graphs in self._graphs_with_adapters():
                 graphs.forget(keep_base=True)
 
-    def _graphs_with_adapters(self) -> list[PromptGraphs | DecodeGraphs]:
-        runner, found = self.runner, list[PromptGraphs | DecodeGraphs]()
+    def _graphs_with_adapters(self) -> list[PromptSteps | DecodeSteps]:
+        runner, found = self.runner, list[PromptSteps | DecodeSteps]()
         if "prompt_graphs" not in self._given_up:
             found.append(runner.prefill)
         if "decode_graphs" not in self._given_up:
@@ -180,7 +181,8 @@ def _blocked(runner: ModelRunner) -> dict[str, str]:
     if not runner.forward.backend.capturable:
         return {}
     blocked: dict[str, str] = {}
-    for name in sorted(runner.forward.backend.replaced - {"prefill_attention"}):  # which runs between graphs
+    replaced = {name for stage in runner.forward.stages for name in stage.backend.replaced}
+    for name in sorted(replaced - {"prefill_attention"}):  # which runs between graphs
         blocked.setdefault(_graphs_that_hold(name), f"it needs the kernel for {name}")
     if runner.draft_model is not None:
         for name in sorted(runner.draft_model.forward.backend.replaced - {"prefill_attention"}):
@@ -196,7 +198,7 @@ def _graphs_that_hold(operation: str) -> str:
     return "prompt_graphs" if operation.startswith("prefill.") else "decode_graphs"
 
 
-def _record(each: Iterable[PromptGraphs | DecodeGraphs], kinds: SiteKinds | None) -> None:
+def _record(each: Iterable[PromptSteps | DecodeSteps], kinds: SiteKinds | None) -> None:
     for graphs in each:
         graphs.record(kinds)
 

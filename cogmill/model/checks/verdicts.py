@@ -29,6 +29,7 @@ FEATURES = {
     "decode_graphs": "Decode steps run without CUDA graphs",
     "dependent_launch": "Each kernel waits for the one before it to end",
     "tuning": "Kernels take their plainest launch settings",
+    "peer_copies": "Each step crosses between the cards through the host",
 }
 # These two are launch settings, and may be the cause of any other fault.
 _FALLBACKS: dict[str, Callable[[Tuning], Tuning]] = {"dependent_launch": Tuning.without_overlap, "tuning": Tuning.plain}

@@ -120,7 +120,7 @@ def on_this_node(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def gpus_per_replica(options: LoadOptions) -> int:
-    return 0 if options.device == "cpu" else len(options.gpu_split or [1])
+    return 0 if options.device == "cpu" or options.gpu_layers == 0 else len(options.gpu_split or [1])
 
 
 def _stay_on_loopback() -> None:

@@ -81,7 +81,7 @@ def test_each_type_with_and_without_an_adapter_that_comes_later(tmp_path, device
         llm.add_lora("it", POCKET / "lora-pirate")
         adapted = peft.PeftModel.from_pretrained(model, POCKET / "lora-pirate")
         assert pocket.error(llm.logits(IDS, "it"), oracle.logits(adapted, IDS)) < 0.005
-        held = sum(dict(storages(llm._runtime.runner.forward.model)).values())
+        held = sum(dict(storages(llm._runtime.runner.forward.stages[0].stage)).values())
     assert held < 1.15 * path.stat().st_size
 
 

@@ -12,7 +12,7 @@ from bench.cases import storages
 from bench.synthetic import QUANTIZATION_CONFIGS, Shape, write_model
 from cogmill.formats.containers import open_checkpoint
 from cogmill.kernels.backend import cpu_backend, reference_backend
-from cogmill.model.loading import load_model, weight_bytes
+from cogmill.model.loading import load_stage, weight_bytes
 
 GPU = reference_backend(torch.device("cpu"), torch.half, "")
 SHAPES = {"dense": Shape(1024, 1024, 2, 8, 2, 128), "mixture": Shape(1024, 1024, 1, 8, 2, 128, experts=4, top_k=2)}
@@ -53,7 +53,7 @@ def held(model):
 def test_weights_stay_packed_from_the_file_to_the_model(tmp_path, shape, layout):
     checkpoint, file = opened(write_model(tmp_path, SHAPES[shape], layout))
     with Peaks() as peaks:
-        size = held(load_model(checkpoint, [], GPU, lambda _: None))
+        size = held(load_stage(checkpoint, [], GPU))
     assert size <= 1.1 * file and 0.92 * size < weight_bytes(checkpoint, GPU) <= size
     assert peaks.dequantized <= MATRIX
     assert size <= peaks.bytes <= size + 5 * MATRIX  # a byte for each code in hand, and one product as it is stacked
@@ -71,5 +71,5 @@ def test_the_count_of_dequantized_bytes_sees_two_matrices(tmp_path):
 @pytest.mark.parametrize("backend", [GPU, cpu_backend()], ids=["gpu", "cpu"])
 def test_real_checkpoints_take_little_more_than_their_files(model, backend):
     checkpoint, file = opened(pocket.POCKET / model)
-    size = held(load_model(checkpoint, [], backend, lambda _: None))
+    size = held(load_stage(checkpoint, [], backend))
     assert size <= 1.1 * file and 0.92 * size < weight_bytes(checkpoint, backend) <= size

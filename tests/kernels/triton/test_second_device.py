@@ -77,3 +77,20 @@ def test_a_prompts_reference_attention_stays_right_under_tf32():
     want = attend(second_device.HOST)
     with sdpa_kernel(SDPBackend.MATH), TF32():  # which a card picks for float32 with grouped heads
         assert pocket.error(attend(CARD), want) < 1e-3
+
+
+@pytest.mark.slow
+def test_a_stage_of_triton_and_one_of_c_are_right_and_replay(monkeypatch):
+    def make(device, dtype):
+        if device.type == "cpu":
+            return backend.cpu_backend()
+        return replace(backend.triton_backend(device, dtype), capturable=False, needs_check=False)
+
+    monkeypatch.setattr(native, "backend_for", make)
+    (ids, want), settings = pocket.expected("gptq-4bit", "lora-pirate"), {"seed": 1, "max_new_tokens": 3, "logprobs": 2}
+    with pocket.load("gptq-4bit", device="cuda", gpu_layers=1, max_batch=2, speculation=1) as llm:
+        assert pocket.error(llm.logits(ids[:4], "lora-pirate"), want[:4]) < 0.01
+        alone = llm.generate(ids[:3], lora="lora-pirate", **settings)
+        with pocket.paused(llm):
+            streams = [llm.stream(ids[:3], lora=lora, **settings) for lora in ("lora-robot", "lora-pirate")]
+        assert streams[1].result().logprobs == alone.logprobs
