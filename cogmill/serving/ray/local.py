@@ -1,10 +1,12 @@
 """`cogmill serve --api ray`: a Ray of our own on this machine."""
 
+import contextlib
 import os
 import re
 import signal
 import site
 import threading
+import time
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +17,7 @@ from ray.exceptions import RayError
 from cogmill import hardware
 from cogmill.errors import EngineError, InputError, ModelError
 from cogmill.options import LoadOptions, cache_home, default_model, options_from_environment
+from cogmill.serving.http.server import GRACE_SECONDS
 from cogmill.serving.options import DEFAULTS, ServerOptions
 from cogmill.serving.ray.deployment import build, gpus_per_replica
 from cogmill.serving.ray.replicas import last_line
@@ -53,10 +56,13 @@ def run(
         signal.signal(signal.SIGTERM, lambda *_: stop.set())
         while not stop.wait(_STATUS_SECONDS):
             _check_replicas()
+        _drain()
     except RayError as error:
         raise EngineError(f"Ray has failed: {last_line(str(error))}") from None
-    finally:
-        serve.shutdown()
+    except KeyboardInterrupt:
+        _drain()
+        raise
+    finally:  # after a failure there is nothing to drain, and Ray would wait for replicas that will never start
         ray.shutdown()
 
 
@@ -75,6 +81,17 @@ def check_gpus(options: LoadOptions, replicas: int, found: float) -> None:
     if (needed := replicas * gpus) > found:
         each = f"{gpus} for each, as gpu_split says" if gpus > 1 else "one for each"
         raise InputError(f"replicas={replicas} needs {needed} GPUs ({each}); this machine has {found:g}", "replicas")
+
+
+def _drain() -> None:
+    """Let running requests finish. `serve.shutdown` alone would give them 30 seconds, and `serve.delete` 60."""
+    deadline = time.monotonic() + GRACE_SECONDS
+    for name in serve.status().applications:
+        with contextlib.suppress(TimeoutError):
+            serve.delete(name)
+    while serve.status().applications and time.monotonic() < deadline:
+        time.sleep(_STATUS_SECONDS)
+    serve.shutdown()
 
 
 def _check_replicas() -> None:
@@ -99,6 +116,8 @@ def _start_ray(cpus: int) -> None:
     (home / "ray_bootstrap_config.yaml").write_text("{}")
     token = os.environ.get("RAY_AUTH_TOKEN_PATH") or str(home / ".ray/auth_token")  # where the daemons will make it
     for_workers = {"env_vars": {"HOME": real, "RAY_AUTH_TOKEN_PATH": token}}
+    for setting in ("RAY_enable_worker_prestart", "RAY_prestart_worker_first_driver"):
+        os.environ.setdefault(setting, "0")  # a worker that starts early lacks those variables, and is never used
     os.environ.update(HOME=str(home), PYTHONUSERBASE=site.getuserbase())
     try:
         ray.init(address="local", num_cpus=cpus, include_dashboard=False, runtime_env=for_workers)

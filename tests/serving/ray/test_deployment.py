@@ -2,7 +2,6 @@
 
 import contextlib
 import shutil
-import time
 import tomllib
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -29,7 +28,11 @@ from cogmill.serving.ray import build
 from cogmill.serving.ray.deployment import on_this_node
 from cogmill.serving.ray.local import check_gpus, deploy, run
 
-ONE_TRY = {"RAY_SERVE_MAX_PER_REPLICA_RETRY_COUNT": "1"}  # Ray would start each replica three times before giving up
+QUICK_RAY = {
+    "RAY_SERVE_MAX_PER_REPLICA_RETRY_COUNT": "1",  # it would start each replica three times before giving up
+    "RAY_DEDUP_LOGS": "0",
+    "RAY_worker_niceness": "0",  # its workers would get only the time that the other tests leave
+}
 
 
 @pytest.fixture
@@ -59,16 +62,23 @@ def replicas(server):
     return found
 
 
-def two_answer(server):
-    time.sleep(0.2)  # a scrape goes through the whole cluster, and would starve the replica that is starting
-    return metrics(server)["replicas"] == 2
+def is_alive(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def wait_for_two(server, loads):
+    """The log is watched first, since scrapes go through the whole cluster, and would slow the replica that starts."""
+    pocket.eventually(lambda: server.log.read_text().count("Loaded gptq-4bit") == loads, 180)
+    pocket.eventually(lambda: metrics(server)["replicas"] == 2)
 
 
 @pytest.mark.slow
 def test_replicas_share_adapters_and_metrics_and_one_is_killed_under_load(tmp_path):
     model = pocket.copy("gptq-4bit", tmp_path)
     flags = ("--model", model, "--replicas", 2, "--allow-lora-updates")
-    with command(tmp_path, *flags, api="ray", **ONE_TRY) as server:
+    with command(tmp_path, *flags, api="ray", **QUICK_RAY) as server:
         client, started, stop = server.client, [], []
 
         def hello(_=None):
@@ -89,7 +99,7 @@ def test_replicas_share_adapters_and_metrics_and_one_is_killed_under_load(tmp_pa
                 return "error"
             return "cut, but it looks whole"
 
-        pocket.eventually(lambda: two_answer(server), 180)  # the server is healthy with one
+        wait_for_two(server, loads=2)  # the server is healthy with one
         source = pocket.copy("lora-pirate", tmp_path)
         assert post(server, "/v1/load_lora_adapter", lora_name="bad", lora_path=str(tmp_path)).status_code == 400
         assert post(server, "/v1/load_lora_adapter", lora_name="new", lora_path=str(source)).ok
@@ -124,7 +134,7 @@ def test_replicas_share_adapters_and_metrics_and_one_is_killed_under_load(tmp_pa
                 stop.append(True)
         assert {reader.result() for reader in readers} == {"error", "still running"}
 
-        pocket.eventually(lambda: two_answer(server), 180)
+        wait_for_two(server, loads=3)
         shutil.rmtree(model)  # so that no replica can start again
         survivor.kill()  # so that only the newcomer can answer
 
@@ -136,9 +146,11 @@ def test_replicas_share_adapters_and_metrics_and_one_is_killed_under_load(tmp_pa
         assert models() == ("gptq-4bit", "lora-pirate", "new")
         assert metrics(server)["requests_total.stop"] > 12  # both of the replicas that counted those are gone
 
+        family = server.family()
         for replica in replicas(server):
             replica.kill()
         assert server.process.wait(600) == 1
+        pocket.eventually(lambda: not any(map(is_alive, family)))
         (line,) = [line for line in server.log.read_text().splitlines() if line.startswith("error: ")]
         assert line.startswith("error: no replica could be started") and f"{model} does not exist" in line
 
