@@ -63,6 +63,12 @@ ASSISTANT:""",
             description="A secret of yours. Predictions with the same one reuse the work on a shared prefix.",
             default=None,
         ),
+        tools: list[dict] | str = Input(
+            description="Functions that the model may call, as OpenAI defines them: a list, or its JSON.", default=""
+        ),
+        tool_choice: Optional[str] = Input(description="auto, none, required or a tool's name.", default=None),
+        choices: list[str] | str = Input(description="The answers that are allowed: a list, or its JSON.", default=""),
+        stop: list[str] | str = Input(description="A list, or one whole string, that ends the text.", default=""),
     ) -> ConcatenateIterator[str]:
         inputs = {name: value for name, value in locals().items() if name != "self"}
         return bridge.predict(self.predictions, inputs, self.record_metric)

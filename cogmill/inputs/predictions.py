@@ -1,6 +1,7 @@
 """From a prediction's inputs to its text and metrics."""
 
 import contextlib
+import json
 import secrets
 import sys
 import time
@@ -14,7 +15,7 @@ from cogmill.inputs.ownership import hand_back
 from cogmill.inputs.translate import params_of, translate
 from cogmill.llm import LLM
 from cogmill.request_log import RequestRecord
-from cogmill.result import Chunk
+from cogmill.result import Chunk, Completion
 from cogmill.sources.callers.downloads import Downloads
 from cogmill.sources.callers.sources import parse_source
 from cogmill.stream import Stream
@@ -80,18 +81,17 @@ class Predictions:
             with self.llm.submit(self.llm.prepare(request.prompt, request.params)) as stream:
                 record.streams.append(stream)
                 note(request.note)
-                constraint = request.params.constraint
+                # A program reads a constrained answer or a call, so the thoughts and the markers are left out.
+                for_program = request.params.constraint or request.params.callable_tools()
                 for chunk in _paced(stream, record.arrived, record_metric, poll):
-                    # A program reads a constrained answer, so the thoughts before it are left out.
-                    if text := chunk.text if constraint is None else chunk.content:
+                    if text := chunk.content if for_program else chunk.text:
                         yield text
                 record_metric("cache_pages_in_use", self.llm.stats.pages_in_use)
                 done = stream.result()
-        if constraint is not None and done.finish_reason == "length" and done.reasoning_tokens and not done.content:
-            raise EngineError(
-                f"the model spent all {done.completion_tokens:,} tokens on thinking, and never began the answer "
-                f"that {constraint} holds; raise max_new_tokens, or set enable_thinking=false"
-            )
+        if for_program and done.finish_reason == "length":
+            _check_usable(done)
+        if done.tool_calls:
+            yield calls_line(done)
 
     @contextlib.contextmanager
     def _with_adapter(
@@ -113,6 +113,23 @@ class Predictions:
                 yield {**inputs, "replicate_weights": None, "lora": name}
         finally:
             hand_back(Path.cwd())
+
+
+def calls_line(done: Completion) -> str:
+    """An answer that has calls as one line of JSON, on a line of its own. It is the assistant's next message."""
+    line = json.dumps(done.to_message())
+    return f"\n{line}" if done.content and not done.content.endswith("\n") else line
+
+
+def _check_usable(cut: Completion) -> None:
+    """Raises if the limit on tokens has left a program nothing that it can use."""
+    spent = f"the model spent all {cut.completion_tokens:,} tokens"
+    if cut.tool_calls:
+        raise EngineError(f"{spent} before it had finished its calls; raise max_new_tokens")
+    if cut.reasoning_tokens and not cut.content:
+        raise EngineError(
+            f"{spent} on thinking, and never began its answer; raise max_new_tokens, or set enable_thinking=false"
+        )
 
 
 def _paced(stream: Stream, arrived: float, record_metric: RecordMetric, poll: Poll) -> Iterator[Chunk]:

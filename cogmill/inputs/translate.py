@@ -19,6 +19,7 @@ ALIASES = {"max_tokens": "max_new_tokens", "min_tokens": "min_new_tokens", "stop
 DEFAULT_ADAPTER = "COG_WEIGHTS"  # the name of that variable's adapter, which applies where no other is named
 
 _OFF_AT_MINUS_ONE = ("seed", "min_tokens", "min_new_tokens")  # as in Replicate's own models
+_OFF_IF_EMPTY = ("json_schema", "regex", "choices", "tools", "tool_choice", "stop")
 _PLACEHOLDER = re.compile(r"\{(prompt|system_prompt)\}")
 
 
@@ -39,7 +40,9 @@ def translate(llm: "LLM", inputs: Mapping[str, Any]) -> Translation:
 def params_of(inputs: Mapping[str, Any], adapters: list[str]) -> Params:
     inputs = {name: value for name, value in inputs.items() if not (name in _OFF_AT_MINUS_ONE and value == -1)}
     values = {name: inputs[name] for name in Params.model_fields if name in inputs}
-    values |= {name: None for name in ("json_schema", "regex") if values.get(name) == ""}
+    values = {name: value for name, value in values.items() if not (name in _OFF_IF_EMPTY and value == "")}
+    if values.get("stop") == []:
+        del values["stop"]
     if (thinking := inputs.get("enable_thinking")) is not None:
         values["chat_template_kwargs"] = _with_thinking(values.get("chat_template_kwargs"), thinking)
     if isinstance(stops := inputs.get("stop_sequences"), str):

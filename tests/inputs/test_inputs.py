@@ -2,6 +2,7 @@
 
 import ast
 import base64
+import json
 import os
 import re
 
@@ -17,6 +18,12 @@ from cogmill.serving.predict import Predictor
 
 PROPERTIES = schema.input_properties(Predictor.predict)
 DEFAULTS = schema.parse_inputs([], PROPERTIES)
+
+
+@pytest.fixture(scope="module")
+def thinker(tmp_path_factory):
+    with LLM(tool_models.folder("hermes", tmp_path_factory.mktemp("hermes")), device="cpu") as llm:
+        yield llm
 
 
 def translated(llm, **inputs):
@@ -140,8 +147,38 @@ def test_inputs_that_would_be_lost_are_refused(llm, inputs, message):
 
 
 def test_the_newer_inputs_come_last_and_a_form_may_leave_them_empty(llm):
-    assert list(PROPERTIES)[-5:] == ["replicate_weights", "json_schema", "regex", "enable_thinking", "cache_salt"]
-    assert translated(llm, replicate_weights="", json_schema="", regex="", cache_salt="").params == Params()
+    newer = "replicate_weights json_schema regex enable_thinking cache_salt tools tool_choice choices stop"
+    assert list(PROPERTIES)[-9:] == newer.split()
+    assert translated(llm, **dict.fromkeys(set(newer.split()) - {"enable_thinking"}, "")).params == Params()
+
+
+def test_stop_is_a_list_or_one_whole_string_and_choices_a_list_or_its_json(llm):
+    def params(*pairs):
+        return translate(llm, schema.parse_inputs(pairs, PROPERTIES)).params
+
+    assert [params(f"stop={text}").stop for text in ("a,b", '["a,b", "c"]')] == [("a,b",), ("a,b", "c")]
+    assert params("stop=[]", "stop_sequences=a,b").stop == ("a", "b")
+    with pytest.raises(InputError, match="disagree"):
+        params("stop=a", "stop_sequences=b")
+    for choices in (["yes, sir"], '["yes, sir"]'):
+        assert "".join(streamed(llm, choices=choices)) == "yes, sir"
+
+
+def test_calls_end_the_output_as_a_line_that_messages_takes_back(thinker):
+    tools = [{"type": "function", "function": {"name": "add", "parameters": {"properties": {"a": {"type": "number"}}}}}]
+    said = '<think>Hm.</think>Let me see.<tool_call>\n{"name": "add", "arguments": {"a": 1}}\n</tool_call>'
+    chat = [{"role": "user", "content": "Add."}]
+    with tool_models.saying(thinker, said):
+        text, line = "".join(streamed(thinker, messages=chat, tools=tools)).split("\n")
+        length = thinker.generate(chat, tools=tools).completion_tokens
+        with pytest.raises(EngineError, match="before it had finished its calls"):
+            streamed(thinker, messages=chat, tools=json.dumps(tools), max_tokens=length - 6)
+    (call,) = json.loads(line)["tool_calls"]
+    assert (text, call["type"], call["function"]["name"]) == ("Let me see.", "function", "add")
+    assert json.loads(call["function"]["arguments"]) == {"a": 1}
+    chat += [json.loads(line), {"role": "tool", "tool_call_id": call["id"], "content": "2"}]
+    again = translated(thinker, messages=chat, tools=tools)
+    assert said in thinker.detokenize(thinker.tokenize(again.prompt, params=again.params), special=True)
 
 
 def test_enable_thinking_is_a_variable_of_the_template():
@@ -171,15 +208,15 @@ def test_no_chunk_begins_as_a_file_does_for_replicates_clients(llm, monkeypatch)
     assert streamed(llm) == ["h", "ttps://example.com", " and ", "d", "ata: 7", "http://example.com"]
 
 
-def test_a_constrained_answer_comes_without_the_thoughts_before_it(tmp_path):
+def test_a_constrained_answer_comes_without_the_thoughts_before_it(thinker):
     said = '<think>Hm, a number.</think>\n\n{"a": 1}'
-    with LLM(tool_models.folder("hermes", tmp_path), device="cpu") as llm, tool_models.saying(llm, said):
-        assert "".join(streamed(llm, prompt="Hi")) == said
+    with tool_models.saying(thinker, said):
+        assert "".join(streamed(thinker, prompt="Hi")) == said
         for constraint in ({"json_schema": '{"type": "object"}'}, {"regex": ".*"}):
-            chunks = streamed(llm, prompt="Hi", **constraint)
+            chunks = streamed(thinker, prompt="Hi", **constraint)
             assert all(chunks) and "".join(chunks) == '{"a": 1}'
             with pytest.raises(EngineError, match=r"all 3 tokens on thinking.*enable_thinking=false"):
-                streamed(llm, prompt="Hi", max_tokens=3, **constraint)
+                streamed(thinker, prompt="Hi", max_tokens=3, **constraint)
 
 
 def test_minus_one_turns_a_minimum_off_under_either_name():
@@ -197,7 +234,8 @@ def test_cog_is_told_when_the_engine_is_gone():
 
 
 def test_a_list_comes_first_in_a_union_because_cogs_command_line_reads_only_that():
-    assert [member["type"] for member in PROPERTIES["stop_sequences"]["anyOf"]] == ["array", "string"]
+    for name in ("stop_sequences", "stop", "tools", "choices"):
+        assert [member["type"] for member in PROPERTIES[name]["anyOf"]] == ["array", "string"]
 
 
 def test_a_random_seed_can_be_typed_back_into_cogs_command_line(llm):

@@ -131,6 +131,16 @@ def test_a_schema_or_a_pattern_holds_the_answer(server):
     assert "one constraint at most" in predict(server, json_schema="{}", regex="a")["error"]
 
 
+def test_tools_choices_and_stop_reach_the_model(server):
+    tools = [{"name": "ripen", "parameters": {"properties": {"ripe": {"type": "boolean"}}, "required": ["ripe"]}}]
+    url = f"data:application/json;base64,{base64.b64encode(json.dumps(tools).encode()).decode()}"
+    for given in (tools, url):
+        (call,) = json.loads(text(server, **GREEDY, prompt="Hi", tools=given, tool_choice="ripen"))["tool_calls"]
+        assert call["function"]["name"] == "ripen" and json.loads(call["function"]["arguments"]).keys() == {"ripe"}
+    assert text(server, choices=["apple", "pear"]) in ("apple", "pear")
+    assert text(server, **GREEDY, prompt="Count to seven.", stop="two, three") == "one, "
+
+
 def test_a_prompt_from_a_file_as_cogs_command_line_sends_it(server):
     url = f"data:text/plain;base64,{base64.b64encode(HELLO.encode()).decode()}"
     assert text(server, **GREEDY, prompt=url) == ANSWERS[HELLO]["base"]
