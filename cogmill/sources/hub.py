@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 import huggingface_hub as hf
 from huggingface_hub import constants, errors
-from huggingface_hub.utils import build_hf_headers, tqdm
+from huggingface_hub.utils import build_hf_headers, filter_repo_objects, tqdm
 from urllib3.util import Retry
 
 from cogmill.errors import ModelError
@@ -56,6 +56,7 @@ class Repository:
     offline: bool = False
     local_dir: Path | None = None  # plain files go here, in place of the cache
     commit: str | None = field(default=None, init=False)  # what the Hub last said that the revision is
+    _names: list[str] = field(default_factory=list, init=False)  # of that commit's files
 
     def __post_init__(self) -> None:
         self.name, _, suffix = self.name.partition("@")
@@ -91,8 +92,8 @@ class Repository:
     def look_up(self) -> list[str]:
         """Ask the Hub, once, for the revision's commit. Returns the names of its files."""
         info = self._explained(lambda: hf.model_info(self.name, revision=self.revision, timeout=_TIMEOUT))
-        self.commit = info.sha
-        return [file.rfilename for file in info.siblings or ()]
+        self.commit, self._names = info.sha, [file.rfilename for file in info.siblings or ()]
+        return self._names
 
     def _model(self, model_file: str | None) -> tuple[Path, list[str]]:
         _, shards = self._choose(model_file)
@@ -169,18 +170,22 @@ class Repository:
         return self.offline or isinstance(hf.try_to_load_from_cache(self.name, name, self.cache_dir, self.commit), str)
 
     def _fetch(self, patterns: list[str], *, literal: bool = True, bar: bool = False) -> Path:
-        folder = self._explained(
-            lambda: hf.snapshot_download(
-                self.name,
-                revision=self.revision if self.offline else self.commit,
-                cache_dir=self.cache_dir,
-                local_dir=self.local_dir,
-                local_files_only=self.offline,
-                allow_patterns=[re.sub(r"[*?[]", r"[\g<0>]", name) for name in patterns] if literal else patterns,
-                ignore_patterns=None if literal else ["*/*"],
-                tqdm_class=None if bar and sys.stderr.isatty() else _NoBar,
-            )
-        )
+        wanted: dict[str, Any] = {
+            "allow_patterns": [re.sub(r"[*?[]", r"[\g<0>]", name) for name in patterns] if literal else patterns,
+            "ignore_patterns": None if literal else ["*/*"],
+        }
+        settings: dict[str, Any] = {
+            "revision": self.revision if self.offline else self.commit,
+            "cache_dir": self.cache_dir,
+            "local_dir": self.local_dir,
+            "local_files_only": self.offline,
+            "tqdm_class": None if bar and sys.stderr.isatty() else _NoBar,
+        }
+        folder = self._explained(lambda: hf.snapshot_download(self.name, **wanted, **settings))
+        if not self.offline:
+            # If its own listing fails, the library returns whatever an earlier download left, with no error.
+            for name in filter_repo_objects(self._names, **wanted):
+                self._explained(partial(hf.hf_hub_download, self.name, name, **settings))
         return Path(folder)
 
     def _persisting(self, download: Callable[[], T]) -> T:

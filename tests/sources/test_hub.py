@@ -5,6 +5,7 @@ from email.utils import formatdate
 from pathlib import Path
 from time import time
 
+import huggingface_hub
 import pytest
 from support import pocket
 from support.file_server import commit_of, contents, file_server
@@ -63,6 +64,14 @@ def test_a_dropped_connection_is_tried_again(server):
     server.cuts = [400_000]
     assert answer("test/pocket") == ANSWERS[HELLO]["base"]
     assert [name for name, _ in server.sent].count("model.safetensors") == 2
+
+
+def test_part_of_a_download_does_not_pass_for_the_whole_when_a_listing_fails(server):
+    files = server.repositories["test/pocket"]["main"]
+    huggingface_hub.hf_hub_download("test/pocket", "config.json")
+    server.routes[f"/api/models/test/pocket/tree/{commit_of(files)}"] = lambda handler: handler.reply(404)
+    folder, shards = Repository("test/pocket").model(None)
+    assert all((folder / name).read_bytes() == files[name] for name in ("chat_template.jinja", *shards))
 
 
 def test_earlier_downloads_serve_while_the_hub_is_down(server, monkeypatch):
