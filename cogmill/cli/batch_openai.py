@@ -13,7 +13,6 @@ from cogmill.batch.rows import RowFile
 from cogmill.batch.run import run_batch
 from cogmill.batch.work import Row
 from cogmill.errors import CogmillError, InputError, brief, kind_of
-from cogmill.inputs.translate import DEFAULT_ADAPTER
 from cogmill.llm import LLM
 from cogmill.params import NO_LIMIT
 from cogmill.progress import progress
@@ -51,8 +50,6 @@ def holds_requests(source: RowFile) -> bool:
 def answer(llm: LLM, source: RowFile, total: int, write: Write, server: ServerOptions, **settings: Any) -> int:
     """Returns how many requests failed."""
     failed, pending = 0, deque[_Line]()
-    if DEFAULT_ADAPTER in llm.loras:
-        log.warning("The adapter in %s answers only the requests that give that name as their model.", DEFAULT_ADAPTER)
 
     def rows() -> Iterator[Row]:
         for line in _lines(llm, source, server):
@@ -104,12 +101,12 @@ def _request(llm: LLM, value: Any, server: ServerOptions) -> ApiRequest:
         raise InputError(f"custom_id={brief(custom_id)}: should be text", "custom_id")
     if str(method := value.get("method", "POST")).upper() != "POST":
         raise InputError(f"method={brief(method)}: should be POST", "method")
-    models = [server.served_model_name or llm.name, *llm.loras]
+    models = [server.served_model_name or llm.name, *llm.loras, *llm.lora_errors]
     try:
         # An answer's key holds its limit, which must therefore not be the context.
         request = translate.parse(value.get("url", ""), value.get("body"), models, NO_LIMIT)
     except UnknownModelError as error:
-        raise UnknownModelError(f"{error}. --served-model-name renames the base", "model") from None
+        raise UnknownModelError(f"{error}. --served-model-name renames the first", "model") from None
     if request.stream:
         raise InputError("stream=true has no meaning in a batch", "stream")
     return request

@@ -17,6 +17,7 @@ from cogmill.batch.work import Answer, Pause, Row
 from cogmill.cli import batch_openai
 from cogmill.cli.batch_inputs import Translator, defaults_of, inputs_of
 from cogmill.errors import BusyError, InputError, brief
+from cogmill.inputs.startup import with_named_adapter
 from cogmill.inputs.translate import params_of
 from cogmill.llm import LLM
 from cogmill.result import Completion
@@ -52,9 +53,11 @@ def run(
     elif target.suffix.lower() in output.TABLES:
         raise InputError(f"{source.path} holds OpenAI's requests, so {target} should end in .jsonl", "output")
     else:
-        total = sum(1 for _ in source.values())
+        total, server = sum(1 for _ in source.values()), server or ServerOptions()
+        options, name = with_named_adapter(options, server.served_model_name)
+        server = server.model_copy(update={"served_model_name": name})
         with output.writer(target) as write, LLM(**options) as llm:
-            failed = batch_openai.answer(llm, source, total, write, server or ServerOptions(), **settings)
+            failed = batch_openai.answer(llm, source, total, write, server, **settings)
     log.info("Wrote %s: %d rows%s.", target, total, f", with {failed} errors" if failed else "")
     return failed
 

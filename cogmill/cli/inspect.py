@@ -21,11 +21,12 @@ def run(
     Gives its format, bits, context, memory, runtime, adapters and faults. Exits with 1 on a fault.
     """
     from cogmill.cli import inspection
-    from cogmill.inputs.startup import cog_options
+    from cogmill.inputs.startup import cog_options, with_named_adapter
 
     if name is not None and flags.setdefault("model", name) != name:
         raise InputError(f"{name!r} and --model {flags['model']!r} are two models; give one")
-    report = inspection.run(LoadOptions.parse(cog_options(flags)))
+    options, _ = with_named_adapter(cog_options(flags))
+    report = inspection.run(LoadOptions.parse(options))
     lines = [*report.facts.items(), *(("Fault", fault) for fault in report.faults)]
     width = max(len(label) for label, _ in lines)
     for label, text in lines:

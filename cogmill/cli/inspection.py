@@ -12,7 +12,7 @@ import torch
 from cogmill import hardware
 from cogmill.adapters import pack
 from cogmill.adapters.read import read_adapter
-from cogmill.errors import CogmillError, InputError, ModelError
+from cogmill.errors import CogmillError, InputError, ModelError, printable
 from cogmill.formats import ggml, gguf
 from cogmill.formats.checkpoint import Checkpoint
 from cogmill.formats.containers import open_checkpoint
@@ -29,7 +29,8 @@ from cogmill.options import LoadOptions, default_model
 from cogmill.runtimes import choose
 from cogmill.runtimes.native import open_draft
 from cogmill.runtimes.outside import exllamav2_config
-from cogmill.sources.locate import ModelFiles, locate_adapter, locate_model, on_hub
+from cogmill.sources.locate import ModelFiles, base_of, locate_adapter, locate_model, on_hub
+from cogmill.sources.signed_urls import shown
 from cogmill.text.tokenizers.containers import open_tokenizer
 
 AdapterCheck = Callable[[Path], int | None]  # raises, or may give the bytes that the adapter takes
@@ -76,8 +77,10 @@ def run(options: LoadOptions) -> Report:
         for adapter, where in options.loras.items():
             report.facts[f"Adapter {adapter}"] = "does not fit" if check else "checked only when the model loads"
             with report.noting_faults():
+                path = locate_adapter(where, options)
+                report.facts[f"Base of {adapter}"] = printable(shown(base_of(path) or "not named in its config"))
                 if check:
-                    taken = check(locate_adapter(where, options))
+                    taken = check(path)
                     report.facts[f"Adapter {adapter}"] = f"fits, {_size(taken)}" if taken else "fits"
         if native is not None and report.facts.get("Runtime") == "native":
             native.place()

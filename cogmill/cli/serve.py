@@ -18,7 +18,6 @@ from cogmill.cli.flags import (
     with_load_options,
 )
 from cogmill.errors import InputError
-from cogmill.options import options_from_environment
 from cogmill.serving.access import Access
 
 EXAMPLES = ["--api openai --port 8000", "--api replicate"]
@@ -98,11 +97,11 @@ def run(
 
     import asyncio
 
+    from cogmill.inputs.startup import cog_options, warmed, with_named_adapter
     from cogmill.serving.http.server import check_address
 
     asyncio.run(check_address(host, port))
     if api == Api.REPLICATE:
-        from cogmill.inputs.startup import cog_options, warmed
         from cogmill.serving import replicate
 
         with warmed(cog_options(flags)) as llm:
@@ -110,5 +109,6 @@ def run(
     else:
         from cogmill.serving import app
 
-        with cogmill.LLM(**options_from_environment(flags)) as llm:
-            app.run(llm, host, port, api_key, max_waiting, options)
+        values, name = with_named_adapter(cog_options(flags), options.served_model_name)
+        with cogmill.LLM(**values) as llm:
+            app.run(llm, host, port, api_key, max_waiting, options.model_copy(update={"served_model_name": name}))

@@ -15,7 +15,7 @@ from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
 
 from cogmill import limits
-from cogmill.errors import CogmillError, InputError, brief
+from cogmill.errors import CogmillError, InputError, ModelError, brief
 from cogmill.llm import LLM
 from cogmill.request_log import RequestRecord
 from cogmill.serving.dialects import translate
@@ -49,9 +49,11 @@ class Endpoints:
     def __init__(self, replicas: Replicas, api_key: str | None, max_waiting: int, options: ServerOptions) -> None:
         self._replicas, self._llm, self._api_key, self._options = replicas, replicas.llm, api_key, options
         self._name, self._started = options.served_model_name or self._llm.name, int(time.time())
-        if self._name in self._llm.loras:
+        if options.served_model_name is None and self._name in self._llm.loras:
             message = f"the adapter {self._name!r} has the model's name, so clients could not choose it"
             raise InputError(message, "loras")
+        if reason := self._llm.lora_errors.get(self._name):
+            raise ModelError(f"the adapter to be served could not be loaded: {reason}")
         self._admission = Admission(self._llm.max_batch + max_waiting)
         self._updater, self._uploads = lora_updates.Updater(replicas, self._name), Uploads()
         self._responses = ResponseStore()  # it stays empty under Ray
@@ -131,7 +133,7 @@ class Endpoints:
 
     async def _list_models(self, request: Request) -> Response:
         await self._admit(request)
-        cards = [self._card(request, name) for name in self._models]
+        cards = [self._card(request, name) for name in dict.fromkeys(self._models)]
         return json_response(200, {"object": "list", "data": cards, "has_more": False})
 
     async def _retrieve_model(self, request: Request) -> Response:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from cogmill.errors import InputError, ModelError, brief
 from cogmill.formats import gguf
-from cogmill.formats.files import FileKind, kind_of
+from cogmill.formats.files import FileKind, kind_of, read_json
 from cogmill.formats.peft import WEIGHT_FILES
 from cogmill.formats.tensors import Tensors
 from cogmill.options import LoadOptions
@@ -75,6 +75,23 @@ def is_adapter(name: str, options: LoadOptions) -> bool:
     if sets := weight_sets(path, [file.name for file in path.iterdir() if not file.is_dir()]):
         return all(gguf.is_adapter(path / shards[0]) for shards in sets)
     return archive.adapter_in(path, shown(name)) is not None if packed else (path / "adapter_config.json").exists()
+
+
+def base_of(adapter: Path) -> str | None:
+    """The model that a located adapter's config says it was trained on, with any revision."""
+    config = read_json((adapter if adapter.is_dir() else adapter.parent) / "adapter_config.json", optional=True)
+    base, revision = config.get("base_model_name_or_path"), config.get("revision")
+    if not isinstance(base, str) or not base:
+        return None
+    return f"{base}@{revision}" if revision and hub.is_hub_id(base) else base
+
+
+def name_of(adapter: str) -> str:
+    """What an adapter is called if nobody names it. As for a model, that is its Hub id, or its folder or archive."""
+    if on_hub(adapter):
+        return adapter.partition("@")[0]
+    path = Path(public(adapter)) if is_url(adapter) else Path(adapter).expanduser().resolve()
+    return path.parent.name if path.name in WEIGHT_FILES else unpack.SUFFIX.sub("", path.name)
 
 
 def on_hub(name: str) -> bool:

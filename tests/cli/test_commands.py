@@ -1,9 +1,12 @@
+import json
 import re
 import socket
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from support import pocket
+from support.openai_server import post, serving
 from support.pocket import ANSWERS, HELLO, POCKET
 
 from cogmill.kernels.backend import cpu_backend
@@ -122,3 +125,44 @@ def test_warm_exits_with_1_if_a_kernel_fails(cogmill, monkeypatch):
 def test_warm_tunes_first_if_asked(cogmill):
     status, out, err = cogmill("warm", "--tune", "--model", POCKET / "fp16", "--device", "cpu")
     assert status == 0 and out.startswith("There is nothing to tune") and "Loaded fp16" in err
+
+
+def test_a_model_that_is_an_adapter_is_applied_to_the_base_that_it_names(cogmill, tmp_path):
+    config = pocket.copy("lora-pirate", tmp_path) / "adapter_config.json"
+    pocket.copy("fp16", tmp_path / "pocket")  # which is the base that it names
+    assert cogmill("predict", "--model", "lora-pirate", *GREEDY)[1] == ANSWERS[HELLO]["lora-pirate"] + "\n"
+    report = cogmill("inspect", "lora-pirate")[1]
+    assert re.search("Model +pocket/fp16\n.*Base of lora-pirate +pocket/fp16", report, re.DOTALL)
+    for base, cause in [("/trainer/model", "its base '/trainer/model' is neither"), (None, "names no base")]:
+        pocket.edit_json(config, base_model_name_or_path=base)
+        status, _, err = cogmill("predict", "--model", "lora-pirate")
+        assert status == 1 and cause in err and "--model" in err
+
+
+@pytest.mark.parametrize("name", [None, "my-model"])
+def test_openais_routes_serve_a_model_that_is_an_adapter_in_the_place_of_its_base(cogmill, monkeypatch, name):
+    def ask(llm, host, port, key, max_waiting, options):
+        with serving(llm, served_model_name=options.served_model_name) as server:
+            (model,) = server.client.models.list()
+            replies = [post(server, "/v1/completions", **body, **named).json() for named in ({"model": model.id}, {})]
+        seen.extend((reply["model"], reply["choices"][0]["text"]) for reply in replies)
+
+    pocket.copy("fp16", Path("pocket"))
+    monkeypatch.setattr("cogmill.serving.app.run", ask)
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        free_port = probe.getsockname()[1]
+    body, seen = {"prompt": HELLO, "temperature": 0, "max_tokens": 40}, []
+    flags = [
+        "--model",
+        pocket.LORAS["lora-pirate"],
+        "--device",
+        "cpu",
+        *(["--served-model-name", name] if name else []),
+    ]
+    assert cogmill("serve", "--api", "openai", "--port", free_port, *flags)[0] == 0
+    request = {"custom_id": "a", "url": "/v1/completions", "body": body}
+    Path("in.jsonl").write_text(json.dumps(request))
+    assert cogmill("batch", "in.jsonl", "-o", "out.jsonl", *flags)[0] == 0
+    reply = json.loads(Path("out.jsonl").read_text())["response"]["body"]
+    seen.append((reply["model"], reply["choices"][0]["text"]))
+    assert seen == [(name or "lora-pirate", ANSWERS[HELLO]["lora-pirate"])] * 3

@@ -1,5 +1,7 @@
 """Telling whether `COG_WEIGHTS` is a model or an adapter, from each kind of source."""
 
+import json
+
 import pytest
 from support import pocket
 from support.file_server import contents, zipped
@@ -34,14 +36,22 @@ def test_a_model_stays_the_model_even_with_an_adapter_beside_it(server, tmp_path
     for weights in ("test/pocket", "test/merged", f"{server.url}/m.zip", str(POCKET / "fp16"), str(POCKET / "gguf")):
         assert cog_options({}, weights) == {"model": weights, "loras": {}, "skip_bad_loras": True}
     assert not [name for name, _ in server.sent if name.endswith(".safetensors")]
-    assert cog_options({"model": "other"}, "test/pocket")["model"] == "other"
+    assert cog_options({"model": "test/two"}, "test/pocket")["model"] == "test/two"
     assert "COG_WEIGHTS is not used" in caplog.text
 
 
 def test_the_base_never_answers_in_place_of_an_adapter_that_cannot_be_loaded(server, tmp_path):
     flags = {"model": POCKET / "fp16", "device": "cpu"}
     pocket.edit_json(pocket.copy("lora-pirate", tmp_path) / "adapter_config.json", r=3)
-    with pytest.raises(ModelError, match=r"COG_WEIGHTS could not be loaded: .*another base"):
+    with pytest.raises(ModelError, match=r"adapter to be served could not be loaded: .*another base"):
         warmed(cog_options(flags, "lora-pirate"))
     with pytest.raises(ModelError, match="lora-parrot does not exist"):
         cog_options(flags, "lora-parrot")
+
+
+def test_a_revision_goes_with_the_adapter_that_is_the_model_and_the_base_has_its_own(server):
+    files = server.repositories["test/pirate"]["main"]
+    config = json.loads(files["adapter_config.json"]) | {"base_model_name_or_path": "test/pocket", "revision": "exl2"}
+    server.repositories["test/pirate"]["v2"] = files | {"adapter_config.json": json.dumps(config).encode()}
+    want = {"model": "test/pocket@exl2", "loras": {"COG_WEIGHTS": "test/pirate@v2"}, "skip_bad_loras": True}
+    assert cog_options({"model": "test/pirate", "revision": "v2"}) == want

@@ -51,8 +51,11 @@ def optional_text(fields: Mapping[str, Any], name: str) -> str | None:
 
 
 def lora_of(fields: Mapping[str, Any], models: Sequence[str]) -> str | None:
-    """The adapter that `model` names. `models` is the base's name, then the adapters'."""
+    """The adapter that `model` names. `models` is the served name, then the adapters'.
+
+    The served name is the default. It means the base, unless an adapter has it too.
+    """
     if (model := fields.get("model", models[0])) not in models:
-        shown = ", ".join(models[:_MODELS_SHOWN]) + (", ..." if len(models) > _MODELS_SHOWN else "")
+        shown = ", ".join(dict.fromkeys(models[:_MODELS_SHOWN])) + (", ..." if len(models) > _MODELS_SHOWN else "")
         raise UnknownModelError(f"model={brief(model)} is not served here; the models are {shown}", "model")
-    return None if model == models[0] else str(model)
+    return str(model) if model in models[1:] else None

@@ -16,7 +16,8 @@ from ray.exceptions import RayError
 
 from cogmill import hardware
 from cogmill.errors import EngineError, InputError, ModelError
-from cogmill.options import LoadOptions, cache_home, default_model, options_from_environment
+from cogmill.inputs.startup import cog_options, with_named_adapter
+from cogmill.options import LoadOptions, cache_home, default_model
 from cogmill.serving.http.server import GRACE_SECONDS
 from cogmill.serving.options import DEFAULTS, ServerOptions
 from cogmill.serving.ray.deployment import build, gpus_per_replica
@@ -36,7 +37,8 @@ def run(
     server: ServerOptions = DEFAULTS,
 ) -> None:
     """Serve until SIGTERM or Ctrl-C. This raises once no replica can be started."""
-    options = LoadOptions.parse(values := options_from_environment(flags))
+    values, name = with_named_adapter(cog_options(flags), server.served_model_name)
+    options, server = LoadOptions.parse(values), server.model_copy(update={"served_model_name": name})
     device = hardware.pick_device(options.device).type
     # A wrong name should not wait for Ray and its retries, and the replicas should not each begin the download.
     locate_model(options.model or default_model(device), options)
