@@ -40,7 +40,7 @@ def _listings(command: str) -> dict[str, Listing]:
             _AS_TEXT: _batch_inputs(name for name in PARAMETERS if name in BARE),
             _AS_FILE: _batch_inputs(name for name in PARAMETERS if name not in BARE),
         }
-    return {_AS_FILE: _cog_inputs()} if command == "predict" else {}
+    return {_AS_FILE: _cog_inputs()} if command in ("predict", "chat") else {}
 
 
 class Command(TyperCommand):
