@@ -37,7 +37,7 @@ LAYERS = [
     "loaded",
     "batch",
     "llm __init__",
-    "request_log inputs",
+    "request_log inputs compare",
     "serving",
     "cli __main__",
 ]

@@ -24,7 +24,7 @@ def from_data_url(name: str, value: Any) -> Any:
     url = isinstance(value, str) and _TEXT_URL.fullmatch(value)
     if not url or len(url["content"]) % 4:
         return value
-    return _text(name, base64.b64decode(url["content"]), url["charset"])
+    return decoded(name, base64.b64decode(url["content"]), url["charset"])
 
 
 def named_file(text: str) -> Path | None:
@@ -37,13 +37,14 @@ def named_file(text: str) -> Path | None:
 def from_file(name: str, text: str) -> str:
     """The text of the `named_file`, or else `text` itself."""
     if (file := named_file(text)) is not None:
-        return _text(name, file.read_bytes())
+        return decoded(name, file.read_bytes())
     if name in _NEVER_AT and text.startswith("@"):
         raise InputError(f"{name}={brief(text)}: there is no such file", name)
     return text
 
 
-def _text(name: str, content: bytes, encoding: str | None = None) -> str:
+def decoded(name: str, content: bytes, encoding: str | None = None) -> str:
+    """The text of a file that was given as `name`."""
     try:
         return content.decode(encoding or json.detect_encoding(content))
     except (UnicodeError, LookupError) as error:

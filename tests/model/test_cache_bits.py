@@ -4,8 +4,8 @@ import pytest
 import torch
 from support import families, oracle, pocket
 
-from bench.perplexity import perplexity
 from cogmill import LLM
+from cogmill.compare import Side, compare
 from cogmill.formats.config import read_config
 from cogmill.model.layer_loading import LayerReader
 from cogmill.model.memory import MemoryPlan, Part, Room
@@ -24,7 +24,8 @@ def test_logits_stay_within_a_percent(llm, device, lora):
 
 def test_perplexity_rises_by_under_a_percent():
     text = "".join(prompt + answers["base"] for prompt, answers in pocket.ANSWERS.items())
-    wide, narrow = (perplexity(str(pocket.POCKET / "fp16"), text, 200, bits, "cpu") for bits in (16, 8))
+    a, b = (Side({"model": pocket.POCKET / "fp16", "device": "cpu", "cache_bits": bits}) for bits in (16, 8))
+    wide, narrow = compare(a, b, [text], 200, 512).perplexities
     assert wide != narrow < 1.01 * wide
 
 
