@@ -136,8 +136,8 @@ class MemoryPlan:
         options, (device, free, _) = self._options, self._tightest.room
         if self._fit < 1:
             raise ModelError(
-                f"the weights leave {max(0, free) / 2**30:.1f} GiB free on {device}, which is too little for a KV cache. "
-                f"Lower max_batch, or use a smaller model or fewer bits{_more_room(device)}"
+                f"the weights leave {max(0, free) / 2**30:.1f} GiB free on {device}, which is too little for a "
+                f"KV cache. Lower max_batch, or use a smaller model or fewer bits{_more_room(device)}"
             )
         for name in ("max_seq_len", "cache_tokens"):
             if pages_for(tokens := getattr(options, name) or 0) > self._utmost:

@@ -1,5 +1,6 @@
 """Which device runs which layers. It is decided from the headers, so `cogmill inspect` can say so with no card."""
 
+import logging
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -20,6 +21,8 @@ from cogmill.model.loading import bytes_by_layer
 from cogmill.model.memory import Part, Room
 from cogmill.model.rope import natural_length
 from cogmill.options import LoadOptions
+
+log = logging.getLogger(__name__)
 
 CPU = torch.device("cpu")
 _USEFUL_CONTEXT = 8192  # tokens; with room for fewer, and with no `max_seq_len`, `auto` takes one more card
@@ -57,6 +60,9 @@ class Planner:
         _check_options(options, device)
         wanted = layers if options.gpu_layers is None else options.gpu_layers
         on_cards = 0 if device.type == "cpu" else max(cut for cut in self._cuts if cut <= wanted)
+        if device.type == "cuda" and on_cards < min(wanted, layers):
+            message = "%d layers run on the GPU, not gpu_layers=%d: later ones share their keys and values"
+            log.warning(message, on_cards, wanted)
         rest = [Place(CPU, range(on_cards, layers))] if on_cards < layers else []
         if not on_cards:
             return rest
@@ -106,7 +112,7 @@ class Planner:
         return self._filled(layers, budgets, (too_large - 1) / _STEPS)
 
     def _filled(self, layers: int, budgets: Mapping[torch.device, int], contexts: float) -> list[Place]:
-        """Each card in turn takes all the layers that it can, with a cache of so many contexts. Empty if any is left."""
+        """Each card in turn takes all the layers that it can, with so many contexts' cache. Empty if any is left."""
         places, start = list[Place](), 0
         for device, budget in budgets.items():
             if place := self._longest(device, budget, start, layers, contexts):

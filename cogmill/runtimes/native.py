@@ -281,5 +281,6 @@ def _memory_errors(folder: Path, options: LoadOptions, places: Sequence[Place]) 
         devices = " and ".join(str(place.device) for place in places)
         remedy = ", and with gpu_layers some layers run on the CPU" if places[0].device.type == "cuda" else ""
         raise ModelError(
-            f"{folder} does not fit in the free memory of {devices}{cache}. `cogmill inspect` tells what it needs{remedy}"
+            f"{folder} does not fit in the free memory of {devices}{cache}. "
+            f"`cogmill inspect` tells what it needs{remedy}"
         ) from None

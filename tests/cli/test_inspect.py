@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from support import families, pocket
+from support import families, pocket, sparse_models
 
 from cogmill import LLM
 from cogmill.kernels.lora_layout import UNIT
@@ -44,3 +44,17 @@ def test_the_cache_and_the_adapters_take_what_it_says(cogmill, tmp_path):
     status, out, _ = cogmill("inspect", model, *flags, "--lora-memory", 1)
     assert status == 1 and mebibytes(out, "adapters") == 1
     assert re.search("wide +does not fit.*MiB, which is more than lora_memory=1", out, re.DOTALL)
+
+
+def test_inspect_shows_the_placement_with_no_card(cogmill, tmp_path):
+    large = sparse_models.llama_70b(tmp_path)
+    status, out, _ = cogmill("inspect", large, "--gpu-split", "23,23")
+    first = re.search(r"cuda:0 +layers 0 to (\d+), the embedding and the head: 1\d.\d GiB", out)
+    assert status == 0 and first and re.search(rf"cuda:1 +layers {int(first[1]) + 1} to 79", out)
+    assert 8192 < int(re.search(r"Context that fits +([\d,]+)", out)[1].replace(",", "")) < 32768
+    status, out, _ = cogmill("inspect", large, "--gpu-split", "23,11")
+    assert status == 1 and re.search("Fault +the model does not fit.*gpu_layers=", out)
+    status, out, _ = cogmill("inspect", large, "--gpu-split", "23,23", "--max-seq-len", 65536)
+    assert status == 1 and "max_seq_len=65536 does not fit" in out
+    status, out, _ = cogmill("inspect", large, "--gpu-split", "23", "--gpu-layers", 40, "--max-seq-len", 512)
+    assert re.search(r"cuda:0 +layers 0 to 39.*\ncpu +layers 40 to 79", out)

@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import families, pocket, second_device, sparse_models
+from support import families, pocket, second_device, sparse_models, stages
 
 from cogmill import InputError, ModelError
 from cogmill.formats.containers import open_checkpoint
@@ -43,7 +43,7 @@ def layout(checkpoint, **options):
         ((79, 79), {}, ["cuda:0"]),
         ((23, 23), {}, ["cuda:0", "cuda:1"]),
         ((23, 23, 23, 23), {}, ["cuda:0", "cuda:1"]),
-        ((15, 15, 15, 15, 15), {}, ["cuda:0", "cuda:1", "cuda:2"]),
+        ((17, 17, 17, 17, 17), {}, ["cuda:0", "cuda:1", "cuda:2"]),
         ((47, 47), {"max_seq_len": 2**16}, ["cuda:0", "cuda:1"]),
         ((79, 79), {"gpu_split": "40,40"}, ["cuda:0", "cuda:1"]),
         ((23,), {"gpu_layers": 30}, ["cuda:0", "cpu"]),
@@ -90,25 +90,14 @@ def test_no_other_cut_leaves_a_much_longer_context(checkpoint, sizes):
                 continue
 
 
-def test_a_layer_stays_with_the_one_whose_pages_it_reads(monkeypatch, tmp_path):
-    families.write(tmp_path, "gemma4")
-    own = open_checkpoint(tmp_path, [tmp_path / "model.safetensors"])
-    sources = [mixer.source for mixer in own.config.mixers if mixer.source is not None]
+def test_a_layer_stays_with_the_one_whose_pages_it_reads(monkeypatch, tmp_path, caplog):
+    families.write(tmp_path, "gemma4", **stages.LONGER_GEMMA4)
     with second_device.installed(monkeypatch):
-        assert layout(own, gpu_layers=own.config.layers - 1)["cuda:0"] == min(sources)
-
-
-def test_inspect_shows_the_placement_with_no_card(cogmill, large):
-    status, out, _ = cogmill("inspect", large, "--gpu-split", "23,23")
-    first = re.search(r"cuda:0 +layers 0 to (\d+), the embedding and the head: 1\d.\d GiB", out)
-    assert status == 0 and first and re.search(rf"cuda:1 +layers {int(first[1]) + 1} to 79", out)
-    assert 8192 < int(re.search(r"Context that fits +([\d,]+)", out)[1].replace(",", "")) < 32768
-    status, out, _ = cogmill("inspect", large, "--gpu-split", "23,11")
-    assert status == 1 and re.search("Fault +the model does not fit.*gpu_layers=", out)
-    status, out, _ = cogmill("inspect", large, "--gpu-split", "23,23", "--max-seq-len", 65536)
-    assert status == 1 and "max_seq_len=65536 does not fit" in out
-    status, out, _ = cogmill("inspect", large, "--gpu-split", "23", "--gpu-layers", 40, "--max-seq-len", 512)
-    assert re.search(r"cuda:0 +layers 0 to 39.*\ncpu +layers 40 to 79", out)
+        assert layout(open_checkpoint(tmp_path, [tmp_path / "model.safetensors"]), gpu_layers=5) == {
+            "cuda:0": 2,
+            "cpu": 4,
+        }
+    assert "2 layers run on the GPU, not gpu_layers=5" in caplog.text
 
 
 @pytest.fixture
@@ -122,7 +111,7 @@ def two_cards(monkeypatch):
 
 
 def answer(**options):
-    with pocket.load("gptq-4bit", device="auto", max_batch=2, speculation=1, **options) as llm:
+    with pocket.load("gptq-4bit", device="cuda", max_batch=2, speculation=1, **options) as llm:
         done = llm.generate(pocket.HELLO, lora="lora-pirate", temperature=0, max_new_tokens=6, logprobs=2, echo=True)
         return done.text, done.logprobs, dict(llm.kernel_faults), llm._runtime.description
 
@@ -157,4 +146,4 @@ def test_a_board_that_loses_copies_between_cards_goes_through_the_host(two_cards
 )
 def test_a_split_that_cannot_be_had_is_refused(two_cards, options, message):
     with pytest.raises(InputError, match=message):
-        pocket.load("fp16", **{"device": "auto"} | options)
+        pocket.load("fp16", **{"device": "cuda"} | options)

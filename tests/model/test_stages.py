@@ -10,15 +10,15 @@ from cogmill import LLM
 from cogmill.formats.config import read_config
 from cogmill.runtimes import native
 
-SAMPLED = {"seed": 3, "temperature": 1, "min_new_tokens": 12, "max_new_tokens": 12, "logprobs": 2, "echo": True}
+SAMPLED = {"seed": 3, "temperature": 1, "min_new_tokens": 12, "max_new_tokens": 12, "logprobs": 2}
 LAYERS = read_config(pocket.POCKET / "fp16").layers
 
 
 def answers(llm, loras, length=70):
-    """Twice, so that the second round finds its prefixes cached. The prompts repeat, which gives drafts."""
+    """Thrice, so that a later round finds its prefixes cached. The prompts repeat, which gives drafts."""
     prompts = [([5, 9, 7, 11 + n] * 40)[: length // (n + 1)] for n in range(len(loras))]
     found = []
-    for settings in (SAMPLED, SAMPLED | {"echo": False, "temperature": 0}):
+    for settings in (SAMPLED | {"echo": True}, SAMPLED, SAMPLED | {"temperature": 0}):
         streams = [llm.stream(prompt, lora=lora, **settings) for prompt, lora in zip(prompts, loras, strict=True)]
         found += [(done.token_ids, done.logprobs) for done in (stream.result() for stream in streams)]
     pocket.assert_idle(llm)
@@ -40,10 +40,10 @@ def test_two_and_three_stages_give_the_bits_of_one(monkeypatch, model, cuts):
     assert run() == whole
 
 
-@pytest.mark.parametrize("case", ["gemma2", "gemma4", "gptoss", "qwen3_5", "qwen3moe"])
+@pytest.mark.parametrize("case", ["gemma2", "gemma4", "gptoss", "qwen35", "qwen3moe"])
 def test_every_kind_of_layer_crosses(monkeypatch, tmp_path, case):
     torch.manual_seed(0)
-    families.write(tmp_path / "model", case)
+    families.write(tmp_path / "model", case, **stages.LONGER_GEMMA4 if case == "gemma4" else {})
     families.adapted(tmp_path / "model", tmp_path / "lora")
     config = read_config(tmp_path / "model")
 

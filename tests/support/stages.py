@@ -7,6 +7,9 @@ import torch
 from cogmill.model.placement import Place, Planner
 from cogmill.runtimes import native
 
+# Its last two layers read the pages of the two before, which leaves the first two free to lie elsewhere.
+LONGER_GEMMA4 = {"num_hidden_layers": 6, "layer_types": ["sliding_attention", "full_attention"] * 3}
+
 
 def cut(monkeypatch, *cuts, backends=None):
     """The next model that is loaded has its stages end at these layers. `backends` makes one for each stage."""
