@@ -68,6 +68,7 @@ class Params(Settings):
     ignore_eos: bool = Field(default=False, description="The model's own end tokens do not end the text.")
     skip_special_tokens: bool = Field(default=True, description="Leave special tokens out of the text.")
     json_schema: JsonObject | None = Field(default=None, description="A JSON schema that the answer follows.")
+    lenient_schema: bool = Field(default=False, description="Leave to the model what json_schema cannot enforce.")
     regex: str | None = Field(default=None, description="A regular expression that the answer matches.")
     choices: tuple[str, ...] | None = Field(default=None, description="A list of the answers that are allowed.")
     grammar: str | None = Field(default=None, description="A Lark grammar that the answer follows.")
@@ -243,8 +244,9 @@ def _function(tool: Any, where: str) -> dict[str, Any]:
     beside = {key: value for key, value in tool.items() if key not in ("type", "function")}
     if not isinstance(inner := tool.get("function", {}), Mapping):
         raise ValueError(f"{where}.function should be an object")
-    # Every call is held to its schema, so `strict` has nothing to add.
-    function = {key: value for key, value in {**beside, **inner}.items() if value is not None and key != "strict"}
+    function = {key: value for key, value in {**beside, **inner}.items() if value is not None}
+    if not isinstance(strict := function.pop("strict", False), bool):
+        raise ValueError(f"{where} has strict={brief(strict)}, which should be true or false")
     if unknown := function.keys() - {"name", "description", "parameters", "return"}:  # the last is transformers'
         raise ValueError(f"{where} has {brief(next(iter(unknown)))}; a tool has a name, a description and parameters")
     if not isinstance(name := function.get("name"), str) or not TOOL_NAME.fullmatch(name):
@@ -256,4 +258,9 @@ def _function(tool: Any, where: str) -> dict[str, Any]:
             function["parameters"] = _schema(function["parameters"])
         except ValueError as error:
             raise ValueError(f"the parameters of {where} {error}") from None
-    return function
+    return function | {"strict": True} if strict else function
+
+
+def without_strict(function: Mapping[str, Any]) -> dict[str, Any]:
+    """A tool's function as the model is shown it."""
+    return {key: value for key, value in function.items() if key != "strict"}

@@ -5,19 +5,18 @@ from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
-from functools import partial
 from typing import Self
 
 from cogmill.adapters.served import ServedModel
 from cogmill.engine.job import Job
 from cogmill.engine.sampling import Sampling
 from cogmill.errors import InputError
-from cogmill.grammar import calls, grammars
+from cogmill.grammar import answers
 from cogmill.grammar.constraints import Compiler, Constraint
-from cogmill.grammar.markers import Thoughts, Trigger
 from cogmill.params import Params, Prompt
 from cogmill.runtimes.base import Runtime
 from cogmill.text.answer.layout import Layout
+from cogmill.text.answer.parser import Admits
 from cogmill.text.chat.prompts import PromptEncoder, checked_ids, is_chat
 from cogmill.text.tokenizers.length import too_long
 
@@ -38,6 +37,7 @@ class Request:
     end_ids: frozenset[int]
     layout: Layout
     constraint: Callable[[], Constraint] | None  # gives the compiled grammar, which the compiler usually still has
+    admits: Admits | None  # judges calls that the model wrote while no grammar held it
     echoed: str  # the text that `echo` puts first
     drops_space: bool  # the answer is a text of its own, which SentencePiece begins with a space
     salt: bytes | None  # what its cached pages depend on besides the tokens; None if it shares none
@@ -101,7 +101,10 @@ class Preparer:
             length -= 1
         end_ids = frozenset(params.stop_token_ids).union(() if params.ignore_eos else self.encoder.end_ids)
         begins_text = is_chat(prompt) and not (params.echo or params.continue_final_message)
-        drops_space, layout = tokenizer.adds_space and begins_text, self.encoder.layout(prompt, ids, params)
+        layout = self.encoder.layout(prompt, ids, params)
+        drops_space = tokenizer.adds_space and begins_text and layout.channel is None
+        end_ids |= layout.end_ids
+        layout, constraint, admits = answers.held(self._compiler, params, layout, end_ids, drops_space)
         kind = None if _scores_prompt(params) else self._runtime.prefix_kind(length)
         return Request(
             params=params,
@@ -112,7 +115,8 @@ class Preparer:
             limit=max(length + 1, min(length + params.max_new_tokens, context)),
             end_ids=end_ids,
             layout=layout,
-            constraint=self._constraint(params, layout, end_ids, drops_space),
+            constraint=constraint,
+            admits=admits,
             echoed=self._text_of(prompt, ids) if params.echo else "",
             drops_space=drops_space,
             salt=None if kind is None else repr((served.digest, params.lora_scale, kind, params.cache_salt)).encode(),
@@ -123,23 +127,6 @@ class Preparer:
             return prompt
         tokenizer = self.served.tokenizer
         return tokenizer.decode(ids[1:] if ids[0] == tokenizer.bos_id else ids, special=True)
-
-    def _constraint(
-        self, params: Params, layout: Layout, end_ids: frozenset[int], drops_space: bool
-    ) -> Callable[[], Constraint] | None:
-        grammar, triggers, thoughts = grammars.of(params), list[Trigger](), None
-        if layout.calls is not None:
-            grammar, family = calls.grammar_of(layout.calls, layout, grammar), layout.calls.family
-            if not layout.constrained:
-                triggers = [Trigger(layout.marker(text), at_start=family.bare) for text in family.triggers]
-        if grammar is None:
-            return None
-        if layout.thoughts is not None:
-            opening, closing = map(layout.marker, layout.thoughts)
-            thoughts = Thoughts(opening, closing, layout.opened)
-        compiled = partial(self._compiler.compile, grammar, params, end_ids, thoughts, triggers, drops_space)
-        compiled()  # which refuses a bad one now
-        return compiled
 
 
 def _scores_prompt(params: Params) -> bool:

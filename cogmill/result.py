@@ -49,7 +49,7 @@ class ToolCallDelta:
 
 @dataclass(frozen=True, slots=True)
 class Chunk:
-    """New text, with the tokens drawn since the last chunk. The text is empty only if there are `tool_calls`.
+    """New text, with the tokens drawn since the last chunk. The text is empty only beside calls or thoughts.
 
     `reasoning`, `content` and `tool_calls` are that text sorted by kind, less its markers. Any of them may be empty.
     """
@@ -60,6 +60,7 @@ class Chunk:
     reasoning: str = ""
     content: str = _ALL_OF_IT
     tool_calls: list[ToolCallDelta] = field(default_factory=list)  # one for each call at most
+    thoughts_apart: bool = field(default=False, compare=False, repr=False)  # as in `Completion`
 
     def __post_init__(self) -> None:
         if self.content == _ALL_OF_IT:
@@ -115,6 +116,8 @@ class Completion:
     tool_calls: list[ToolCall] = field(default_factory=list)
     reasoning_tokens: int = field(default=0, compare=False)  # those drawn up to the end of the thoughts
     stop_string: str | None = field(default=None, compare=False)  # the one that ended it
+    # The model's markers print nothing, so `text` leaves its thoughts out, and only `reasoning` has them.
+    thoughts_apart: bool = field(default=False, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         if self.content == _ALL_OF_IT:

@@ -130,10 +130,11 @@ class Transcript:
         self._decoder = Decoder(self._tokenizer, len(request.healed), special=special)
         self._stops = Stops(self._params.stop, self._tokenizer, special=special)
         self._parser = None
-        if (layout.thoughts is not None or layout.calls is not None) and not self._params.echo:
+        if not layout.is_plain and not self._params.echo:
             # The prompt is in it, so that one seed does not give every turn of a conversation the same ids.
             salt = array("Q", [seed, *request.ids] if layout.calls else []).tobytes()
-            self._parser = Parser(layout, self._decoder.piece, salt)
+            self._parser = Parser(layout, self._decoder.piece, salt, request.admits)
+        self._thoughts_apart = self._parser is not None and self._parser.thoughts_apart
         self._drops_space = request.drops_space
         self._texts: list[str] = []
         self._ids: list[int] = []
@@ -163,7 +164,7 @@ class Transcript:
         armed = self.completion_tokens > self._params.min_new_tokens
         if self._parser is not None:
             self._parser.note(None if drawn.finish == "stop" else drawn.token, text)
-            armed = armed and not (self._params.stop and self._parser.in_calls())  # a stop string never cuts a call
+            armed = armed and not (self._params.stop and self._parser.is_unstoppable())
         self._pass(self._stops.push(drawn.token, text, armed=armed))
         if self._stops.stopped:
             return self._completion("stop")
@@ -173,14 +174,14 @@ class Transcript:
         return None
 
     def unsent(self) -> Chunk | None:
-        """What is new since the last call, if it has text or calls."""
+        """What is new since the last call, if it has text, thoughts or calls."""
         text, self._sent_texts = "".join(self._texts[self._sent_texts :]), len(self._texts)
         text, reasoning, content, calls = (text, "", text, []) if self._parser is None else self._parser.new()
-        if not text and not calls:
+        if not text and not reasoning and not calls:
             return None
         start, self._sent_ids = self._sent_ids, len(self._ids)
         logprobs = None if self._params.logprobs is None else self._logprobs[start:]
-        return Chunk(text, self._ids[start:], logprobs, reasoning, content, calls)
+        return Chunk(text, self._ids[start:], logprobs, reasoning, content, calls, self._thoughts_apart)
 
     def _pass(self, text: str) -> None:
         self._texts.append(text)
@@ -217,7 +218,10 @@ class Transcript:
 
     def _completion(self, reason: FinishReason) -> Completion:
         text = "".join(self._texts)
-        reasoning, content, calls = (None, text, []) if self._parser is None else self._parser.end()
+        is_whole = reason == "stop" and not self._stops.stopped
+        text, reasoning, content, calls = (
+            (text, None, text, []) if self._parser is None else self._parser.end(is_whole=is_whole)
+        )
         return Completion(
             text=text,
             token_ids=self._ids,
@@ -233,4 +237,5 @@ class Transcript:
             tool_calls=calls,
             reasoning_tokens=self._reasoning_tokens,
             stop_string=self._stops.matched,
+            thoughts_apart=self._thoughts_apart,
         )

@@ -21,7 +21,7 @@ from cogmill.formats import gguf
 from cogmill.formats.files import read_json
 from cogmill.formats.identity import content_files, stamps_of
 from cogmill.loaded import LoadedModel
-from cogmill.params import NO_LIMIT, Params, Prompt
+from cogmill.params import NO_LIMIT, Params, Prompt, without_strict
 from cogmill.prepare import Request
 from cogmill.result import Completion, TokenLogprob, ToolCall
 from cogmill.settings import to_json
@@ -38,6 +38,7 @@ _FIRST_PARAMS = {  # always in a key. Any other is there if it was set
     *("repetition_range", "presence_penalty", "frequency_penalty", "logit_bias", "seed", "stop", "lora_scale"),
     *("logprobs", "echo", "token_healing"),
 }
+_UNKEYED_PARAMS = ("lora", "cache_salt", "lenient_schema")
 _AS_JSON_TEXT = ("json_schema", "tools", "chat_template_kwargs")
 _FIRST_MESSAGE_FIELDS = ("role", "content", "name")
 _DEFAULT_PENALTY = 1.15
@@ -192,7 +193,9 @@ def _fields(params: Params, tokenizer: Tokenizer) -> dict[str, Any]:
     fields = {}
     for name, described in type(params).model_fields.items():
         value = getattr(params, name)
-        if name in _FIRST_PARAMS or (value != described.default and name not in ("lora", "cache_salt")):
+        if name == "tools" and value is not None:  # `strict` was dropped as it was read
+            value = [tool | {"function": without_strict(tool["function"])} for tool in value]
+        if name in _FIRST_PARAMS or (value != described.default and name not in _UNKEYED_PARAMS):
             fields[name] = to_json(value, name) if name in _AS_JSON_TEXT else value
     if params.tools is not None and tokenizer.tool_template is not None:
         fields["tool_template"] = tokenizer.tool_template

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from cogmill.engine.sampling import Sampling
-from cogmill.grammar.constraints import NOTHING_MATCHES, Constraint, reworded
+from cogmill.grammar.constraints import Constraint
+from cogmill.grammar.faults import NOTHING_MATCHES, reworded
 from cogmill.grammar.lexicon import Mask, allows
 from cogmill.grammar.markers import Phase
 

@@ -1,7 +1,6 @@
 """Compiling a grammar for one tokenizer. It happens on the caller's thread, and llguidance frees the GIL for it."""
 
 import json
-import re
 import threading
 import time
 from collections.abc import Collection, Sequence
@@ -12,9 +11,10 @@ from llguidance import LLMatcher, LLParserLimits
 from cogmill import limits
 from cogmill.errors import EngineError, InputError
 from cogmill.grammar import grammars, trial_worker
+from cogmill.grammar.faults import reworded
 from cogmill.grammar.grammars import Grammar, refusal
 from cogmill.grammar.lexicon import Lexicon, Mask
-from cogmill.grammar.markers import Markers, Place, Thoughts, Trigger
+from cogmill.grammar.markers import Markers, Phase, Place, Thoughts, Trigger
 from cogmill.params import Params
 from cogmill.text.tokenizers.base import Tokenizer
 from cogmill.workers.pool import WorkerError, Workers
@@ -26,19 +26,6 @@ _KEPT = 64  # compiled grammars, for each tokenizer
 _LIMITS = LLParserLimits(step_lexer_fuel=50_000, max_lexer_states=100_000, verbose_errors=False)
 _NO_FORCING = '%llguidance {"no_forcing": true}\n'
 _RENEWAL_SECONDS = 0.25  # of the engine's time that one request may spend on compiling its grammar again
-NOTHING_MATCHES = "no text that this model can write matches it"
-_QUOTED_LINE = re.compile(r"^ *(\d+ \|.*|\^+)$", re.MULTILINE)
-_REWORDINGS = (
-    (r"(?s)regex parse error:.*?\nerror: ", "a pattern is not valid: "),
-    (r"failed to compile JSON schema: |<non-verbose/>|\. Enable 'coerce_one_of'.*|invalid regex .* \(in regex\): ", ""),
-    (r"Unimplemented keys", "these keywords are not supported"),
-    (r"oneOf constraints are not supported", "the branches of a oneOf may overlap; use anyOf"),
-    (r"Resource '(?:json-schema:///)?(.*)' is not present.*", r"$ref or $schema points to '\1', outside the schema"),
-    (r"Pointer ('.*') does not exist", r"a $ref points to \1, which does not exist"),
-    (r"rollback not supported with (.*) lexemes", r"a rule cannot have \1"),
-    (r"lexer error: .*|lexer precomputation failed.*|fuel exhausted.*", "its patterns are too complex"),
-    (r"NoExtensionBias", NOTHING_MATCHES),
-)
 
 
 class Constraint:
@@ -75,8 +62,9 @@ class Constraint:
                 ways.append(('" "? ' if drops_space else "") + grammars.marker(thoughts.opening) + rest)
             self._first_rule = " | ".join(ways)
             self.first = bare if ways == ["@answer"] else self._checked(self._first_rule)
-        self._breaking = {marker: self._breaking_tokens(marker) for marker in self.markers.waking_texts()}
         self._bans: dict[Place, Mask | None] = {}
+        for place in (self.markers.start, Place(Phase.WAITING), Place(Phase.WAITING, None)) if triggers else ():
+            self.ban(place)  # these search the whole vocabulary, which the engine should not wait for
 
     def refresh(self) -> None:
         """Readies the constraint for one more request, on its caller's thread."""
@@ -104,20 +92,25 @@ class Constraint:
     def ban(self, place: Place) -> Mask | None:
         """While it is dormant, the tokens that would wake it and break it at once. Mostly there are none."""
         if place not in self._bans:
-            tokens = [n for marker, count in self.markers.progress(place) for n in self._breaking[marker][count]]
+            tokens = [n for marker, count in self.markers.progress(place) for n in self._breaking_tokens(marker, count)]
             self._bans[place] = self.lexicon.mask_of(tokens) if tokens else None
         return self._bans[place]
 
-    def _breaking_tokens(self, marker: bytes) -> list[list[int]]:
-        """By the bytes of the marker that are there: the tokens that end it, and go on with what cannot follow."""
+    def admits(self, parts: Sequence[int | str]) -> bool:
+        """Whether these tokens and texts, which begin with a trigger, are a whole match."""
+        assert self.later is not None
+        trial, spell = self.later.deep_copy(), self.lexicon.spelling.greedily
+        ids = [n for part in parts for n in ([part] if isinstance(part, int) else spell(part.encode()))]
+        return trial.try_consume_tokens(ids) == len(ids) and trial.is_accepting() and not trial.is_error()
+
+    def _breaking_tokens(self, marker: bytes, count: int) -> list[int]:
+        """After `count` bytes of the marker: the tokens that end it, and go on with what cannot follow."""
+        if not (overruns := self.lexicon.overruns(marker, count)):
+            return []
         assert self.later is not None
         trial, spell = self.later.deep_copy(), self.lexicon.spelling.greedily
         trial.consume_tokens([] if self.markers.binds else spell(marker))
-
-        def fits(rest: bytes) -> bool:
-            return trial.validate_tokens(ids := spell(rest)) == len(ids)
-
-        return [[n for n, rest in tokens.items() if not fits(rest)] for tokens in self.lexicon.overruns(marker)]
+        return [n for n, rest in overruns.items() if trial.validate_tokens(ids := spell(rest)) != len(ids)]
 
     def _lead(self, bare: LLMatcher, character: str, most: int) -> str:
         """What may stand before the answer, since the reader drops up to `most` of that character there.
@@ -141,7 +134,10 @@ class Constraint:
             trial.consume_token(allowed.bit_length() - 1)
             trial.rollback(1)
         if fault := trial.get_error() or "".join(matcher.get_grammar_warnings()[:1]):
-            raise refusal(self.param, reworded(fault, self.param))
+            reason = reworded(fault, self.param)
+            if "oneOf" in fault and self._grammar.one_ofs:
+                reason += f" (at {', '.join(self._grammar.one_ofs):.200})"
+            raise refusal(self.param, reason)
         return matcher
 
 
@@ -188,7 +184,7 @@ class Compiler:
 
         `drops_space` says that the reader takes a space off the start of the text.
         """
-        _check_other_params(grammar.param, params, binds=not triggers)
+        _check_other_params(grammar.param, params, binds=grammar.binds and not triggers)
         if not end_ids:
             raise InputError(
                 f"{grammar.param} needs an end token, and the model has none; give stop_token_ids", grammar.param
@@ -215,18 +211,6 @@ def _compile(
 ) -> Constraint:
     trials.check(grammar)
     return Constraint(lexicon, grammar, thoughts, triggers, drops_space)
-
-
-def reworded(fault: str, param: str) -> str:
-    """llguidance's message on one short line. A position is of use only to the caller who wrote the Lark."""
-    fault = _QUOTED_LINE.sub("", fault)
-    for pattern, replacement in (
-        *_REWORDINGS,
-        (r"^(at )?(\d+)\((\d+)\): ", r"line \2, column \3: " if param == "grammar" else ""),
-    ):
-        fault = re.sub(pattern, replacement, fault)
-    fault = " ".join(fault.split())
-    return fault if len(fault) <= 400 else f"{fault[:200]} ... {fault[-200:]}"
 
 
 def _check_other_params(param: str, params: Params, *, binds: bool) -> None:

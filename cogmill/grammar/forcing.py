@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from cogmill.grammar.walk import scalars_in, subschemas
+from cogmill.grammar.schemas.walk import scalars_in, subschemas
 
 _LONGEST = 1024  # characters, which take about as long to tokenize as a slow mask takes
 _COUNT = re.compile(r"(?<!\\[xuU])\{\s*(\d+)")

@@ -9,12 +9,13 @@ from typing import Any
 from llguidance import regex_to_lark
 
 from cogmill import limits
-from cogmill.errors import InputError, brief
+from cogmill.errors import InputError
 from cogmill.grammar import forcing
-from cogmill.grammar.closing import close_objects
 from cogmill.grammar.markers import Marker
-from cogmill.grammar.numbers import restate_numbers
-from cogmill.grammar.walk import subschemas
+from cogmill.grammar.schemas.closing import close_objects
+from cogmill.grammar.schemas.keywords import UnenforceableError, settle
+from cogmill.grammar.schemas.numbers import restate_numbers
+from cogmill.grammar.schemas.walk import Node, reachable, subschemas
 from cogmill.params import Params
 
 # In place of any options that a schema brings, one of which would skip the keywords that cannot be enforced.
@@ -32,15 +33,17 @@ class Grammar:
     lark: str
     param: str  # the parameter that it was made from, for errors to name
     forces: bool = False  # whether the text that it leaves no choice about is drafted; see `forcing`
+    binds: bool = True  # False if it admits any answer that is plain text, so that a stop string may cut that
+    one_ofs: tuple[str, ...] = ()  # where its schemas have a `oneOf`, for the error that llguidance may find there
 
     def __post_init__(self) -> None:
         _check_size(self.lark, self.param)
 
 
-def of(params: Params) -> Grammar | None:
+def of(params: Params, *, in_outline: bool = False) -> Grammar | None:
+    """`in_outline` holds the answer to no more than the type of a lenient schema."""
     if params.json_schema is not None:
-        lark = f"start: {json_rule(params.json_schema, 'json_schema')}"
-        return Grammar(lark, "json_schema", forcing.schema_forces_little(params.json_schema))
+        return _of_schema(params.json_schema, strict=not params.lenient_schema, in_outline=in_outline)
     if params.regex is not None:
         return Grammar(f"start: /{_pattern(params.regex)}/", "regex", forcing.pattern_forces_little(params.regex))
     if params.choices is not None:
@@ -56,19 +59,35 @@ def of(params: Params) -> Grammar | None:
     return grammar
 
 
-def json_rule(schema: Mapping[str, Any] | str, param: str) -> str:
-    """The body of a rule that matches the schema's instances. The schema is the root of its own references."""
+def _of_schema(schema: Mapping[str, Any], *, strict: bool, in_outline: bool) -> Grammar:
+    if in_outline and not strict:
+        schema = {"type": schema["type"]} if "type" in schema else {}
+    root = _copy(schema, "json_schema")
+    try:
+        settle(root, strict=strict)
+    except UnenforceableError as error:
+        raise refusal("json_schema", str(error)) from None
+    one_ofs = tuple(path for node, path in reachable(root) if path and "oneOf" in node)
+    lark = f"start: {json_rule(root, 'json_schema')}"
+    return Grammar(lark, "json_schema", forcing.schema_forces_little(root), one_ofs=one_ofs)
+
+
+def _copy(schema: Mapping[str, Any] | str, param: str) -> Node:
     try:
         text = schema if isinstance(schema, str) else json.dumps(schema, ensure_ascii=False, separators=(",", ":"))
         _check_size(text, param)
-        root = json.loads(text)  # a copy, to be changed
+        root: Node = json.loads(text)
     except RecursionError:
         raise _too_deep(param) from None
-    _check_depth(root, param)
-    close_objects(root)
+    check_depth(root, param)
+    return root
+
+
+def json_rule(schema: Mapping[str, Any] | str, param: str) -> str:
+    """The body of a rule that matches a settled schema's instances. The schema is the root of its own references."""
+    close_objects(root := _copy(schema, param))
     nodes = list(subschemas(root))
-    for node in nodes:
-        _check_keywords(node, param)
+    for node, _ in reachable(root):
         try:
             restate_numbers(node)
         except ValueError as error:
@@ -93,34 +112,19 @@ def _pattern(regex: str) -> str:
     r"""`\d` means the ASCII digits, as it does in a schema's `pattern`."""
     limits.check(len(regex), limits.PATTERN_LENGTH, "characters", "regex")
     limits.check_text(regex, "regex")
-    _check_counts(regex, "regex")
+    # Each repetition takes a state of the lexer, so no answer could get through more of them than it has.
+    most = max(forcing.least_counts(regex), default=0)
+    limits.check(most, limits.PATTERN_REPEATS, "as the least count of a repetition", "regex")
     if (len(regex) - len(regex.rstrip("\\"))) % 2:  # llguidance would drop it
         raise InputError("regex ends with a backslash that escapes nothing", "regex")
     return regex_to_lark(regex, use_ascii="d")
-
-
-def _check_counts(pattern: str, param: str) -> None:
-    """Each repetition takes a state of the lexer, so no answer could get through more of them than it has."""
-    most = max(forcing.least_counts(pattern), default=0)
-    limits.check(most, limits.PATTERN_REPEATS, "as the least count of a repetition", param)
-
-
-def _check_keywords(node: dict[str, Any], param: str) -> None:
-    """What llguidance would take, and then get wrong or be slow over."""
-    required, least = node.get("required"), node.get("minProperties")
-    # One step through a pattern can take the square of its length, and llguidance's limits act only between steps.
-    for pattern in forcing.patterns_of(node):
-        limits.check(len(pattern), limits.PATTERN_LENGTH, "characters in one pattern", param)
-        _check_counts(pattern, param)
-    if isinstance(least, int) and least > 1 + (len(required) if isinstance(required, list) else 0):
-        raise refusal(param, f"minProperties={brief(least)} could be met by repeating a key; list the keys in required")
 
 
 def _has_listed_and_other_keys(node: Mapping[str, Any]) -> bool:
     return "patternProperties" in node or ("properties" in node and node.get("additionalProperties") is not False)
 
 
-def _check_depth(root: Any, param: str) -> None:
+def check_depth(root: Any, param: str) -> None:
     level = [root]
     for _ in range(limits.SCHEMA_DEPTH):
         values = (value for node in level for value in (node.values() if isinstance(node, dict) else node))

@@ -1,8 +1,10 @@
 """A tokenizer as llguidance needs to see it, and sets of its tokens as masks."""
 
 import re
+from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Iterable
-from functools import lru_cache
+from functools import cached_property
 from typing import TypeAlias
 
 import numpy as np
@@ -62,7 +64,6 @@ class Lexicon:
         self.printed, self.spelling = tokenizer.printed, Spelling(tokenizer)
         self.library = LLTokenizer(TokenizerWrapper(self.spelling))
         self.words = -(-len(self.spelling.tokens) // 32)
-        self.overruns = lru_cache(16)(self._overruns)
 
     def mask_of(self, tokens: Iterable[int]) -> Mask:
         bits = np.zeros(self.words * 32, np.bool_)
@@ -72,15 +73,29 @@ class Lexicon:
     def mask_below(self, bound: int) -> Mask:
         return np.packbits(np.arange(self.words * 32) < bound, bitorder="little").view(np.int32)
 
-    def _overruns(self, marker: bytes) -> list[dict[int, bytes]]:
-        """For each count of the marker's bytes, the tokens that would complete it and go on, with what they add."""
-        ends = tuple(marker[n:] for n in range(1, len(marker)))
-        near = {n: piece for n, piece in enumerate(self.spelling.tokens) if piece.startswith(ends) or marker in piece}
-        near = {n: self.printed(n) for n in near}
-        return [
-            {n: rest for n, piece in near.items() if (rest := (marker[:count] + piece).partition(marker)[2])}
-            for count in range(len(marker))
-        ]
+    def overruns(self, marker: bytes, count: int) -> dict[int, bytes]:
+        """The tokens that would complete a marker after `count` of its bytes and go on, each with what it adds."""
+        pieces, rest = self._sorted, marker[count:]
+        if count:
+            near = pieces[bisect_left(pieces, rest) : bisect_left(pieces, rest + b"\xff" * 2)]
+        else:
+            near = [piece for piece in pieces if marker in piece] if marker in self._joined else []
+        return {n: more for piece in near if (more := piece.partition(rest)[2]) for n in self._ids[piece]}
+
+    @cached_property
+    def _ids(self) -> dict[bytes, list[int]]:
+        ids = defaultdict(list)
+        for n in range(len(self.spelling.tokens) - 1):
+            ids[self.printed(n)].append(n)
+        return ids
+
+    @cached_property
+    def _sorted(self) -> list[bytes]:
+        return sorted(self._ids)
+
+    @cached_property
+    def _joined(self) -> bytes:
+        return b"\xff".join(self._ids)
 
 
 def allows(mask: Mask, token: int) -> bool:

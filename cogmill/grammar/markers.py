@@ -64,6 +64,7 @@ class Markers:
             self._cues[Phase.UNDECIDED] = [cue(thoughts.opening, True, Phase.THINKING), *waking]
             self._cues[Phase.THINKING] = [cue(thoughts.closing, False, answer)]
             self.start = Place(Phase.THINKING if thoughts.opened else Phase.UNDECIDED)
+        self._begun = {phase: _beginnings(cues) for phase, cues in self._cues.items()}
 
     def read(self, place: Place, token: int | None, text: bytes) -> Move:
         """The place after a token that prints `text`."""
@@ -74,18 +75,14 @@ class Markers:
             if isinstance(marker, int):
                 if marker == token and (place.head == b"" or not at_start):
                     return self._enter(leads_to, marker, b"")
-            elif (head or b"").startswith(marker) if at_start else marker in tail:
+            elif (head and head.startswith(marker)) if at_start else marker in tail:
                 return self._enter(leads_to, marker, ((head or b"") if at_start else tail).partition(marker)[2])
 
-        texts = [(cue.marker, cue.at_start) for cue in cues if isinstance(cue.marker, bytes)]
-        if head and not any(at_start and marker.startswith(head) for marker, at_start in texts):
+        begun = self._begun[place.phase]
+        if head and (head, True) not in begun:
             head = None
-        begun = (marker[:n] for marker, at_start in texts if not at_start for n in range(len(marker)))
-        return Move(Place(place.phase, head, max(filter(tail.endswith, begun), key=len, default=b"")))
-
-    def waking_texts(self) -> set[bytes]:
-        cues = (cue for cues in self._cues.values() for cue in cues if cue.leads_to is Phase.BOUND)
-        return {cue.marker for cue in cues if isinstance(cue.marker, bytes)}
+        tail = next((tail[n:] for n in range(len(tail)) if (tail[n:], False) in begun), b"")
+        return Move(Place(place.phase, head, tail))
 
     def progress(self, place: Place) -> Iterator[tuple[bytes, int]]:
         """The waking texts that the next token could complete, each with how many of its bytes are there."""
@@ -93,7 +90,8 @@ class Markers:
             if isinstance(marker, int) or leads_to is not Phase.BOUND:
                 continue
             if not at_start:
-                yield from ((marker, n) for n in range(len(marker)) if place.tail.endswith(marker[:n]))
+                counts = range(min(len(marker), len(place.tail) + 1))
+                yield from ((marker, n) for n in counts if place.tail.endswith(marker[:n]))
             elif place.head is not None and marker.startswith(place.head):
                 yield marker, len(place.head)
 
@@ -101,3 +99,9 @@ class Markers:
         if phase is not Phase.BOUND:
             return self.read(Place(phase), None, rest)
         return Move(Place(phase), rest if self.binds else marker if isinstance(marker, int) else marker + rest)
+
+
+def _beginnings(cues: Sequence[Cue]) -> set[tuple[bytes, bool]]:
+    """Each proper prefix of a text, with whether it counts only at the start. There may be a text for every tool."""
+    texts = ((marker, at_start) for marker, at_start, _ in cues if isinstance(marker, bytes))
+    return {(marker[:n], at_start) for marker, at_start in texts for n in range(1, len(marker))}

@@ -37,6 +37,40 @@ _EACH = (
 )
 _HERMES = _TURNS.replace("TOOLS", "{{ tools | tojson }}").replace("CALL", f"<tool_call>\n{_JSON_CALL}}}\n</tool_call>")
 
+_EVERY_ARGUMENT = "{% for key, value in c.function.arguments | items %}"
+_GEMMA = (
+    "{% macro spelt(v) %}{% if v is string %}<|\"|>{{ v }}<|\"|>{% elif v is mapping %}{{ '{' }}"
+    "{% for key, one in v | dictsort %}{{ key }}:{{ spelt(one) }}{{ ',' * (not loop.last) }}{% endfor %}{{ '}' }}"
+    "{% elif v is sequence %}[{% for one in v %}{{ spelt(one) }}{{ ',' * (not loop.last) }}{% endfor %}]"
+    "{% else %}{{ v | tojson }}{% endif %}{% endmacro %}"
+    "{% if tools %}<|turn>system\n{{ tools | tojson }}<turn|>{% endif %}{% for m in messages %}"
+    "<|turn>{{ m.role | replace('assistant', 'model') }}\n"
+    "{% if m.reasoning_content %}<|channel>thought\n{{ m.reasoning_content }}<channel|>{% endif %}{{ m.content }}"
+    "{% for c in m.tool_calls %}<|tool_call>call:{{ c.function.name }}{{ spelt(c.function.arguments) }}<tool_call|>"
+    "{% endfor %}{{ '<|tool_response>' if m.tool_calls else '<turn|>' }}{% endfor %}"
+    "{% if add_generation_prompt %}<|turn>model\n{{ '<|channel>thought\\n' if messages[-1].role == 'tool' }}{% endif %}"
+)
+_HARMONY = (
+    "<|start|>system<|message|>{{ reasoning_effort }} {{ tools | tojson }}<|end|>{% for m in messages %}"
+    "{% if m.thinking %}<|start|>assistant<|channel|>analysis<|message|>{{ m.thinking }}<|end|>{% endif %}"
+    "<|start|>{{ m.role }}{% if m.tool_calls %}{% set c = m.tool_calls[0].function %} to=functions.{{ c.name }}"
+    "<|channel|>commentary json<|message|>{{ c.arguments | tojson }}<|call|>"
+    "{% elif m.role == 'assistant' %}<|channel|>final<|message|>{{ m.content }}"
+    "{{ '<|return|>' if loop.last and not add_generation_prompt else '<|end|>' }}"
+    "{% else %}<|message|>{{ m.content }}<|end|>{% endif %}{% endfor %}"
+    "{% if add_generation_prompt %}<|start|>assistant{% endif %}"
+)
+CALLS_BEGIN, CALL_BEGIN, SEPARATOR, CALL_END, CALLS_END = _DEEPSEEK_TAGS = [
+    f"<\uff5ctool\u2581{word.replace(' ', chr(0x2581))}\uff5c>"
+    for word in ("calls begin", "call begin", "sep", "call end", "calls end")
+]
+# As the real one does, it ignores `tools`, and fails on arguments that are not text.
+_DEEPSEEK = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}{% if m.tool_calls %}" + CALLS_BEGIN
+    + "{% for c in m.tool_calls %}" + CALL_BEGIN + "SPELLING" + CALL_END + "{% endfor %}" + CALLS_END
+    + "{% endif %}<|im_end|>{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)  # fmt: skip
+
 TEMPLATES = {
     "hermes": _HERMES,
     "hermes in letters": _HERMES,  # its vocabulary has no tokens for the tags
@@ -48,7 +82,8 @@ TEMPLATES = {
     ).replace(
         "CALL",
         "<tool_call>\n<function={{ c.function.name }}>\n{% for key, value in c.function.arguments | items %}"
-        "<parameter={{ key }}>\n{{ value }}\n</parameter>\n{% endfor %}</function>\n</tool_call>",
+        "<parameter={{ key }}>\n{{ value | tojson if value is iterable and value is not string else value }}"
+        "\n</parameter>\n{% endfor %}</function>\n</tool_call>",
     ),
     "llama": (
         "{% if tools %}<|start_header_id|>system<|end_header_id|>{{ tools | tojson(indent=1, ensure_ascii=true) }}"
@@ -63,6 +98,23 @@ TEMPLATES = {
     ),
     "small": _MISTRAL.replace("CALLS", _EACH.replace("ID", "[CALL_ID]{{ c.id }}")),
     "ministral": _MISTRAL.replace("CALLS", _EACH.replace("ID", "")),
+    "glm": _TURNS.replace("TOOLS", "{{ tools | tojson }}").replace(
+        "CALL",
+        "<tool_call>{{ c.function.name }}" + _EVERY_ARGUMENT + "<arg_key>{{ key }}</arg_key>"
+        "<arg_value>{{ value if value is string else value | tojson }}</arg_value>{% endfor %}</tool_call>",
+    ),
+    "gemma": _GEMMA,
+    "harmony": _HARMONY,
+    "deepseek": _DEEPSEEK.replace("SPELLING", "{{ c.function.name }}" + SEPARATOR + "{{ '' + c.function.arguments }}"),
+    "r1": _DEEPSEEK.replace(
+        "SPELLING", "function" + SEPARATOR + "{{ c.function.name }}\n```json\n{{ '' + c.function.arguments }}\n```"
+    ),
+    "granite": (  # it writes no calls
+        "{% if tools %}<|start_of_role|>tools<|end_of_role|>Begin with <|tool_call|>. {{ tools | tojson }}</s>"
+        "{% endif %}"
+        "{% for m in messages %}<|start_of_role|>{{ m.role }}<|end_of_role|>{{ m.content }}</s>{% endfor %}"
+        "{% if add_generation_prompt %}<|start_of_role|>assistant<|end_of_role|>{% endif %}"
+    ),
 }
 
 _TAGS = ["<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>", "<think>", "</think>"]
@@ -84,6 +136,18 @@ TOKENS = {
     "coder": {"plain": _TAGS, "special": _CHATML},
     "llama": {"special": ["<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>", "<|python_tag|>"]},
     **dict.fromkeys(["nemo", "small", "ministral"], _CONTROLS),
+    "glm": {"plain": [*_TAGS, "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"], "special": _CHATML},
+    "gemma": {
+        "special": [
+            *("<|turn>", "<turn|>", "<|channel>", "<channel|>"),
+            *("<|tool_call>", "<tool_call|>", "<|tool_response>", '<|"|>'),
+        ]
+    },
+    "harmony": {
+        "special": [f"<|{word}|>" for word in ("start", "end", "message", "channel", "constrain", "call", "return")]
+    },
+    **{family: {"plain": _DEEPSEEK_TAGS, "special": _CHATML} for family in ("deepseek", "r1")},
+    "granite": {"special": ["<|start_of_role|>", "<|end_of_role|>", "<|tool_call|>"]},
 }
 
 

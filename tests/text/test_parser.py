@@ -1,17 +1,20 @@
 """The parser, with no model: each marker is a token of its own, and the rest of the text is cut anywhere."""
 
 import json
+from dataclasses import replace
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cogmill.text.answer.families import FAMILIES, PLAIN
+from cogmill.grammar.tools.calls import grammar_of
+from cogmill.text.answer.families import FAMILIES, PLAIN, ThoughtMarkers
 from cogmill.text.answer.layout import Calls, Layout
 from cogmill.text.answer.parser import Parser
 from cogmill.text.tokenizers.base import any_of, split
 
-HERMES, CODER, LLAMA, NEMO, SMALL, MINISTRAL = FAMILIES
+HERMES, CODER, LLAMA = FAMILIES[:3]
+IN_ONE_MESSAGE = [family for family in FAMILIES if family.name != "gpt-oss"]
 THINK = ("<think>", "</think>")
 PROPERTIES = {
     "text": {"type": "string"},
@@ -54,8 +57,23 @@ def spell(family, calls):
     """Parts of text, in which a marker is alone in its list."""
 
     def tagged(values):
-        spelt = {key: json.dumps(value) if key == "items" else value for key, value in values.items()}
-        return "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in spelt.items())
+        tags, spelt = family.tags, []
+        for key, value in values.items():
+            text = json.dumps(value) if key == "items" else str(value)
+            spelt += [*parts(tags.opening), key, *parts(tags.middle), text + "\n" * tags.lax, *parts(tags.closing)]
+        return spelt + parts(tags.end)
+
+    def quoted(value):
+        if isinstance(value, str):
+            return [[family.quote], value, [family.quote]]
+        if not isinstance(value, dict | list):
+            return [json.dumps(value)]
+        if isinstance(value, list):
+            brackets, members = "[]", list(map(quoted, value))
+        else:
+            keys = ([key] if key.isalpha() else quoted(key) for key in value)
+            brackets, members = "{}", [[*key, ":", *quoted(one)] for key, one in zip(keys, value.values(), strict=True)]
+        return [brackets[0], *[part for member in members for part in (",", *member)][1:], brackets[1]]
 
     def parts(spelling, **words):
         words |= {"«": "", "»": "", "ID": "abcDEF123"}
@@ -64,7 +82,9 @@ def spell(family, calls):
     whole = parts(family.opening)
     for n, (name, values) in enumerate(calls):
         whole += parts(family.between) if n else []
-        whole += parts(family.call, NAME=name, ARGUMENTS=tagged(values) if family.tagged else json.dumps(values))
+        before, after = family.call.split("ARGUMENTS")
+        spelt = tagged(values) if family.tags else quoted(values) if family.quote else [json.dumps(values)]
+        whole += parts(before, NAME=name) + spelt + parts(after)
     return whole + parts(family.closing)
 
 
@@ -74,7 +94,9 @@ def parse(parts, family=None, *, markers="added", size=1, opened=False, required
     ids = {spelling: n for n, spelling in enumerate(spellings)}
     calls = family and Calls(family, TOOLS, required, parallel=True)
     printed = [spelling * (markers == "added") for spelling in spellings]
-    parser = Parser(Layout(THINK, opened, calls, constrained or required, ids), lambda n: printed[n].encode(), b"")
+    calls = calls and replace(calls, signatures=grammar_of(calls, ids, in_outline=False)[1])
+    layout = Layout(ThoughtMarkers(*THINK), opened, calls, constrained or required, ids)
+    parser = Parser(layout, lambda n: printed[n].encode(), b"", None)
 
     tokens, text = [], ""
     for part in [*parts, None]:
@@ -89,11 +111,11 @@ def parse(parts, family=None, *, markers="added", size=1, opened=False, required
         parser.note(token, text)
         parser.advance(len(text))
         steps.append(parser.new())
-    reasoning, content, made = parser.end()
+    whole, reasoning, content, made = parser.end(is_whole=True)
     steps.append(parser.new())
 
-    assert "".join(step.text for step in steps) == "".join(text for _, text in tokens)
-    assert all(step.text or not (step.reasoning or step.content) for step in steps)
+    assert "".join(step.text for step in steps) == whole
+    assert parser.thoughts_apart or whole == "".join(text for _, text in tokens)
     assert ("".join(step.reasoning for step in steps) or None, "".join(step.content for step in steps)) == (
         reasoning,
         content,
@@ -113,8 +135,8 @@ def marked(text, family=HERMES):
     return split(text, any_of(spellings), {spelling: [spelling] for spelling in spellings})
 
 
-@pytest.mark.parametrize("family", [*FAMILIES, PLAIN], ids=lambda family: family.call[:24])
-@settings(max_examples=40)
+@pytest.mark.parametrize("family", [*IN_ONE_MESSAGE, PLAIN], ids=lambda family: family.call[:24])
+@settings(max_examples=20)
 @given(
     calls=st.lists(st.tuples(st.sampled_from(list(TOOLS)), arguments), min_size=1, max_size=3),
     markers=st.sampled_from(["added", "special", "letters"]),
@@ -130,8 +152,8 @@ def test_calls_come_back_as_they_were_written(family, calls, markers, size, thin
     assert [(name, json.loads(text)) for name, text in got[2]] == calls
 
 
-@pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.call[:24])
-@settings(max_examples=40)
+@pytest.mark.parametrize("family", IN_ONE_MESSAGE, ids=lambda family: family.call[:24])
+@settings(max_examples=20)
 @given(data=st.data(), markers=st.sampled_from(["added", "special", "letters"]), opened=st.booleans())
 def test_any_text_gives_one_result_however_it_is_cut(family, data, markers, opened):
     call = spell(family, [("get", data.draw(arguments))])

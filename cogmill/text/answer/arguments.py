@@ -2,67 +2,39 @@
 
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import NamedTuple, TypeAlias
 
-from cogmill.errors import InputError, brief
+from cogmill.text.answer.families import SPACE, Tags
 from cogmill.text.answer.scanner import Reading, Scanner
 
-OPENING, NAME_END, CLOSING = "<parameter=", ">\n", "\n</parameter>"
+Keep: TypeAlias = Callable[[str], object]
 
-_STRUCTURE = re.compile(r'["\\{}]')
-_FIRST_LINE = 16  # the largest `minLength` of a string without quotes, which has to meet it on its first line
-_OPTIONS = 16  # in an `anyOf` that may be written without quotes. Each can bring a long list by `$ref`
-_NOTES = {"title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly", "$comment"}
-_DEFINITIONS = {"$schema", "$id", "$defs", "definitions"}
-_LISTING = {"type", "properties", "required", "additionalProperties"}
-_WORDS = {  # templates print Python's spellings, so models have seen both
-    "null": dict.fromkeys(["null", "None"], "null"),
-    "boolean": {"true": "true", "True": "true", "false": "false", "False": "false"},
-}
+_STRUCTURE = re.compile(r'["\\{}\[\]]')
+_KINDS = {int: {"integer", "number"}, float: {"number"}, list: {"array"}, dict: {"object"}}
 
 
 @dataclass(frozen=True)
 class Value:
-    """How an argument is written between tags: as one of some words, as a string without quotes, or else as JSON."""
+    """How an argument is written between tags: as one of some words, as a string without quotes, or as JSON."""
 
-    words: dict[str, str] = field(default_factory=dict)  # text → JSON
-    lengths: tuple[int, int | None] | None = None  # of the string, if it may be one
-    schema: Any = None  # of the JSON
-
-
-def signature(name: str, schema: Mapping[str, Any]) -> dict[str, Any]:
-    """The schema that a tool's arguments are held to. As with a function, those that it lists are all there are."""
-    if schema.get("type", "object") != "object":
-        raise InputError(f"the parameters of {name} have the type {brief(schema['type'])}, not 'object'", "tools")
-    properties, required = schema.get("properties", {}), schema.get("required", [])
-    if not isinstance(properties, dict) or not isinstance(required, list) or not all(type(k) is str for k in required):
-        raise InputError(f"in the parameters of {name}, properties should be an object and required a list", "tools")
-    lists_all = schema.keys() <= _LISTING | _NOTES | _DEFINITIONS and properties.keys() >= set(required)
-    closed = lists_all and ("properties" in schema or "type" not in schema)
-    return {"type": "object", **({"additionalProperties": False} if closed else {}), **schema}
+    words: Mapping[str, str] = field(default_factory=dict)  # text → JSON
+    is_text: bool = False
+    has_json: bool = False
+    kinds: frozenset[str] = frozenset()  # a text that is the JSON of one of these is that value, and no string
 
 
-def tagged_values(name: str, schema: Mapping[str, Any]) -> Iterator[tuple[str, Value, bool]]:
-    """Each argument of a tool whose calls have tags: its name, how it is written, and whether it is required."""
-    root = signature(name, _resolved(schema, schema))
-    if unknown := root.keys() - _LISTING - _NOTES - _DEFINITIONS:
-        raise InputError(
-            f"the parameters of {name} use {brief(min(unknown))}, which cannot be enforced at their top level for a "
-            "model that writes arguments in tags",
-            "tools",
-        )
-    properties, required = root.get("properties", {}), dict.fromkeys(root.get("required", []))
-    properties = properties | {key: root.get("additionalProperties", {}) for key in required if key not in properties}
-    if unfit := [key for key in properties if not re.fullmatch(r"[^<>\n]+", key)]:
-        raise InputError(f"{name} has the parameter {brief(unfit[0])}, which cannot be written in a tag", "tools")
-    for key, one in properties.items():
-        yield key, _bare(one, schema) or _json(one, schema), key in required
+class Signature(NamedTuple):
+    """What it takes to read a tool's arguments from their tags."""
+
+    values: Mapping[str | None, Value]  # None stands for any key that is not listed
+    required: tuple[str, ...]
+    size: int | None  # the most arguments that a call can have
 
 
-def read_json(scanner: Scanner, keep: Callable[[str], object]) -> Reading[None]:
-    """One object."""
+def read_json(scanner: Scanner, keep: Keep) -> Reading[None]:
+    """One object, array or string."""
     depth, quoted = 0, False
     while (yield from scanner.more()):
         match = _STRUCTURE.search(scanner.text)
@@ -72,88 +44,117 @@ def read_json(scanner: Scanner, keep: Callable[[str], object]) -> Reading[None]:
             keep(scanner.take(1))
         elif mark == '"':
             quoted = not quoted
-        elif mark in ("{", "}") and not quoted:
-            depth += 1 if mark == "{" else -1
-            if depth == 0:
-                return
-
-
-def read_tagged(scanner: Scanner, keep: Callable[[str], object], values: Mapping[str, Value]) -> Reading[None]:
-    """The elements of one call."""
-    openings, separator = {f"{OPENING}{key}{NAME_END}": key for key in values}, ""
-    keep("{")
-    while opening := (yield from scanner.starts(openings, "\n")):
-        scanner.take(len(opening))
-        keep(f"{separator}{_quoted(openings[opening])}: ")
-        value, separator = values[openings[opening]], ", "
-        if word := (yield from scanner.starts([word + CLOSING for word in value.words])):
-            keep(value.words[word.removesuffix(CLOSING)])
-            scanner.take(len(word))
-            continue
-        quote = "" if value.schema is not None else '"'
-        keep(quote)
-        if not (yield from scanner.until([CLOSING], (lambda text: keep(_quoted(text)[1:-1])) if quote else keep)):
+        elif mark and not quoted:
+            depth += 1 if mark in "{[" else -1
+        if mark and not quoted and depth == 0:
             return
-        scanner.take(len(CLOSING))
-        keep(quote)
-    if (yield from scanner.starts(["</"], "\n")):  # and not the end of a text that was cut short
+
+
+def read_quoted(scanner: Scanner, keep: Keep, quote: str) -> Reading[None]:
+    """One object in Gemma's notation, where keys are bare and a string stands as it is between two `quote`s."""
+    brackets, at_key = list[str](), False
+    while (yield from scanner.more()):
+        if (yield from scanner.starts([quote])):
+            scanner.take(len(quote))
+            keep('"')
+            if not (yield from scanner.until([quote], lambda text: keep(_escaped(text)))):
+                return
+            scanner.take(len(quote))
+            keep('"')
+            at_key = False
+        elif scanner.text[0] in SPACE:
+            scanner.take(1)
+        elif at_key and scanner.text[0] != "}":
+            key: list[str] = []
+            if not (yield from scanner.until([":"], key.append, SPACE)):
+                return
+            keep(f'"{_escaped("".join(key))}"')
+            at_key = False
+        elif (yield from scanner.starts(["None"])):
+            scanner.take(len("None"))
+            keep("null")
+        elif scanner.text == "None"[: len(scanner.text)]:  # the answer was cut within that word
+            return
+        else:
+            mark = scanner.take(1)
+            keep(f"{mark} " if mark in (",", ":") else mark)
+            if mark in ("{", "["):
+                brackets.append(mark)
+            elif mark in ("}", "]"):
+                del brackets[-1:]
+            if not brackets:
+                return
+            at_key = mark in ("{", ",") and brackets[-1] == "{"
+
+
+def read_tagged(scanner: Scanner, keep: Keep, tags: Tags, signature: Signature) -> Reading[None]:
+    """The elements of one call. The tags are spelt as the scanner has them."""
+    name_end, _, value_start = tags.middle.partition("«\n»")
+    keys: list[str] = []
+    keep("{")
+    tag = yield from _next_tag(scanner, tags)
+    while tag == tags.opening:
+        name: list[str] = []
+        if not (yield from scanner.until([name_end], name.append)):
+            return
+        scanner.take(len(name_end))
+        if value_start and (yield from scanner.starts([value_start], "\n")):
+            scanner.take(len(value_start))
+        key = "".join(name)
+        keep(f'{", " if keys else ""}"{_escaped(key)}": ')
+        keys.append(key)
+        ends = [end for end in tags.ends if end != tags.opening or len(keys) != signature.size]
+        value = signature.values.get(key) or signature.values.get(None) or Value(is_text=True)
+        tag = yield from _read_value(scanner, keep, value, ends, tags)
+        if tag == tags.closing or (tag == tags.end and not set(signature.required) <= set(keys)):
+            tag = yield from _next_tag(scanner, tags)
+    if tag == tags.end:  # and not the end of a text that was cut short
         keep("}")
 
 
-def _quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+def _next_tag(scanner: Scanner, tags: Tags) -> Reading[str | None]:
+    tag = yield from scanner.starts([tags.opening, tags.end], "\n")
+    scanner.take(len(tag or ""))
+    return tag
 
 
-def _resolved(schema: Any, root: Mapping[str, Any]) -> Any:
-    """What `schema` refers to, if it is no more than a reference to one of the root's definitions."""
-    if isinstance(schema, Mapping) and schema.keys() - _NOTES - _DEFINITIONS == {"$ref"}:
-        match str(schema["$ref"]).split("/"):
-            case ["#", place, name] if isinstance(root.get(place), dict) and isinstance(root[place].get(name), dict):
-                return root[place][name]
-    return schema
+def _read_value(scanner: Scanner, keep: Keep, value: Value, ends: list[str], tags: Tags) -> Reading[str | None]:
+    """Gives the tag that ended the value."""
+    held, is_string = "", False
+
+    def add(text: str) -> None:
+        """Text is held back until it can be nothing but a string."""
+        nonlocal held, is_string
+        held += text
+        may_be_json = value.kinds and (not held or held[0] in "-0123456789[{" + SPACE)
+        if is_string or (value.is_text and not may_be_json and not any(one.startswith(held) for one in value.words)):
+            keep(_escaped(held) if is_string else f'"{_escaped(held)}')
+            held, is_string = "", True
+
+    only_json = not value.words and not value.is_text
+    if nested := (only_json or value.has_json) and (yield from scanner.more()) and scanner.text[0] in '"[{':
+        yield from read_json(scanner, keep)  # its strings may spell a tag
+    in_line = [tags.closing] if value.is_text and not (yield from scanner.starts(ends)) else ends
+    end = yield from scanner.until([*in_line, *(f"\n{end}" for end in ends if tags.lax)], add)
+    if end is None:
+        return None
+    scanner.take(len(end))
+    if is_string:
+        keep('"')
+    elif held in value.words and not nested:
+        keep(value.words[held])
+    else:
+        keep(f'"{_escaped(held)}"' if value.is_text and not _is_json(held, value.kinds) else held)
+    return end.removeprefix("\n")
 
 
-def _bare(schema: Any, root: Mapping[str, Any]) -> Value | None:
-    """None, unless it is made of plain strings, listed strings, booleans and null."""
-    schema, value = _resolved(schema, root), Value()
-    united = isinstance(schema, dict) and schema.keys() - _NOTES == {"anyOf"} and isinstance(schema["anyOf"], list)
-    options = schema["anyOf"] if united and len(schema["anyOf"]) <= _OPTIONS else [schema]
-    for option in (_resolved(one, root) for one in options):
-        if not isinstance(option, dict):
-            return None
-        rules = option.keys() - _NOTES - {"type"}
-        kinds: list[Any] = option["type"] if isinstance(option.get("type"), list) else [option.get("type")]
-        if rules in ({"enum"}, {"const"}) and kinds in (["string"], [None]):
-            words = option.get("enum", [option.get("const")])
-            if not isinstance(words, list) or not all(type(word) is str and CLOSING not in word for word in words):
-                return None
-            value.words.update({word: _quoted(word) for word in words})
-        elif rules <= {"minLength", "maxLength"} and all(kind in ("string", *_WORDS) for kind in kinds):
-            least, most = option.get("minLength", 0), option.get("maxLength")
-            if any(type(option[rule]) is not int for rule in rules):
-                return None
-            if not 0 <= least <= (_FIRST_LINE if most is None else min(most, _FIRST_LINE)):
-                return None
-            value.words.update({word: text for kind in kinds for word, text in _WORDS.get(kind, {}).items()})
-            if "string" in kinds:
-                value = Value(value.words, (least, most))
-        else:
-            return None
-    return value if value.words or value.lengths else None
+def _is_json(text: str, kinds: frozenset[str]) -> bool:
+    try:
+        json.dumps(parsed := json.loads(text), allow_nan=False)
+    except (ValueError, RecursionError):
+        return False
+    return not kinds.isdisjoint(_KINDS.get(type(parsed), ()))
 
 
-def _json(schema: Any, root: Mapping[str, Any]) -> Value:
-    """The schema of a part must stand alone, so one with references takes the whole along."""
-
-    def moved(node: Any) -> Any:
-        if isinstance(node, list):
-            return [moved(item) for item in node]
-        if not isinstance(node, dict):
-            return node
-        local = isinstance(node.get("$ref"), str) and node["$ref"].startswith("#")
-        here = {"$ref": f"#/$defs/root{node['$ref'][1:]}"} if local else {}
-        return {key: moved(item) for key, item in node.items()} | here
-
-    if '"$ref"' not in json.dumps(schema):
-        return Value(schema=schema if isinstance(schema, dict) else {"allOf": [schema]})
-    return Value(schema={"allOf": [moved(schema)], "$defs": {"root": moved(dict(root))}})
+def _escaped(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)[1:-1]

@@ -23,10 +23,12 @@ class Scanner:
         self.text = ""  # not yet taken
         self.ended = False
         self.taken: list[str] = []
+        self.muted = False  # what is taken meanwhile is left out of `taken`
 
     def take(self, count: int) -> str:
         taken, self.text = self.text[:count].translate(_UNMARK), self.text[count:]
-        self.taken.append(taken)
+        if not self.muted:
+            self.taken.append(taken)
         return taken
 
     def more(self) -> Reading[bool]:
@@ -53,16 +55,22 @@ class Scanner:
 
     def until(self, markers: Collection[str], keep: Callable[[str], object], gap: str = "") -> Reading[str | None]:
         """Gives `keep` the text before the first marker, less the characters of `gap` that end it."""
+        if found := (yield from self.before(markers, keep, gap)):
+            self.take(self.text.find(found))
+        return found
+
+    def before(self, markers: Collection[str], keep: Callable[[str], object], gap: str = "") -> Reading[str | None]:
+        """As `until`, but those characters are left in place."""
         while True:
-            at, found = min(((at, one) for one in markers if (at := self.text.find(one)) >= 0), default=(0, None))
+            begun = [one for one in markers if one[0] in self.text]
+            at, found = min(((at, one) for one in begun if (at := self.text.find(one)) >= 0), default=(0, None))
             if found is None and self.ended:
                 keep(self.take(len(self.text)))
                 return None
             if found is None:
-                at = min((start_of_partial(self.text, one) for one in markers), default=len(self.text))
-            keep(self.take(end := len(self.text[:at].rstrip(gap))))
+                at = min((start_of_partial(self.text, one) for one in begun), default=len(self.text))
+            keep(self.take(len(self.text[:at].rstrip(gap))))
             if found is not None:
-                self.take(at - end)
                 return found
             yield
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain, groupby
 from typing import Any
 
-from cogmill.text.answer.families import ID, PLAIN, Family
+from cogmill.text.answer.families import ID, Family
 
 
 def with_one_system_message(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -67,13 +67,38 @@ def _paired(
         yield results[n] | {"tool_call_id": results[n].get("tool_call_id") or f"call_{start + n}"}
 
 
-def with_calls_as_text(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """For a template that would drop `tool_calls`. They are written as the family `PLAIN` writes them."""
+def with_one_call_each(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """For a template that takes one call in a message. Each of the others gets a message, which its result follows."""
+    written, waiting = list[dict[str, Any]](), deque(messages)
+    while waiting:
+        if not (calls := (message := waiting.popleft()).get("tool_calls")):
+            written.append(message)
+        for call in calls or ():
+            written.append(message | {"tool_calls": [call]})
+            if waiting and waiting[0].get("tool_call_id") == call["id"]:  # results are in the order of their calls
+                written.append(waiting.popleft())
+            message = {"role": "assistant", "content": ""}
+    return written
+
+
+def with_thinking(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """For gpt-oss's template, which shows the text before a call as thoughts, and refuses a call that has both."""
+    return [
+        message | {"content": "", "thinking": "\n\n".join(filter(None, [thoughts, message["content"]]))}
+        if "tool_calls" in message and (thoughts := message.get("reasoning_content"))
+        else message
+        for message in messages
+    ]
+
+
+def with_calls_as_text(messages: list[dict[str, Any]], family: Family) -> list[dict[str, Any]]:
+    """For a template that would drop `tool_calls`."""
     written = []
     for message in messages:
         written.append(message := dict(message))
-        calls = [json.dumps(call["function"], ensure_ascii=False) for call in message.pop("tool_calls", ())]
-        message["content"] = "\n".join(filter(None, [message["content"], *calls]))
+        if functions := [call["function"] for call in message.pop("tool_calls", ())]:
+            calls = family.written((one["name"], json.dumps(one["arguments"], ensure_ascii=False)) for one in functions)
+            message["content"] += f"\n{calls}" if family.bare and message["content"] else calls
     return written
 
 
@@ -92,8 +117,10 @@ def with_results_as_text(messages: list[dict[str, Any]]) -> list[dict[str, Any]]
     return written
 
 
-def with_tools_as_text(messages: list[dict[str, Any]], tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
+def with_tools_as_text(
+    messages: list[dict[str, Any]], tools: list[dict[str, Any]], family: Family
+) -> list[dict[str, Any]]:
     """For a template that would drop `tools`. They go in the first message, since it may have no `system` role."""
     listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-    told = f"You can call these functions:\n{listed}\nA call is written {PLAIN.call}."
+    told = f"You can call these functions:\n{listed}\nA call is written {family.written([('NAME', 'ARGUMENTS')])}."
     return [messages[0] | {"content": f"{told}\n\n{messages[0]['content']}"}, *messages[1:]]

@@ -6,36 +6,21 @@ import secrets
 from collections.abc import Callable
 from datetime import datetime
 from itertools import pairwise, takewhile
-from typing import Any, NamedTuple
+from typing import Any
 
 from cogmill.errors import InputError
-from cogmill.params import Params
+from cogmill.params import Params, without_strict
 from cogmill.text.answer import families
 from cogmill.text.chat.escaper import ESCAPE, PRINTED_ESCAPE, MarkerEscaper
 from cogmill.text.chat.filled import Filled
-from cogmill.text.chat.history import (
-    for_template,
-    uses_tools,
-    with_calls_as_text,
-    with_one_system_message,
-    with_results_as_text,
-    with_tools_as_text,
-)
+from cogmill.text.chat.history import for_template, uses_tools, with_one_system_message
 from cogmill.text.chat.sandbox import OUTPUT_LIMIT, Sandbox
+from cogmill.text.chat.tool_support import ToolSupport, probed_tool_support
 from cogmill.text.chat.variables import DATE, variables, wants_thoughts
 from cogmill.text.tokenizers.base import NO_MARKERS, Tokenizer, any_of, split
 
 _PROBE_LENGTH = 2**16  # characters that a template may write for a few short messages, besides its own text
 _OTHER_SURROGATES = re.compile("[\ud800-\udc7f\udc81-\udfff]")
-
-
-class ToolSupport(NamedTuple):
-    """What a template writes, when it is given tools and a conversation that uses them."""
-
-    family: families.Family | None
-    tools: bool
-    calls: bool
-    results: bool
 
 
 class Chat:
@@ -52,21 +37,23 @@ class Chat:
         # Many configs forget to list the token that closes an answer as an end. Harmony has another for past answers.
         past, last = self._closer(ongoing, answer), self._closer(ended, answer)
         self.end_ids = (tokenizer.end_ids - (past & tokenizer.guessed_end_ids)) | (last or past)
-        self.thoughts = next((pair for pair in families.THOUGHTS if any(mark in source for mark in pair)), None)
+        self.thoughts = next((one for one in families.THOUGHTS if one.opening in source or one.closing in source), None)
+        of_thoughts = set((self.thoughts or ())[:2])
 
         instructed = self._probe([_turn("system", "c"), *turns]) if tokenizer.added else ""
-        written = "\n".join([ongoing, ended, instructed, *(self.thoughts or ())])
+        written = "\n".join([ongoing, ended, instructed, *of_thoughts])
         written = written.replace(answer, "").replace(question, "")
         self._markers = _markers(tokenizer, source, written)
         self.ids = tokenizer.special | {marker: tokenizer.added[marker] for marker in self._markers}
         self._any_token = any_of(self.ids)
+        self.has_channels = all(marker in source and marker in self.ids for marker in families.HARMONY)
         # A template must see the `</think>` in a past answer, to drop the thoughts before it.
-        read = {marker for marker in (*self._markers, *(self.thoughts or ())) if _reads(source, marker)}
+        read = {marker for marker in (*self._markers, *of_thoughts) if _reads(source, marker)}
         self._escaper, self._answer_escaper = MarkerEscaper(self.ids.keys()), MarkerEscaper(self.ids.keys() - read)
         # The answer that is to be continued may be in the middle of its thoughts.
-        self._open_answer_escaper = MarkerEscaper(self.ids.keys() - read - set(self.thoughts or ()))
+        self._open_answer_escaper = MarkerEscaper(self.ids.keys() - read - of_thoughts)
 
-        of_turns = set(self._any_token.findall(written)) - set(self.thoughts or ())
+        of_turns = set(self._any_token.findall(written)) - of_thoughts
         bos = {spelling for spelling, token in tokenizer.special.items() if token == tokenizer.bos_id}
         self._openers = tuple(bos | {marker for marker in of_turns if self.ids[marker] not in self.end_ids})
         self._any_of_turns = any_of(of_turns)
@@ -85,20 +72,8 @@ class Chat:
     @property
     def tool_support(self) -> ToolSupport:
         if self._tool_support is None:  # Python 3.11's `cached_property` would hold one lock for all templates
-            self._tool_support = self._probed_tool_support()
+            self._tool_support = probed_tool_support(self._probe, self._template or "", self.ids)
         return self._tool_support
-
-    def _probed_tool_support(self) -> ToolSupport:
-        name, key, told, value, result = (f"x{secrets.token_hex(4)}" for _ in range(5))  # as long as Mistral's ids
-        parameters = {"type": "object", "properties": {key: {"type": "string", "description": "d"}}, "required": [key]}
-        tools = [{"type": "function", "function": {"name": name, "description": told, "parameters": parameters}}]
-        call = {"id": "a" * 9, "type": "function", "function": {"name": name, "arguments": {key: value}}}
-        turns = [_turn("user", "a"), _turn("assistant", "", tool_calls=[call])]
-        turns.append(_turn("tool", result, name=name, tool_call_id=call["id"]))
-        text = self._probe(turns, tools=tools) or self._probe(turns[:1], tools=tools)
-        family = families.recognise(text, name, key) if told in text else None
-        # A template that knows nothing of tools may still print a result, as the words of the assistant.
-        return ToolSupport(family, told in text, value in text, value in text and result in text)
 
     def render(
         self, messages: list[dict[str, Any]], params: Params, now: datetime | None = None
@@ -107,22 +82,17 @@ class Chat:
         if params.continue_final_message and (messages[-1]["role"] != "assistant" or "tool_calls" in messages[-1]):
             message = "continue_final_message needs a last message that is the assistant's, and has no tool_calls"
             raise InputError(message, "continue_final_message")
-        given = variables(params, self._source(), thinks=self.thoughts is not None)
+        given = variables(params, self._source(), thinks=self.thoughts is not None or self.has_channels)
         given = {name: self._escaper.value(value, "chat_template_kwargs") for name, value in given.items()}
+        if self.has_channels and given.get("reasoning_effort") == "none":
+            given["reasoning_effort"] = "low"  # the least that the model knows
         tools = self._escaper.value(self._tools(params), "tools")
         if not self._takes_system_messages([message["role"] for message in messages]):
             messages = with_one_system_message(messages)
         if tools or uses_tools(messages):
-            support, family = self.tool_support, self.tool_support.family
-            messages = self._escaped(for_template(messages, family), params)
-            if params.tool_choice == "none" and family and not family.bare and family.triggers[0] not in self.ids:
-                support = ToolSupport(None, False, False, False)  # it would copy a marker that has no token to ban
-            if not support.calls:
-                messages = with_calls_as_text(messages)
-            if not support.results:
-                messages = with_results_as_text(messages)
-            if tools and not support.tools:
-                messages, tools = with_tools_as_text(messages, tools), None
+            support = self.tool_support
+            messages = self._escaped(for_template(messages, support.family), params)
+            messages, tools = support.fitted(messages, tools, may_call=params.tool_choice != "none")
         else:
             messages = self._escaped(messages, params)
         if tools:
@@ -131,9 +101,17 @@ class Chat:
             given.setdefault(DATE, now.isoformat())
 
         text = self._continued(messages, given) if params.continue_final_message else self._run(messages, **given)
-        if self.thoughts and text.rstrip().endswith(self.thoughts[0]) and wants_thoughts(params) is False:
-            text += f"\n{self.thoughts[1]}\n\n"  # the template has no switch, and opens the thoughts regardless
+        if wants_thoughts(params) is False:
+            text += self._empty_thoughts(text)
         return text, self._encoder(text)
+
+    def _empty_thoughts(self, text: str) -> str:
+        """What spares the model its thoughts, where the template has no switch and leads into them regardless."""
+        if self.has_channels and text.endswith(turn := f"{families.START}assistant"):
+            return f"{families.CHANNEL}analysis{families.MESSAGE}{families.END}{turn}"
+        if self.thoughts and text.rstrip().endswith(self.thoughts.opening):
+            return f"\n{self.thoughts.closing}\n\n"
+        return ""
 
     def protect(self, prompt: Filled) -> tuple[str, Callable[[str], list[int]]]:
         """As `render`, for a prompt that has its format already. Its fillings are text, as a message's content is."""
@@ -165,7 +143,7 @@ class Chat:
     def _tools(self, params: Params) -> list[dict[str, Any]]:
         """A model that is shown tools will try to call them, so under `none` it is shown none."""
         shown = () if params.tool_choice == "none" else params.tools or ()
-        tools = [tool | {"function": dict(tool["function"])} for tool in shown]
+        tools = [tool | {"function": without_strict(tool["function"])} for tool in shown]
         for key, empty in {"description": "", "parameters": {"type": "object", "properties": {}}}.items():
             for tool in tools if f".{key}" in self._source() else ():  # Hermes' template fails without them
                 tool["function"].setdefault(key, empty)

@@ -74,7 +74,7 @@ class TextReply:
         return part.content if self._separate else part.text
 
     def _thoughts(self, part: Chunk | Completion) -> str | None:
-        return part.reasoning if self._separate else None
+        return part.reasoning if self._separate or part.thoughts_apart else None
 
     def _usage(self, completions: Sequence[Completion]) -> wire.Envelope:
         prompts, envelope = completions[:: self._request.n], self._envelope([])

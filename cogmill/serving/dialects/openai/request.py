@@ -19,7 +19,7 @@ _DEFAULTS = {"temperature": 1.0, "top_k": 0}
 PASSED_ON = (
     *("temperature", "top_p", "top_k", "min_p", "presence_penalty", "frequency_penalty", "logit_bias", "seed"),
     *("repetition_penalty", "repetition_range", "min_tokens", "lora_scale", "token_healing", "stop_token_ids"),
-    *("ignore_eos", "skip_special_tokens", "chat_template_kwargs", "json_schema", "regex", "choices"),
+    *("ignore_eos", "skip_special_tokens", "chat_template_kwargs", "json_schema", "lenient_schema", "regex", "choices"),
 )
 _OPENAIS = ("stop", "parallel_tool_calls", "reasoning_effort", "continue_final_message")  # also named as in `Params`
 # Requests share cached prefixes only if they agree in all of these.
@@ -44,7 +44,7 @@ CHAT = Fields((*_COMMON, "messages", "top_logprobs", "add_generation_prompt"), _
 COMPLETIONS = Fields((*_COMMON, "prompt", "echo", "best_of"), _IGNORED, _LACKING)
 _STREAM_OPTIONS = Fields(["include_usage"], ["include_obfuscation"])
 _FORMAT = Fields(["type", "json_schema"])
-_SCHEMA = Fields(["schema"], ["name", "description", "strict"])  # every schema is enforced
+_SCHEMA = Fields(["schema", "strict"], ["name", "description"])
 
 
 @dataclass(frozen=True)
@@ -114,7 +114,7 @@ def format_of(kind: Any, details: Any, where: str) -> dict[str, Any]:
     if kind == "json_schema":
         if "schema" not in (given := _SCHEMA.read(details, where)):
             raise InputError(f"{where}.schema is missing", where)
-        return {"json_schema": given["schema"]}
+        return {"json_schema": given["schema"], "lenient_schema": not flag(given, "strict", True)}
     if kind not in ("text", "json_object"):
         message = f"the format {brief(kind)} is not supported; the types are text, json_object and json_schema"
         raise InputError(message, where.removesuffix(".json_schema"))

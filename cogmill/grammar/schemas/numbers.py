@@ -8,7 +8,7 @@ from decimal import ROUND_CEILING, ROUND_FLOOR, Decimal
 from typing import Any
 
 from cogmill.errors import brief
-from cogmill.grammar.walk import scalars_in
+from cogmill.grammar.schemas.walk import scalars_in
 
 _EXACT = 2**53  # up to here, a float holds every integer
 _LARGEST = 2**63

@@ -6,10 +6,9 @@ an answer still matches the one that was given.
 
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any, TypeAlias
-from urllib.parse import unquote
+from typing import Any
 
-_Node: TypeAlias = dict[str, Any]
+from cogmill.grammar.schemas.walk import Node, target_of
 
 _COMBINING = ("$ref", "allOf", "anyOf", "oneOf")
 _ON_OTHER_KEYS = {"additionalProperties", "patternProperties", "const", "enum"}
@@ -22,7 +21,7 @@ class _NotUnderstoodError(Exception):
     """The schema has a reference that is no JSON pointer, or is too large."""
 
 
-def close_objects(root: _Node) -> None:
+def close_objects(root: Node) -> None:
     """Changes the schema in place."""
     try:
         closings = _Closer(root).closings()
@@ -40,12 +39,12 @@ class _Closer:
     as parts too: closed, they could seem not to overlap where they do.
     """
 
-    def __init__(self, root: _Node) -> None:
+    def __init__(self, root: Node) -> None:
         self._root, self._parts_seen = root, 0
         self._open: set[int] = set()  # the nodes that must stay as they are
         self._all_open: set[int] = set()  # and those of them within which all must
 
-    def closings(self) -> list[tuple[_Node, list[str]]]:
+    def closings(self) -> list[tuple[Node, list[str]]]:
         found, waiting, seen = [], [self._root], set[int]()
         while waiting:
             if id(node := waiting.pop()) in seen:
@@ -61,9 +60,9 @@ class _Closer:
             waiting += self._members(parts)
         return [(node, keys) for node, keys in found if id(node) not in self._open]
 
-    def _members(self, parts: list[_Node]) -> list[_Node]:
+    def _members(self, parts: list[Node]) -> list[Node]:
         """The schemas of the value's members. Where two parts may describe one member, that stays open throughout."""
-        describers, members = defaultdict[str | None, int](int), list[tuple[str | None, _Node]]()
+        describers, members = defaultdict[str | None, int](int), list[tuple[str | None, Node]]()
         for part in parts:
             own = list(_members_of(part))
             members += own
@@ -73,16 +72,16 @@ class _Closer:
         self._leave_open([node for key, node in members if any_key or describers[key] > 1])
         return [node for _, node in members]
 
-    def _leave_open(self, nodes: list[_Node]) -> None:
+    def _leave_open(self, nodes: list[Node]) -> None:
         while nodes:
             if id(node := nodes.pop()) not in self._all_open:
                 self._all_open.add(id(node))
                 self._open.add(id(node))
                 nodes += [*self._combined(node), *(member for _, member in _members_of(node))]
 
-    def _parts(self, node: _Node) -> list[_Node]:
+    def _parts(self, node: Node) -> list[Node]:
         """The node, and then all the others that may describe the same value."""
-        parts, waiting = dict[int, _Node](), [node]
+        parts, waiting = dict[int, Node](), [node]
         while waiting:
             if id(part := waiting.pop()) not in parts:
                 parts[id(part)] = part
@@ -92,24 +91,17 @@ class _Closer:
             raise _NotUnderstoodError
         return list(parts.values())
 
-    def _combined(self, node: _Node) -> list[_Node]:
+    def _combined(self, node: Node) -> list[Node]:
         others = [self._target(node["$ref"])] if "$ref" in node else []
         return _nodes([*others, *(one for keyword in _COMBINING[1:] for one in _nodes(node.get(keyword)))])
 
     def _target(self, reference: Any) -> Any:
-        start, *steps = unquote(str(reference)).split("/")
-        target: Any = self._root
-        try:
-            for step in steps:
-                target = target[int(step) if isinstance(target, list) else step.replace("~1", "/").replace("~0", "~")]
-        except (LookupError, TypeError, ValueError):
-            raise _NotUnderstoodError from None
-        if start != "#":
+        if (target := target_of(reference, self._root)) is None:
             raise _NotUnderstoodError
         return target
 
 
-def _only_refers(node: _Node) -> bool:
+def _only_refers(node: Node) -> bool:
     """Whether the node leaves its value to one other schema, or to any one of several."""
     match [keyword for keyword in node if keyword in _COMBINING or keyword in _ON_SHAPE]:
         case ["$ref"] | ["anyOf"]:
@@ -119,7 +111,7 @@ def _only_refers(node: _Node) -> bool:
     return False
 
 
-def _keys_to_close_over(parts: list[_Node]) -> list[str]:
+def _keys_to_close_over(parts: list[Node]) -> list[str]:
     """Empty if the object is to stay open. So it does if it lists no keys, which is how generators spell any object."""
     if not any(map(_listed, parts)) or any(_ON_OTHER_KEYS & part.keys() for part in parts):
         return []
@@ -128,7 +120,7 @@ def _keys_to_close_over(parts: list[_Node]) -> list[str]:
     return [] if needs_more or not isinstance(parts[0].get("properties", {}), dict) else list(keys)
 
 
-def _members_of(node: _Node) -> Iterator[tuple[str | None, _Node]]:
+def _members_of(node: Node) -> Iterator[tuple[str | None, Node]]:
     """The schemas of the value's members, each with its key. An item's is "[]", and None stands for any."""
     for key, member in _listed(node).items():
         yield from ((key, one) for one in _nodes([member]))
@@ -138,15 +130,15 @@ def _members_of(node: _Node) -> Iterator[tuple[str | None, _Node]]:
     yield from ((None, one) for one in _nodes([node.get("additionalProperties"), *patterned]))
 
 
-def _listed(node: _Node) -> _Node:
+def _listed(node: Node) -> Node:
     return node["properties"] if isinstance(node.get("properties"), dict) else {}
 
 
-def _required(node: _Node) -> list[str]:
+def _required(node: Node) -> list[str]:
     required = node.get("required")
     return [key for key in required if isinstance(key, str)] if isinstance(required, list) else []
 
 
-def _nodes(value: Any) -> list[_Node]:
+def _nodes(value: Any) -> list[Node]:
     """The schemas in a keyword's value, apart from `true` and `false`. llguidance names what is malformed."""
     return [one for one in (value if isinstance(value, list) else [value]) if isinstance(one, dict)]

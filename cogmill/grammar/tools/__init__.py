@@ -1,0 +1,1 @@
+"""The grammars of tool calls, in each family's spelling."""
