@@ -55,7 +55,8 @@ class Aligned:
     @property
     def kind(self) -> Hashable:
         """What matrices have in common if one kernel reads them. EXL2 tiles each have widths of their own."""
-        return len(self.codes), self.unit, int(self.bits[0]) if self.steps is None else None, self.fp8, self.symmetric
+        widths = tuple(self.bits.tolist()) if self.steps is None else None
+        return len(self.codes), self.unit, widths, self.fp8, self.symmetric
 
 
 @dataclass(frozen=True)

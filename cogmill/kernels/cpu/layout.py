@@ -3,10 +3,10 @@
 A matrix is cut into tiles of 64 outputs, so one thread reads one contiguous stretch, and a vector holds the same input
 of neighbouring outputs.
 
-Integer codes are int32 [tiles, K' / 32, bits, 64]. The `bits` words of 32 inputs are a plane of their low bits, and
-then a plane of the high bits if there are any. A word of a plane of p bits holds 32 / p inputs, and its input i lies at
-bit 8 (i % 4) + p (i // 4). So one shift and one mask give four consecutive inputs as four bytes, which is what the
-instructions for integer dot products take.
+Integer codes are int32 [tiles, words, 64]. A line of 32 inputs has as many words as its codes have bits: a plane of
+their low bits, and then a plane of the high bits if there are any. A word of a plane of p bits holds 32 / p inputs, and
+its input i lies at bit 8 (i % 4) + p (i // 4). So one shift and one mask give four consecutive inputs as four bytes,
+which is what the instructions for integer dot products take. Each stretch of 128 inputs has a width of its own.
 
 FP8 is uint8 [tiles, K', 64], and plain weights are float16 or bfloat16 [tiles, K, 64].
 """
@@ -14,6 +14,7 @@ FP8 is uint8 [tiles, K', 64], and plain weights are float16 or bfloat16 [tiles, 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
+from itertools import accumulate, groupby
 from typing import Any
 
 import torch
@@ -27,6 +28,7 @@ from cogmill.kernels.reference.common import narrow
 
 TILE = 64
 LINE = 32  # inputs whose codes fill whole words
+DEPTH = 128  # inputs in a stretch
 PLANES = {2: (2,), 3: (2, 1), 4: (4,), 5: (4, 1), 6: (4, 2), 8: (8,)}
 _WEIGHTS_AT_ONCE = 2**20  # so that packing stays in the cache
 
@@ -37,19 +39,19 @@ class Form(IntEnum):
     FLOAT16 = 0
     BFLOAT16 = 1
     FP8 = 2
-    ONE_PLANE = 3
-    TWO_PLANES = 4
-    TABLE = 5  # one plane of 4 bits, whose codes index `table`
+    FLOAT_TABLE = 3  # codes of 4 bits that index `table`
+    INTEGERS = 4
+    BYTE_TABLE = 5  # codes of 4 bits that index a `table` of integers, which are held plus `table_centre`
 
 
 class Scaling(IntEnum):
     """What `scales` and `offsets` hold. Each is [tiles, groups, 64], and a weight is `value * scale - offset`."""
 
     UNSCALED = 0
-    CENTRED = 1  # float16 scales; the offset is `centre * scale`
-    ZERO_POINTS = 2  # float16 scales; the offset is a uint8 times the scale
+    CENTRED = 1  # float16 scales; integers are counted from the middle of their range
+    ZERO_POINTS = 2  # as CENTRED, with an offset that is an int8 times the scale
     OFFSETS = 3  # float16 scales and offsets
-    MULTIPLES = 4  # int8 multiples of the first step; the offset is `centre * scale`
+    MULTIPLES = 4  # int8 multiples of the first step; integers are counted from the middle too
     BYTE_PAIRS = 5  # int8 multiples of the first step and of the second
     NIBBLE_PAIRS = 6  # the same two as the low and the high half of each byte of `scales`
 
@@ -57,18 +59,15 @@ class Scaling(IntEnum):
 @dataclass(frozen=True)
 class Packed:
     form: Form
-    bits: int
+    inputs: int
     codes: Tensor
     scaling: Scaling = Scaling.UNSCALED
     scales: Tensor | None = None
     offsets: Tensor | None = None
     steps: Tensor | None = None  # float16 [tiles, K / 256, 2, 64]
-    centre: int = 0
-    table: Tensor | None = None  # float32 [16]
-
-    @property
-    def inputs(self) -> int:
-        return self.codes.shape[1] * (LINE if self.codes.dim() == 4 else 1)
+    starts: Tensor | None = None  # int32 [stretches + 1]: the words before each stretch of integer codes
+    table: Tensor | None = None  # float32 or uint8 [16]
+    table_centre: int = 0
 
     @property
     def columns(self) -> int:
@@ -76,7 +75,8 @@ class Packed:
 
     def tiled(self) -> dict[str, Tensor]:
         """The tensors whose first axis is the tiles, by name."""
-        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor) and name != "table"}
+        each = {"codes": self.codes, "scales": self.scales, "offsets": self.offsets, "steps": self.steps}
+        return {name: tensor for name, tensor in each.items() if tensor is not None}
 
     def __getitem__(self, outputs: slice) -> "Packed":
         """The matrix of some whole tiles, which shares this one's memory."""
@@ -95,7 +95,8 @@ class PackedLayout:
             return dense(matrix)
         if isinstance(matrix, BlockQuantized):
             return align_blocks(matrix, LINE)
-        return _in_one_width(align(matrix, LINE))
+        aligned = align(replace(matrix, multiples=None, steps=None), LINE)
+        return aligned if matrix.steps is None else _one_width_a_stretch(aligned)
 
     def pack(self, parts: Sequence[Prepared]) -> Packed | Tensor:
         if not (plain := [part for part in parts if isinstance(part, Tensor)]):
@@ -104,8 +105,8 @@ class PackedLayout:
         if library.library() is None:
             return weight.float()
         if weight.dtype == torch.bfloat16:
-            return Packed(Form.BFLOAT16, 16, _by_tile(weight))
-        return Packed(Form.FLOAT16, 16, _by_tile(narrow(weight, torch.float16)))
+            return Packed(Form.BFLOAT16, weight.shape[1], _by_tile(weight))
+        return Packed(Form.FLOAT16, weight.shape[1], _by_tile(narrow(weight, torch.float16)))
 
     def stack(self, weights: Sequence[Packed | Tensor]) -> Packed | Tensor:
         if packed := [weight for weight in weights if isinstance(weight, Packed)]:
@@ -119,13 +120,17 @@ class PackedLayout:
         if matrix.blocks is not None:
             return int(padded(matrix.inputs, LINE) * columns * matrix.blocks.bits_per_weight / 8)
         inputs, unit = aligned_shape(matrix, LINE)
-        in_unit = 2 if matrix.fp8 or matrix.symmetric else 3
-        return (inputs * matrix.widest // 8 + inputs // unit * in_unit) * columns
+        if matrix.stepped:  # EXL2, whose groups are often larger than its smallest unit
+            unit = 1 << (matrix.inputs // matrix.groups).bit_length() - 1
+        in_unit = 2 if matrix.fp8 or matrix.symmetric or matrix.stepped else 3
+        return int(inputs * matrix.bits / 8 + inputs // unit * in_unit) * columns
 
 
-def _in_one_width(matrix: Aligned) -> Aligned:
-    """All groups of an EXL2 matrix take the width of its widest."""
-    return replace(matrix, bits=torch.full_like(matrix.bits, int(matrix.bits.max())), multiples=None, steps=None)
+def _one_width_a_stretch(matrix: Aligned) -> Aligned:
+    """Where an EXL2 matrix changes width within a stretch, the narrower codes move to the middle of the wider range."""
+    bits = torch.cat([own.max().expand_as(own) for own in matrix.bits.split(DEPTH // matrix.unit)])
+    moves = (2 ** (bits - 1) - 2 ** (matrix.bits - 1)).to(torch.uint8).repeat_interleave(matrix.unit)
+    return replace(matrix, codes=matrix.codes + moves[:, None], bits=bits, symmetric=True)
 
 
 def _joined(parts: Sequence[Packed]) -> Packed:
@@ -144,34 +149,40 @@ def _by_tile(values: Tensor) -> Tensor:
 def _pack_quantized(part: Aligned | AlignedBlocks) -> Packed:
     if isinstance(part, AlignedBlocks):
         return _pack_blocks(part.matrix)
-    bits, scales = int(part.bits[0]), _by_tile(part.scales.T)
+    inputs, scales = len(part.codes), _by_tile(part.scales.T)
     if part.fp8:
-        return Packed(Form.FP8, bits, _by_tile(part.codes.T), Scaling.CENTRED, scales)
-    form, codes = _form(bits), _pack_codes(part.codes.T, bits)
+        return Packed(Form.FP8, inputs, _by_tile(part.codes.T), Scaling.CENTRED, scales)
+    codes, starts = _pack_codes(part.codes.T, part.bits.repeat_interleave(part.unit // LINE).tolist())
     if part.symmetric:
-        return Packed(form, bits, codes, Scaling.CENTRED, scales, centre=2 ** (bits - 1))
-    return Packed(form, bits, codes, Scaling.ZERO_POINTS, scales, _by_tile(part.zeros.T))
+        return Packed(Form.INTEGERS, inputs, codes, Scaling.CENTRED, scales, starts=starts)
+    above_middle = part.zeros.short() - 2 ** (part.bits[:, None] - 1)
+    offsets = _by_tile(above_middle.T.to(torch.int8))
+    return Packed(Form.INTEGERS, inputs, codes, Scaling.ZERO_POINTS, scales, offsets, starts=starts)
 
 
 def _pack_blocks(matrix: BlockQuantized) -> Packed:
     kind, scales, offsets = matrix.kind, matrix.scales, matrix.offsets
     if kind.scale_bits == 4 and offsets is not None:
         scales, offsets = scales | offsets << 4, None
-    return Packed(
-        form=Form.TABLE if kind.table else _form(kind.bits),
-        bits=kind.bits,
-        codes=_pack_codes(matrix.codes, kind.bits),
+    inputs = matrix.codes.shape[1]
+    codes, starts = _pack_codes(matrix.codes, [kind.bits] * (inputs // LINE))
+    packed = Packed(
+        form=Form.INTEGERS,
+        inputs=inputs,
+        codes=codes,
         scaling=_scaling(kind),
         scales=_by_tile(scales),
         offsets=None if offsets is None else _by_tile(offsets),
         steps=None if matrix.steps is None else _by_tile(matrix.steps),
-        centre=kind.centre,
-        table=torch.tensor(kind.table, dtype=torch.float32) if kind.table else None,
+        starts=starts,
     )
-
-
-def _form(bits: int) -> Form:
-    return Form.ONE_PLANE if len(PLANES[bits]) == 1 else Form.TWO_PLANES
+    if not kind.table:
+        return packed
+    table = torch.tensor(kind.table, dtype=torch.float32)
+    centre = -int(table.min())
+    if torch.equal((as_bytes := (table + centre).to(torch.uint8)).float(), table + centre):
+        return replace(packed, form=Form.BYTE_TABLE, table=as_bytes, table_centre=centre)
+    return replace(packed, form=Form.FLOAT_TABLE, table=table)
 
 
 def _scaling(kind: BlockKind) -> Scaling:
@@ -180,10 +191,21 @@ def _scaling(kind: BlockKind) -> Scaling:
     return {16: Scaling.CENTRED, 8: Scaling.MULTIPLES}[kind.scale_bits]
 
 
-def _pack_codes(codes: Tensor, bits: int) -> Tensor:
-    """Pack uint8 [outputs, inputs] into planes."""
-    outputs, inputs = codes.shape
-    words = codes.new_empty(outputs // TILE, inputs // LINE, bits, TILE, dtype=torch.int32)
+def _pack_codes(codes: Tensor, widths: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """The words of uint8 [outputs, inputs], whose lines have the given widths, and where each stretch starts."""
+    before, line = [0, *accumulate(widths)], 0
+    words = codes.new_empty(len(codes) // TILE, before[-1], TILE, dtype=torch.int32)
+    for bits, run in groupby(widths):
+        stop = line + len(list(run))
+        own = words[:, before[line] : before[stop]].view(len(words), -1, bits, TILE)
+        _fill_planes(own, codes[:, line * LINE : stop * LINE])
+        line = stop
+    return words, torch.tensor([*before[: -1 : DEPTH // LINE], before[-1]], dtype=torch.int32)
+
+
+def _fill_planes(words: Tensor, codes: Tensor) -> None:
+    """`words` is [tiles, lines, bits, 64]."""
+    bits, inputs = words.shape[2], codes.shape[1]
     tiles = max(1, _WEIGHTS_AT_ONCE // (TILE * inputs))
     for source, target in zip(codes.split(tiles * TILE), words.split(tiles), strict=True):
         fours, skip = source.contiguous().view(torch.int32), 0  # four inputs each, as bytes
@@ -195,4 +217,3 @@ def _pack_codes(codes: Tensor, bits: int) -> Tensor:
                 plane = plane | fields[..., n] << n * width
             target[:, :, skip : skip + width] = plane.movedim(1, -1)
             skip += width
-    return words

@@ -11,8 +11,9 @@
 
 #include "team.h"
 
-#if defined(__AVX512F__)
+#if defined(__AVX512BW__)
 #include <immintrin.h>
+#define WITH_AVX512
 enum { LANES = 16, REGISTERS = 32 };
 #define MULTIPLY_ADD _mm512_fmadd_ps
 #define WIDEN(at) _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i *)(at)))
@@ -23,6 +24,7 @@ enum { LANES = 16, REGISTERS = 32 };
 #define LOOK_UP(table, codes) _mm512_permutexvar_ps((__m512i)(codes), _mm512_loadu_ps(table))
 #elif defined(__AVX2__) && defined(__FMA__) && defined(__F16C__)
 #include <immintrin.h>
+#define WITH_AVX2
 enum { LANES = 8, REGISTERS = 16 };
 #define MULTIPLY_ADD _mm256_fmadd_ps
 #define WIDEN(at) _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)(at)))
@@ -61,6 +63,7 @@ typedef uint16_t shorts __attribute__((vector_size(2 * LANES)));
 // Inlined with constant counts, loops unroll and their sums stay in registers.
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 16")
+#define ROLLED _Pragma("GCC unroll 1")
 
 INLINE int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
 INLINE int64_t whole(int64_t count, int64_t size) { return (count + size - 1) / size; }  // runs that hold them all

@@ -1,110 +1,152 @@
-// Reading packed weights as float32. layout.py describes how they lie in memory.
+// Reading packed weights. layout.py describes how they lie in memory.
 
 #pragma once
 
-#include "vectors.h"
+#include "integers.h"
 
-enum { FLOAT16, BFLOAT16, FP8, ONE_PLANE, TWO_PLANES, TABLE, UNPACKED };          // `Form` in layout.py, and a panel
+enum { FLOAT16, BFLOAT16, FP8, FLOAT_TABLE, INTEGERS, BYTE_TABLE, UNPACKED };          // `Form` in layout.py, and a panel
 enum { UNSCALED, CENTRED, ZERO_POINTS, OFFSETS, MULTIPLES, BYTE_PAIRS, NIBBLE_PAIRS };  // `Scaling` in layout.py
 enum {
     TILE = 64,               // outputs
     VECTORS = TILE / LANES,  // across a tile
     LINE = 32,               // inputs whose codes fill whole words
-    DEPTH = 128,             // inputs whose scales are worked out together
+    DEPTH = 128,             // inputs in a stretch
     SMALLEST_GROUP = 16,
-    SUPER_BLOCK = 256,       // inputs that share a step
+    GROUPS = DEPTH / SMALLEST_GROUP,  // the most in a stretch
+    SUPER_BLOCK = 256,                // inputs that share a step
+    AHEAD = 4096,                     // bytes of codes to prefetch
 };
-
-// Where each input of a line has its field in one plane.
-typedef struct {
-    int32_t word[LINE], shift[LINE], bits, mask;
-} Plane;
 
 typedef struct {
     const char *codes;
-    const void *scales, *offsets;
+    const void *scales, *offsets, *table;
     const uint16_t *steps;
-    const float *table;
-    int64_t form, bits, scaling, group, centre, inputs;
-    Plane low, high;
+    const int32_t *starts;
+    int64_t form, scaling, group, table_centre, inputs;
 } Matrix;
 
-// The scales of a tile's groups in one stretch of DEPTH inputs. A weight is `value * scale + offset`.
+// One group of a tile. A weight is `(value - centre) * scale`, plus the offset if there is one.
 typedef struct {
     floats scale[VECTORS], offset[VECTORS];
 } Scales;
 
-INLINE Plane plane(int bits, int first_word) {
-    Plane made = {.bits = bits, .mask = (1 << bits) - 1};
-    for (int input = 0; bits && input < LINE; input++) {
-        const int in_word = input % (32 / bits);
-        made.word[input] = first_word + input / (32 / bits);
-        made.shift[input] = in_word % 4 * 8 + in_word / 4 * bits;
-    }
-    return made;
+// Up to DEPTH inputs of one tile, whose codes have one width.
+typedef struct {
+    const char *codes;
+    const void *table;
+    const Scales *scales;
+    int64_t depth, group, bits;
+} Stretch;
+
+// A tile of one row of a product.
+typedef floats Outputs[VECTORS];
+
+INLINE int has_offsets(int scaling) { return scaling != UNSCALED && scaling != CENTRED && scaling != MULTIPLES; }
+
+INLINE int64_t bits_at(const Matrix *matrix, int64_t first) {
+    if (!matrix->starts) return matrix->form == FP8 ? 8 : 16;
+    const int32_t *start = matrix->starts + first / DEPTH;
+    return (uint32_t)(start[1] - start[0]) / (uint32_t)(smaller(DEPTH, matrix->inputs - first) / LINE);
 }
 
-INLINE Matrix with_planes(Matrix matrix) {
-    const int high = matrix.form != TWO_PLANES ? 0 : matrix.bits == 6 ? 2 : 1, low = matrix.bits - high;
-    if (matrix.form >= ONE_PLANE) matrix.low = plane(low, 0), matrix.high = plane(high, low);
-    return matrix;
+INLINE int32_t centre_at(const Matrix *matrix, int64_t first) {
+    if (matrix->form == BYTE_TABLE) return matrix->table_centre;
+    const int centred = matrix->scaling == ZERO_POINTS || !has_offsets(matrix->scaling);
+    return matrix->form == INTEGERS && centred ? 1 << (bits_at(matrix, first) - 1) : 0;
 }
 
-// The codes of a tile from input `first`, which begins a line.
-INLINE const char *codes_at(const Matrix *matrix, int64_t tile, int64_t first) {
-    return matrix->codes + (tile * matrix->inputs + first) * matrix->bits * (TILE / 8);
-}
-
-// Fill `out` for the `depth` inputs of a tile from `first`.
-static __attribute__((noinline)) void read_scales(const Matrix *matrix, int64_t tile, int64_t first, int64_t depth,
-                                                  Scales *out) {
-    const int64_t start = tile * matrix->inputs + first, scaling = matrix->scaling;
-    const int64_t first_group = start / matrix->group, groups = depth / matrix->group;
-    const floats centre = spread(-matrix->centre);
-    const uint16_t *scale_halves = matrix->scales, *offset_halves = matrix->offsets;
-    const int8_t *scale_bytes = matrix->scales, *offset_bytes = matrix->offsets;
-    for (int v = 0; v < VECTORS; v++) {
-        floats step = {0}, offset_step = {0};
-        if (matrix->steps) {
-            const uint16_t *steps = matrix->steps + start / SUPER_BLOCK * 2 * TILE + v * LANES;
-            step = WIDEN(steps), offset_step = -(floats)WIDEN(steps + TILE);
-        }
-        for (int64_t group = 0; group < groups; group++) {
-            const int64_t at = (first_group + group) * TILE + v * LANES;
+INLINE void read_scales(int scaling, const Matrix *matrix, int64_t start, int64_t depth, Scales *restrict out) {
+    const int shift = __builtin_ctz(matrix->group), size = scaling >= MULTIPLES ? 1 : 2;
+    const int offset_size = scaling == OFFSETS ? 2 : 1;
+    const char *scales = (const char *)matrix->scales + (start >> shift) * TILE * size;
+    const char *offsets = (const char *)matrix->offsets + (start >> shift) * TILE * offset_size;
+    const uint16_t *steps = matrix->steps + start / SUPER_BLOCK * 2 * TILE;
+    if (size == 1) UNROLLED for (int line = 0; line < 2 * TILE; line += 32) __builtin_prefetch(steps + 2 * TILE + line);
+    for (int64_t group = 0; group < depth >> shift; group++, scales += TILE * size, offsets += TILE * offset_size) {
+        UNROLLED for (int line = 0; line < TILE * size; line += 64) __builtin_prefetch(scales + AHEAD / 4 + line);
+        if (has_offsets(scaling) && scaling != NIBBLE_PAIRS)
+            UNROLLED for (int line = 0; line < TILE * offset_size; line += 64) __builtin_prefetch(offsets + AHEAD / 4 + line);
+        UNROLLED for (int v = 0; v < VECTORS; v++) {
+            const int at = v * LANES;
             floats scale, offset;
-            if (scaling == NIBBLE_PAIRS) {
-                const ints both = EXTEND_BYTES(scale_bytes + at);
-                scale = to_floats(both & 15) * step, offset = to_floats(both >> 4 & 15) * offset_step;
+            if (size == 2) {
+                scale = WIDEN((const uint16_t *)scales + at);
+                if (scaling == ZERO_POINTS) offset = -to_floats(EXTEND_BYTES((const int8_t *)offsets + at)) * scale;
+                if (scaling == OFFSETS) offset = -(floats)WIDEN((const uint16_t *)offsets + at);
             } else {
-                if (matrix->steps) scale = to_floats(EXTEND_BYTES(scale_bytes + at)) * step;
-                else scale = WIDEN(scale_halves + at);
-                if (scaling == ZERO_POINTS) offset = -to_floats(EXTEND_BYTES(offset_bytes + at) & 255) * scale;
-                else if (scaling == OFFSETS) offset = -(floats)WIDEN(offset_halves + at);
-                else if (scaling == BYTE_PAIRS) offset = to_floats(EXTEND_BYTES(offset_bytes + at)) * offset_step;
-                else offset = centre * scale;
+                ints first = EXTEND_BYTES((const int8_t *)scales + at), second = {0};
+                if (scaling == BYTE_PAIRS) second = EXTEND_BYTES((const int8_t *)offsets + at);
+                if (scaling == NIBBLE_PAIRS) second = first >> 4 & 15, first &= 15;
+                scale = to_floats(first) * (floats)WIDEN(steps + at);
+                offset = to_floats(second) * -(floats)WIDEN(steps + TILE + at);
             }
-            out[group].scale[v] = scale, out[group].offset[v] = offset;
+            out[group].scale[v] = scale;
+            if (has_offsets(scaling)) out[group].offset[v] = offset;
         }
     }
 }
 
-INLINE ints field(const Plane *plane, const ints *line, int input, int vector) {
-    return line[plane->word[input] * VECTORS + vector] >> plane->shift[input] & plane->mask;
+// The stretch of a tile that begins at input `first`. `scales` has room for GROUPS.
+static Stretch stretch(const Matrix *matrix, int64_t tile, int64_t first, Scales *scales) {
+    const int64_t depth = smaller(DEPTH, matrix->inputs - first), start = tile * matrix->inputs + first;
+    switch (matrix->scaling) {
+    case CENTRED: read_scales(CENTRED, matrix, start, depth, scales); break;
+    case ZERO_POINTS: read_scales(ZERO_POINTS, matrix, start, depth, scales); break;
+    case OFFSETS: read_scales(OFFSETS, matrix, start, depth, scales); break;
+    case MULTIPLES: read_scales(MULTIPLES, matrix, start, depth, scales); break;
+    case BYTE_PAIRS: read_scales(BYTE_PAIRS, matrix, start, depth, scales); break;
+    case NIBBLE_PAIRS: read_scales(NIBBLE_PAIRS, matrix, start, depth, scales); break;
+    }
+    const int32_t *starts = matrix->starts;
+    const int64_t bits = bits_at(matrix, first);
+    const int64_t before = starts ? 4 * (tile * starts[whole(matrix->inputs, DEPTH)] + starts[first / DEPTH]) : start * bits / 8;
+    return (Stretch){matrix->codes + before * TILE, matrix->table, scales, depth, matrix->group ?: depth, bits};
 }
 
-// One vector of the weights of input `k`, counted from `codes`. `form` is the matrix's, as a constant.
-INLINE floats weights(int form, const Matrix *matrix, const char *codes, const Scales *scales, uint64_t k, int vector) {
+// Where a plane of so many bits has the codes of the inputs from `16 * sixteen + 4 * four`.
+typedef struct {
+    words word;
+    int shift;
+} Field;
+
+INLINE Field field(const words *plane, int bits, uint64_t sixteen, int four) {
+    if (bits == 1) return (Field){*plane >> 4 * (int)(sixteen % 2), four};
+    return (Field){plane[(sixteen % 2 * (bits / 2) + four / (8 / bits)) * VECTORS], four % (8 / bits) * bits};
+}
+
+INLINE int high_bits(int bits) { return bits == 6 ? 2 : bits % 2; }
+
+INLINE const words *line_at(const char *codes, int bits, uint64_t sixteen, int vector) {
+    return (const words *)codes + sixteen / 2 * bits * VECTORS + vector;
+}
+
+// Those four inputs' codes as the bytes of each lane, for one vector of outputs.
+INLINE words four_codes(const char *codes, int bits, uint64_t sixteen, int four, int vector) {
+    const int high = high_bits(bits), low = bits - high;
+    const words *line = line_at(codes, bits, sixteen, vector);
+    const Field lower = field(line, low, sixteen, four);
+    const words bytes = lower.word >> lower.shift & 0x01010101u * ((1 << low) - 1);
+    if (!high) return bytes;
+    const Field upper = field(line + low * VECTORS, high, sixteen, four);
+    const words moved = upper.shift > low ? upper.word >> (upper.shift - low) : upper.word << (low - upper.shift);
+    return bytes | (moved & 0x01010101u * ((1 << high) - 1) << low);
+}
+
+// One vector of the values of input `k` of a stretch, before any scale.
+INLINE floats values(int form, Stretch from, uint64_t k, int vector) {
     const uint64_t at = k * TILE + vector * LANES;
-    if (form == UNPACKED) return load((const float *)codes + at);
-    if (form == FLOAT16) return WIDEN((const uint16_t *)codes + at);
-    if (form == BFLOAT16) return (floats)((ints)EXTEND((const uint16_t *)codes + at) << 16);
+    if (form == UNPACKED) return load((const float *)from.codes + at);
+    if (form == FLOAT16) return WIDEN((const uint16_t *)from.codes + at);
+    if (form == BFLOAT16) return (floats)((ints)EXTEND((const uint16_t *)from.codes + at) << 16);
     if (form == FP8) {  // as `fp8_values` in formats/quantized.py
-        shorts moved = EXTEND_SIGNS((const int8_t *)codes + at) << 7 & 0xBFFF;
-        return WIDEN((const uint16_t *)&moved) * scales->scale[vector];
+        shorts moved = EXTEND_SIGNS((const int8_t *)from.codes + at) << 7 & 0xBFFF;
+        return WIDEN((const uint16_t *)&moved);
     }
-    const ints *line = (const ints *)codes + k / LINE * matrix->bits * VECTORS;
-    ints code = field(&matrix->low, line, k % LINE, vector);
-    if (form == TABLE) return LOOK_UP(matrix->table, code) * scales->scale[vector];
-    if (form == TWO_PLANES) code |= field(&matrix->high, line, k % LINE, vector) << matrix->low.bits;
-    return MULTIPLY_ADD(to_floats(code), scales->scale[vector], scales->offset[vector]);
+    if (form == FLOAT_TABLE) {
+        const ints codes = ((const ints *)from.codes)[k / 8 * VECTORS + vector] >> (int)(k % 4 * 8 + (k & 4)) & 15;
+        return LOOK_UP((const float *)from.table, codes);
+    }
+    words bytes = four_codes(from.codes, from.bits, k / 16, k / 4 % 4, vector);
+    if (form == BYTE_TABLE) bytes = look_up_bytes(from.table, bytes);
+    return to_floats((ints)(bytes >> (int)(k % 4 * 8) & 255));
 }

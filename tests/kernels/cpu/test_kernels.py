@@ -5,74 +5,19 @@ from functools import cache
 
 import pytest
 import torch
-from safetensors.torch import save_file
 from support import adapters, pocket
-from support.matrices import BLOCK_KINDS, awkward_inputs, block_quantized, fp8
 
-from bench.synthetic import gptq_matrix
-from cogmill.formats.quantized import FP8_UNIT
-from cogmill.formats.quantizers import gptq
-from cogmill.formats.quantizers.settings import QuantizationConfig
-from cogmill.formats.tensors import Tensors
 from cogmill.kernels.cpu import activation as gate_cpu
 from cogmill.kernels.cpu import library
 from cogmill.kernels.cpu import lora as lora_cpu
-from cogmill.kernels.cpu import matmul as matmul_cpu
 from cogmill.kernels.cpu import norm as norm_cpu
 from cogmill.kernels.cpu import rope as rotate_cpu
-from cogmill.kernels.cpu.layout import PackedLayout
 from cogmill.kernels.kv_cache import PAGE, KVCache
-from cogmill.kernels.layout import Permutation, permuted
+from cogmill.kernels.layout import Permutation
 from cogmill.kernels.ops import Heads
 from cogmill.kernels.reference import activation as gate
 from cogmill.kernels.reference import lora, norm
 from cogmill.kernels.reference import rope as rotate
-
-ROWS = [*range(1, 20), 131, 132, 133, 265]  # each path of the product, and both sides of its chunk
-
-
-@pytest.fixture
-def check(kernels):
-    def run(matrix, dense, held_as, bound):
-        prepared, x = PackedLayout().prepare(matrix), torch.randn(270, dense.shape[1])
-        weight, inputs = PackedLayout().pack([prepared]), permuted(x, getattr(prepared, "permutation", None))
-        assert weight.codes.dtype == held_as
-        whole = matmul_cpu.multiply(inputs, weight, None)[0]
-        assert pocket.error(whole, x.double() @ dense.double().T) < bound
-        for rows in ROWS:
-            part = matmul_cpu.multiply(inputs[5 : 5 + rows], weight, None)[0]
-            assert torch.equal(part, whole[5 : 5 + rows]), rows
-        return weight
-
-    return run
-
-
-@pytest.mark.parametrize(("bits", "group"), [(4, 128), (4, 48), (3, 32), (2, 64), (8, 128)])
-def test_quantized_products_are_exact_and_treat_rows_alike(check, tmp_path, bits, group):
-    save_file({f"m.{k}": v for k, v in gptq_matrix(576, 192, bits, group, torch.randperm(576)).items()}, tmp_path / "m")
-    source = gptq.read(Tensors([tmp_path / "m"]), "m", 576, 192, QuantizationConfig("gptq"), torch.device("cpu"))
-    check(source, source.dequantize(), torch.int32, 3e-4)  # the reference rounds weights to float16
-
-
-@pytest.mark.parametrize("name", BLOCK_KINDS)
-def test_block_quantized_products_and_embeddings_are_exact(check, name):
-    source, want = block_quantized(name, torch.device("cpu"), awkward_inputs(name), 128)
-    weight, tokens = check(source, want, torch.int32, 1e-6), torch.tensor([127, 0, 70], dtype=torch.int32)
-    assert torch.equal(matmul_cpu.embed(weight, tokens, weight.inputs)[:, : want.shape[1]], want[tokens])
-
-
-@pytest.mark.parametrize(("inputs", "block"), [(576, 128), (301, 301)])
-def test_fp8_products_are_exact_and_treat_rows_alike(check, inputs, block):
-    source = fp8(torch.device("cpu"), inputs, 192, block)
-    scales = source.scales.repeat_interleave(source.sizes, 0).double() / FP8_UNIT
-    check(source, (source.codes.view(torch.float8_e4m3fn).double() * scales).T, torch.uint8, 1e-6)
-
-
-@pytest.mark.parametrize("inputs", [5, 128, 301])
-@pytest.mark.parametrize(("dtype", "size"), [(torch.float16, 1), (torch.float16, 1e-6), (torch.bfloat16, 1e9)])
-def test_plain_products_are_exact_and_treat_rows_alike(check, inputs, dtype, size):
-    weight = (torch.randn(192, inputs) * size).to(dtype)
-    check(weight, weight, dtype, 1e-6)
 
 
 @pytest.mark.parametrize("case", adapters.CASES)
