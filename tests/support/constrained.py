@@ -45,7 +45,7 @@ def stream(llm, prompt, *, lark=None, thoughts=None, triggers=(), banned=(), **p
     request = llm.prepare(prompt, params := Params.parse(params))
     compiler, constraint = compiler_for(request.served.tokenizer), None
     if lark:
-        grammar = grammars.Grammar(lark, "grammar")
+        grammar = grammars.Grammar(lark, "grammar", forces=True)  # as one of ours does, and a caller's does not
         constraint = partial(compiler.compile, grammar, params, request.end_ids, thoughts, triggers)
     return llm.submit(replace(request, constraint=constraint, layout=replace(request.layout, banned=banned)))
 
