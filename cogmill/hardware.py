@@ -47,6 +47,12 @@ def release_threads() -> None:
         ctypes.CDLL(None).omp_pause_resource_all(1)
 
 
+def release_heap() -> None:
+    """Give back what loading has freed, which glibc would keep for this process."""
+    with contextlib.suppress(AttributeError):  # another C library
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def free_memory(device: torch.device, cgroup: Path = CGROUP) -> int:
     if device.type == "cuda":
         torch.cuda.empty_cache()

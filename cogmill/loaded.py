@@ -56,6 +56,7 @@ class LoadedModel:
         self.context_length, self.max_batch = self._runtime.capacity.context, self._runtime.capacity.max_batch
 
         hardware.release_threads()  # from here on, the arithmetic runs on the engine's thread
+        hardware.release_heap()
         self._catalog = Catalog(self._runtime, loras.errors)
         self._engine = Engine(self._runtime)
         self._close = weakref.finalize(self, _release, self._engine, self._catalog.processes)

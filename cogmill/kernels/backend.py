@@ -88,7 +88,7 @@ def reference_backend(device: torch.device, dtype: torch.dtype, reason: str) -> 
 def cpu_backend() -> Backend:
     common = torch.device("cpu"), torch.float32, PackedLayout()
     if library.library() is None:
-        ops = replace(_REFERENCE, multiply=cpu_matmul.multiply, mix=cpu_experts.mix)
+        ops = replace(_REFERENCE, multiply=cpu_matmul.multiply, mix=partial(experts.mix, multiply=cpu_matmul.multiply))
         return Backend("plain PyTorch", *common, ops, ops, ops)
     ops = Ops(
         cpu_matmul.multiply,

@@ -274,7 +274,7 @@ def open_draft(options: LoadOptions, tokenizer: Tokenizer, outline_in: Path | No
 def _memory_errors(folder: Path, options: LoadOptions, places: Sequence[Place]) -> Iterator[None]:
     try:
         yield
-    except (MemoryError, RuntimeError) as error:
+    except (MemoryError, OSError, RuntimeError) as error:
         if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "allocate memory" not in str(error):
             raise
         cache = f" with cache_tokens={options.cache_tokens}" if options.cache_tokens else ""

@@ -20,9 +20,9 @@ INLINE floats weights(int form, Stretch from, const Scales *scales, int64_t k, i
 
 INLINE void prefetch_input(int form, Stretch from, int64_t k) {
     if (form == UNPACKED) return;
-    const char *ahead = from.codes + AHEAD + k * from.bits * (TILE / 8);
-    __builtin_prefetch(ahead);
-    if (form == FLOAT16 || form == BFLOAT16) __builtin_prefetch(ahead + 64);
+    const char *here = from.codes + k * from.bits * (TILE / 8);
+    fetch_ahead(here);
+    if (form == FLOAT16 || form == BFLOAT16) fetch_ahead(here + 64);
 }
 
 // Add a stretch's share to `rows` rows, `width` vectors at a time.

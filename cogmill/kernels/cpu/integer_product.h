@@ -11,6 +11,7 @@ enum {
     INTEGER_STRIP = REGISTERS / 8 / CHAINS,  // by this many vectors
 };
 static const float TINY = 1e-30f;  // a group of smaller inputs is rounded as if it reached this
+static const float ROUNDER = 0x1.8p23f;  // adding it rounds, and leaves the integer in the low bits
 
 typedef struct {
     float scale, sum;  // the size of a unit, and the sum of the inputs as rounded
@@ -27,18 +28,23 @@ _Static_assert(sizeof(Rounded) == 352, "as in matmul.py");
 // The operands of four inputs, across a tile.
 typedef words Operands[OPERANDS][VECTORS];
 
+// The magnitude that a group's largest integer stands for.
+INLINE float top_of(const float *x, int64_t size) {
+    const float largest = largest_magnitude(x, size);
+    return largest < TINY ? TINY : largest;
+}
+
 static void round_inputs(const Matrix *matrix, int64_t first, const float *x, Rounded *restrict out) {
     const int64_t depth = smaller(DEPTH, matrix->inputs - first), size = matrix->group;
     const int32_t bias = CODE_BIAS - centre_at(matrix, first);
     Rounding *group = out->groups;
     for (int64_t start = 0; start < depth; start += size, group++) {
-        const float largest = largest_magnitude(x + start, size), top = largest < TINY ? TINY : largest;
-        const float inverse = LARGEST_INPUT / top;
+        const float top = top_of(x + start, size), inverse = LARGEST_INPUT / top;
         floats sums = {0};  // which stay exact
         for (int64_t k = start; k < start + size; k += LANES) {
-            const floats shifted = load(x + k) * inverse + 0x1.8p23f;  // rounds, leaving the integer in the low bits
+            const floats shifted = load(x + k) * inverse + ROUNDER;
             write_inputs(out->steps + k / 2, (ints)shifted);
-            sums += shifted - 0x1.8p23f;
+            sums += shifted - ROUNDER;
         }
         const float scale = top / LARGEST_INPUT, sum = sum_of_lanes(sums);
         *group = (Rounding){scale, scale * sum, isnan(sum) ? 0 : bias * (int32_t)sum};
@@ -74,8 +80,8 @@ INLINE void add_one_row(int form, int bits, int offsets, Stretch from, const Rou
             UNROLLED for (int v = 0; v < WIDTH; v++) begin_group(sums[v], rounding);
             ROLLED for (int64_t sixteen = group * sixteens; sixteen < (group + 1) * sixteens; sixteen++) {
                 const int bytes = 16 * bits * WIDTH * LANES / 8;
-                const char *ahead = from.codes + AHEAD + (sixteen * (VECTORS / WIDTH) + first / WIDTH) * bytes;
-                UNROLLED for (int line = 0; line < bytes; line += 64) __builtin_prefetch(ahead + line);
+                const char *here = from.codes + (sixteen * (VECTORS / WIDTH) + first / WIDTH) * bytes;
+                UNROLLED for (int line = 0; line < bytes; line += 64) fetch_ahead(here + line);
                 UNROLLED for (int eight = 0; eight < 2; eight++) UNROLLED for (int v = 0; v < WIDTH; v++) {
                     UNROLLED for (int n = 4 * eight; n < 4 * eight + 4; n++) {
                         const words codes = code_operand(form, bits, from, sixteen, n / 2, first + v, n % 2);

@@ -17,6 +17,7 @@ from cogmill.kernels.layout import SideBySide
 from cogmill.kernels.reference.common import rowwise_product
 
 _ROUNDED_BYTES = 352  # of a `Rounded` in integer_product.h
+_SPARE_ROWS = 8  # as in matmul.c
 
 
 def multiply(x: Tensor, weight: Packed | SideBySide | Tensor, bias: Tensor | None) -> Tensor:
@@ -43,7 +44,7 @@ def multiply_into(
     assert bias is None or (bias.dtype == torch.float32 and bias.shape[-1] == y.shape[1])
     rounded = None
     if weight.form in (Form.INTEGERS, Form.BYTE_TABLE):
-        rounded = torch.empty(-(-weight.inputs // DEPTH), len(x), _ROUNDED_BYTES, dtype=torch.uint8)
+        rounded = torch.empty(-(-weight.inputs // DEPTH) * len(x) + _SPARE_ROWS, _ROUNDED_BYTES, dtype=torch.uint8)
     library.call(
         "multiply", x=x, rounded=rounded, bias=bias, y=y, runs=runs, places=places, rows=len(x),
         outputs=columns.stop - columns.start, first_column=columns.start, columns=y.shape[1], **_arguments(weight),

@@ -95,7 +95,7 @@ class _SharedMemory:
 
 class _Recorder(TorchDispatchMode):
     def __init__(self, memory: _SharedMemory) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.work: list[Callable[[], object]] = []
         self.kept: list[Tensor] = []
         self.obstacle: object = None

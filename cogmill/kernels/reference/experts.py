@@ -35,10 +35,10 @@ def mix(
     def project(inputs: Tensor, product: Product) -> Tensor:
         base = partial(_product, multiply, inputs, product, pairs)
         if adapters is None:
-            (y,) = base()
+            y = base()[0]
         else:
             site = adapters.down if product is experts.down else adapters.gate_up
-            (y,) = adapters.add(base, inputs, site, adapters.rows, chosen.int().contiguous())
+            y = adapters.add(base, inputs, site, adapters.rows, chosen.int().contiguous())[0]
         return y if product.bias is None else y + product.bias[chosen.flatten()]
 
     both = project(x.repeat_interleave(router.top_k, 0), experts.gate_up)
