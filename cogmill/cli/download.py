@@ -10,7 +10,7 @@ EXAMPLES = ["owner/name@main", "owner/adapter --lora"]
 
 
 def run(
-    name: Annotated[str, typer.Argument(metavar="ID", help="owner/name, or owner/name@revision.")],
+    name: Annotated[str, typer.Argument(metavar="ID", help="owner/name, owner/name:Q4_K_M or owner/name@revision.")],
     lora: Annotated[bool, typer.Option("--lora", help="It is an adapter.")] = False,
     revision: Annotated[str | None, typer.Option(help=described("revision"))] = None,
     model_file: Annotated[str | None, typer.Option(help=described("model_file"))] = None,

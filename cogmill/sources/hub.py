@@ -5,6 +5,7 @@ import re
 import secrets
 import sys
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -13,6 +14,7 @@ from typing import Any, TypeVar
 
 import huggingface_hub as hf
 from huggingface_hub import constants, errors
+from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.utils import build_hf_headers, filter_repo_objects, tqdm
 from urllib3.util import Retry
 
@@ -20,16 +22,17 @@ from cogmill.errors import ModelError
 from cogmill.formats.peft import WEIGHT_FILES
 from cogmill.sources import side_files
 from cogmill.sources.retry import TransientError, asked_wait, busy_reason, is_transient, retried
-from cogmill.sources.weight_files import only_set, weight_sets
+from cogmill.sources.weight_files import of_quantization, only_set, weight_sets
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
-_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(@[^\s?:]+)?")
+_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(:[\w.-]+)?(@[^\s?:]+)?")
 _SMALL_FILES = ["*.json", "tokenizer.model", "chat_template.jinja"]
 _TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"  # the one small file that is wanted from a subfolder
 _HEADER_BYTES = 32 * 2**20  # a GGUF header holds the vocabulary
 _TIMEOUT = 10
+_FILES_AT_ONCE = 8
 _RETRY = Retry(total=2, backoff_factor=1.5)  # the library itself resumes a file when a connection drops
 _QUERY = re.compile(r"(https?://[^\s?]*)\?[^\s'\"]*")
 
@@ -50,11 +53,12 @@ def is_hub_id(name: str) -> bool:
 
 @dataclass
 class Repository:
-    name: str  # `owner/name`, or `owner/name@revision`
+    name: str  # `owner/name`, which `:quantization` and then `@revision` may follow
     revision: str | None = None
     cache_dir: str | None = None
     offline: bool = False
     local_dir: Path | None = None  # plain files go here, in place of the cache
+    quantization: str = field(default="", init=False)  # of the GGUF file to take, such as Q4_K_M
     commit: str | None = field(default=None, init=False)  # what the Hub last said that the revision is
     _names: list[str] = field(default_factory=list, init=False)  # of that commit's files
 
@@ -62,8 +66,14 @@ class Repository:
         self.name, _, suffix = self.name.partition("@")
         if suffix and self.revision not in (None, suffix):
             raise ModelError(f"{self.name}@{suffix} and revision={self.revision!r} name different revisions")
+        self.name, _, self.quantization = self.name.partition(":")
         self.revision = suffix or self.revision
         self.offline = self.offline or constants.HF_HUB_OFFLINE
+
+    @property
+    def title(self) -> str:
+        """What the model is called."""
+        return f"{self.name}:{self.quantization}" if self.quantization else self.name
 
     def model(self, model_file: str | None) -> tuple[Path, list[str]]:
         """The folder, and the names of the weights in it."""
@@ -109,6 +119,8 @@ class Repository:
 
     def _adapter(self) -> Path:
         _, names = self._listing()
+        if self.quantization:
+            names = of_quantization(names, self.quantization, self.name)
         weights = [name for name in WEIGHT_FILES if name in names][:1] or [n for n in names if n.endswith(".gguf")]
         if len(weights) != 1:
             raise ModelError(f"{self.name} is not an adapter: it should hold {' or '.join(WEIGHT_FILES)}, or one GGUF")
@@ -117,6 +129,8 @@ class Repository:
     def _choose(self, model_file: str | None) -> tuple[Path, list[str]]:
         """The names of the weights, and a folder that holds the small files that go with them."""
         folder, names = self._listing()
+        if self.quantization:
+            names = of_quantization(names, self.quantization, self.name)
         shards = only_set(weight_sets(folder, names, model_file), self.name)
         if "/" in shards[0] and not shards[0].endswith(".gguf"):
             beside = [str(PurePosixPath(shards[0]).with_name(name)) for name in side_files.NAMES]
@@ -174,19 +188,24 @@ class Repository:
             "allow_patterns": [re.sub(r"[*?[]", r"[\g<0>]", name) for name in patterns] if literal else patterns,
             "ignore_patterns": None if literal else ["*/*"],
         }
-        settings: dict[str, Any] = {
-            "revision": self.revision if self.offline else self.commit,
-            "cache_dir": self.cache_dir,
-            "local_dir": self.local_dir,
-            "local_files_only": self.offline,
-            "tqdm_class": None if bar and sys.stderr.isatty() else _NoBar,
-        }
-        folder = self._explained(lambda: hf.snapshot_download(self.name, **wanted, **settings))
-        if not self.offline:
-            # If its own listing fails, the library returns whatever an earlier download left, with no error.
-            for name in filter_repo_objects(self._names, **wanted):
-                self._explained(partial(hf.hf_hub_download, self.name, name, **settings))
-        return Path(folder)
+        places: dict[str, Any] = {"cache_dir": self.cache_dir, "local_dir": self.local_dir}
+        if self.offline:
+            stored = partial(hf.snapshot_download, self.name, revision=self.revision, local_files_only=True)
+            return Path(self._explained(partial(stored, **wanted, **places)))
+
+        # `snapshot_download` would list the files again, and if that fails, return what an earlier download left.
+        def fetch(name: str) -> None:
+            tqdm_class = None if bar and sys.stderr.isatty() else _NoBar
+            download = partial(hf.hf_hub_download, self.name, name, revision=self.commit, tqdm_class=tqdm_class)
+            self._explained(partial(download, **places))
+
+        with ThreadPoolExecutor(_FILES_AT_ONCE) as threads:
+            list(threads.map(fetch, filter_repo_objects(self._names, **wanted)))
+        cache = Path(self.cache_dir or constants.HF_HUB_CACHE).expanduser().resolve()
+        return (
+            self.local_dir
+            or cache / repo_folder_name(repo_id=self.name, repo_type="model") / f"snapshots/{self.commit}"
+        )
 
     def _persisting(self, download: Callable[[], T]) -> T:
         """An earlier download serves as soon as the Hub fails or refuses. With none, a failure gets time to pass."""

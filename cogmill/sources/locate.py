@@ -34,8 +34,8 @@ def locate_model(name: str, options: LoadOptions, outline_in: Path | None = None
     if on_hub(name):
         repository = hub.Repository(name, options.revision, options.cache_dir, options.local_files_only)
         if outline_in is not None:
-            return _files(repository.name, outline_in, repository.outline(options.model_file, outline_in))
-        return _files(repository.name, *repository.model(options.model_file))
+            return _files(repository.title, outline_in, repository.outline(options.model_file, outline_in))
+        return _files(repository.title, *repository.model(options.model_file))
     if options.revision is not None:
         raise InputError(f"revision={options.revision!r} applies only to a Hub id", "revision")
     if is_url(name):

@@ -25,7 +25,8 @@ def download(name: str, revision: str | None, model_file: str | None, *, lora: b
     if lora and model_file:
         raise InputError("model_file applies to a model, not to an adapter", "model_file")
     repository = Repository(name, revision)
-    parts = [repository.name.partition("/")[2], repository.revision, model_file and _variant(Path(model_file))]
+    variant = _variant(Path(model_file)) if model_file else repository.quantization
+    parts = [repository.name.partition("/")[2], repository.revision, variant]
     target = Path("loras" if lora else "weights") / "-".join(filter(None, parts)).replace("/", "-")
     source = f"{repository.name}@{repository.revision or 'main'}"
     if target.exists() and _stays(target, repository, source):

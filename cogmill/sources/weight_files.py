@@ -8,6 +8,7 @@ from cogmill.errors import ModelError, brief
 from cogmill.formats.files import read_json
 
 _SHARD = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.\w+)")
+_GGUF_ENDING = re.compile(r"(-\d{5}-of-\d{5})?\.gguf$", re.IGNORECASE)
 _SUFFIXES = ((".safetensors",), (".gguf",), (".bin", ".pt", ".pth", ".ggml"))  # in order of preference
 # Files that training runs, converters and Mistral's own format leave beside the weights.
 _NOT_WEIGHTS = ("adapter_model", "training_args", "optimizer", "scheduler", "rng_state", "scaler", "cal_data", "mmproj")
@@ -30,6 +31,18 @@ def weight_sets(folder: Path, names: Iterable[str], model_file: str | None = Non
         if found := [shards for shards in on_top if not shards[0].startswith(_SECOND_COPY)] or found:
             return found
     return []
+
+
+def of_quantization(names: Iterable[str], quantization: str, where: str) -> list[str]:
+    """The GGUF files whose names end in it, in any letter case, or failing that have it as a word."""
+    stems = {name: _GGUF_ENDING.sub("", name).lower() for name in names if _GGUF_ENDING.search(name)}
+    stems = {name: stem for name, stem in stems.items() if "mmproj" not in stem}
+    word = rf"(^|[-._/]){re.escape(quantization.lower())}"
+    for pattern in (rf"(?<![-._/]ud){word}$", rf"{word}$", rf"{word}[-./]"):  # `UD-` begins a quantization's own name
+        if found := [name for name, stem in stems.items() if re.search(pattern, stem)]:
+            return found
+    there = ", ".join(sorted({PurePosixPath(_GGUF_ENDING.sub("", name)).name for name in stems})) or "none"
+    raise ModelError(f"{where} has no GGUF file in {brief(quantization)}. Its GGUF files are: {there}")
 
 
 def only_set(sets: list[list[str]], where: object) -> list[str]:

@@ -60,6 +60,37 @@ def test_a_variant_on_a_branch(server):
         assert first.files.weights == second.files.weights and first.files.weights[0].name == "output.safetensors"
 
 
+QUANTIZED = ["m-Q4_K.gguf", "m-Q4_K_M.gguf", "m-UD-Q4_K_M.gguf", "m.IQ4_XS.gguf", "m-BF16.gguf", "m-f16.gguf"]
+QUANTIZED += ["mmproj-f16.gguf", "m-Q5_0-imat.gguf", "Q8_0/m-00001-of-00002.gguf", "Q8_0/m-00002-of-00002.gguf"]
+
+
+@pytest.mark.parametrize(
+    ("tag", "files"),
+    [
+        *((tag, [f"m-{tag}.gguf"]) for tag in ("Q4_K", "Q4_K_M", "UD-Q4_K_M", "BF16")),
+        ("iq4_xs", ["m.IQ4_XS.gguf"]),
+        ("F16", ["m-f16.gguf"]),
+        ("Q5_0", ["m-Q5_0-imat.gguf"]),
+        ("Q8_0", QUANTIZED[-2:]),
+    ],
+)
+def test_a_quantizations_name_picks_its_gguf_file(server, tag, files):
+    server.repositories["test/pocket"]["main"] |= {name: name.encode() for name in QUANTIZED}
+    assert Repository(f"test/pocket:{tag}").model(None)[1] == files
+    assert {name for name, _ in server.sent if name.endswith((".gguf", ".safetensors"))} == {*files}
+
+
+def test_a_gguf_file_loads_by_its_quantization_and_a_missing_one_lists_the_rest(server, tmp_path, monkeypatch):
+    (file,) = (pocket.POCKET / "gguf").glob("*.gguf")
+    server.repositories["test/pocket"]["main"] |= {"m-Q8_0.gguf": file.read_bytes(), "m-Q2_K.gguf": b""}
+    with LLM("test/pocket:q8_0", device="cpu") as llm:
+        assert llm.name == "test/pocket:q8_0" and llm.generate(HELLO, **GREEDY).text == ANSWERS[HELLO]["base"]
+    with pytest.raises(ModelError, match=r"no GGUF file in 'Q4_0'\. Its GGUF files are: m-Q2_K, m-Q8_0"):
+        LLM("test/pocket:Q4_0")
+    monkeypatch.chdir(tmp_path)
+    assert (download("test/pocket:Q8_0", None, None, lora=False) / "m-Q8_0.gguf").exists()
+
+
 def test_a_dropped_connection_is_tried_again(server):
     server.cuts = [400_000]
     assert answer("test/pocket") == ANSWERS[HELLO]["base"]
