@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import cogmill
-from cogmill.cli import batch, chat, compare, download, inspect, predict, serve, warm
+from cogmill.cli import batch, chat, compare, download, inspect, predict, quantize, serve, warm
 from cogmill.cli.help import Command
 from cogmill.errors import CogmillError, InputError
 from cogmill.progress import log_to_stderr
@@ -20,7 +20,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for _command in (predict, chat, serve, batch, inspect, compare, warm, download):
+for _command in (predict, chat, serve, batch, inspect, quantize, compare, warm, download):
     app.command(_command.__name__.rpartition(".")[2], cls=Command, epilog="\n".join(_command.EXAMPLES))(_command.run)
 
 

@@ -1,0 +1,1 @@
+"""`cogmill quantize`: calibration text, and gptqmodel run on it in a process of its own."""
