@@ -9,9 +9,9 @@ from pathlib import Path
 
 import torch
 
-from bench import adapters, cases, constraints, report, speculation, synthetic
+from bench import adapters, cases, constraints, gguf_files, report, speculation, synthetic
 from bench.engines import PEERS, Subject, peers_for
-from bench.turns import apart, describe, in_turns, random_subject
+from bench.turns import GGUF_LAYOUT, apart, describe, gguf_subject, in_turns, random_subject
 from cogmill.options import LoadOptions, cache_home
 from cogmill.sources.locate import locate_model
 
@@ -27,12 +27,19 @@ def arguments() -> argparse.Namespace:
     parser.add_argument(
         "--layout",
         action="append",
-        choices=synthetic.LAYOUTS,
-        help=f"of the random models; may be repeated [{', '.join(_LAYOUTS)}; for a mixture, the first alone]",
+        choices=[*synthetic.LAYOUTS, GGUF_LAYOUT],
+        help=f"of the random models; may be repeated [{', '.join(_LAYOUTS)}, or the one that suits the family]",
+    )
+    parser.add_argument(
+        "--gguf",
+        nargs="*",
+        choices=gguf_files.FILES,
+        help="SmolLM2 as llama.cpp quantizes it, in place of random models; with no names, all of these",
     )
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--repeats", type=int, default=5, help="timed runs after a warm-up; the median counts")
     parser.add_argument("--skip", action="append", default=[], choices=[*PEERS, "host", "cog"])
+    parser.add_argument("--only", action="append", default=[], help="time just the cases with this in their names")
     instead = parser.add_mutually_exclusive_group()
     instead.add_argument(
         "--adapters", action="store_true", help=f"measure the adapter pool instead, on --model or {adapters.MODEL}"
@@ -44,15 +51,24 @@ def arguments() -> argparse.Namespace:
         "--speculation", action="store_true", help=f"measure drafts instead, on --model or {speculation.MODEL}"
     )
     parser.add_argument("--draft-model", help="for --speculation with --model; it needs the same tokenizer")
-    parser.add_argument("--work", type=Path, default=cache_home() / "bench", help="where random models are kept")
+    parser.add_argument(
+        "--work", type=Path, default=cache_home() / "bench", help="where the models that it makes are kept"
+    )
     parser.add_argument("--output", type=Path, default=Path("bench.json"))
     parser.add_argument("--chart", type=Path, help="a PNG to draw")
     args = parser.parse_args()
     if args.draft_model and not args.speculation:
         parser.error("--draft-model needs --speculation")
     args.instead = next((name for name in ("adapters", "constraints", "speculation") if getattr(args, name)), None)
-    if args.instead and (args.shape or args.layout or args.chart):
-        parser.error(f"--{args.instead} takes none of --shape, --layout and --chart")
+    if args.instead and (args.shape or args.layout or args.chart or args.only or args.gguf is not None):
+        parser.error(f"--{args.instead} takes none of --shape, --layout, --gguf, --only and --chart")
+    names = [cases.name_of(case) for case in cases.plan(args.device)]
+    if unknown := [text for text in args.only if not any(text in name for name in names)]:
+        parser.error(f"--only {unknown[0]!r} is in no case's name: {'; '.join(names)}")
+    if GGUF_LAYOUT in (args.layout or ()) and args.shape not in (None, "toy", "7b", "8b", "70b"):
+        parser.error(f"--layout {GGUF_LAYOUT} is for the Llamas' shapes, and {args.shape} is not one")
+    if args.gguf == []:
+        args.gguf = list(gguf_files.FILES)
     return args
 
 
@@ -60,9 +76,13 @@ def subjects(args: argparse.Namespace) -> Iterator[Subject]:
     for name in args.model:
         files = locate_model(name, LoadOptions())
         yield Subject(files.name.rpartition("/")[2], files, args.device)
+    for name in args.gguf or ():
+        yield gguf_subject(args.work, name, args.device)
     shape = args.shape or ("7b" if args.device == "cuda" else "toy")
-    layouts = args.layout or (_LAYOUTS[:1] if synthetic.SHAPES[shape].experts else _LAYOUTS)
-    for layout in layouts if args.shape or args.layout or not args.model else ():
+    own = synthetic.SHAPES[shape]
+    usual = ["mxfp4"] if own.family == "gpt-oss" else _LAYOUTS[:1] if own.experts or own.family else _LAYOUTS
+    layouts = args.layout or usual
+    for layout in layouts if args.shape or args.layout or not (args.model or args.gguf) else ():
         yield random_subject(args.work, shape, layout, args.device)
 
 
@@ -70,9 +90,9 @@ def measure(subject: Subject, args: argparse.Namespace, *, first: bool) -> dict[
     reference, engines = apart(cases.reference_logits, subject), dict[str, cases.Figures]()
     names = [*(peer for peer in peers_for(subject) if peer not in args.skip), "cogmill"]
     for group in [names] if subject.device == "cpu" else [[name] for name in names]:  # a GPU has room for one
-        engines |= in_turns(group, subject, reference, args.repeats)
+        engines |= in_turns(group, subject, reference, args.repeats, args.only)
     ours = engines.pop("cogmill")
-    if first and subject.files.kind == "safetensors":  # these do not depend on the format
+    if first and not args.only and subject.files.kind == "safetensors":  # these do not depend on the format
         ours |= {} if "host" in args.skip else apart(cases.host_time, subject) | apart(cases.intake, subject)
         ours |= {} if "cog" in args.skip else apart(cases.through_cog, subject)
     return {"cogmill": ours, **engines}

@@ -12,6 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 from torch import Tensor
 
@@ -23,9 +24,9 @@ from cogmill.model.layers import FeedForward
 
 Figures = dict[str, float]
 
-AGREEMENT = (
-    0.05  # relative norm; the peers round to 16 or 8 bits at every step, and a misread file is off by 0.25 or more
-)
+# The median row's relative distance. The peers round to 16 bits at every step, and llama.cpp to 8. A misread file is
+# off by 0.25 or more.
+AGREEMENT, LLAMA_CPP_AGREEMENT = 0.05, 0.15
 _loaded: list[Engine] = []
 _PROBE = [1, *range(300, 339)]
 
@@ -50,9 +51,21 @@ DECODES = {
         *(Decode(1, 128, 256), Decode(1, 3800, 64), Decode(32, 128, 64)),
         *(Decode(1, 128, 256, lora) for lora in ADAPTERS),
     ],
-    "cpu": [Decode(1, 16, 128), Decode(8, 16, 128), *(Decode(1, 16, 128, lora) for lora in ADAPTERS)],
+    "cpu": [
+        *(Decode(1, 16, 64), Decode(8, 16, 32), Decode(1, 2000, 16)),
+        *(Decode(1, 16, 64, lora) for lora in ADAPTERS),
+    ],
 }
-PROMPTS = {"cuda": (128, 2048), "cpu": (128,)}
+PROMPTS = {"cuda": (128, 2048), "cpu": (256,)}
+
+
+def plan(device: str) -> list[Decode | int]:
+    """The decodes, and the lengths of the prompts."""
+    return [*DECODES[device], *PROMPTS[device]]
+
+
+def name_of(case: Decode | int) -> str:
+    return case.name if isinstance(case, Decode) else f"first token, prompt {case} (ms)"
 
 
 def reference_logits(subject: Subject) -> list[list[float]]:
@@ -62,15 +75,18 @@ def reference_logits(subject: Subject) -> list[list[float]]:
 
 def load(name: str, subject: Subject, reference: list[list[float]]) -> Figures:
     """Keep an engine in this process. A peer whose logits differ from `reference` is not timed."""
-    started = time.perf_counter()
+    started, resident = time.perf_counter(), psutil.Process().memory_info().rss
     _loaded[:] = [(Cogmill if name == "cogmill" else PEERS[name][0])(subject)]
     if name == "cogmill":
         _loaded[0].first_token(1)
-        return {"second start, after imports (s)": time.perf_counter() - started}
+        figures = {"second start, after imports (s)": time.perf_counter() - started}
+        if subject.device == "cpu":  # the cache takes no memory until it is written
+            figures["resident memory over the file"] = (psutil.Process().memory_info().rss - resident) / subject.bytes
+        return figures
     with torch.inference_mode():
         theirs = _loaded[0].logits(_PROBE)
-    difference = float((torch.tensor(reference) - theirs).norm() / theirs.norm())
-    if not difference < AGREEMENT:
+    difference = float(((torch.tensor(reference) - theirs).norm(dim=1) / theirs.norm(dim=1)).median())
+    if not difference < (LLAMA_CPP_AGREEMENT if name == "llama-cpp-python" else AGREEMENT):
         raise RuntimeError(f"{name} and cogmill disagree on {subject.label}: the logits differ by {difference:.1%}")
     return {"difference of logits from cogmill's": difference}
 
@@ -82,36 +98,47 @@ def time_once(case: Decode | int, subject: Subject) -> Figures:
     if isinstance(case, int):
         started = time.perf_counter()
         engine.first_token(case)
-        return {f"first token, prompt {case} (ms)": 1000 * (time.perf_counter() - started)}
+        return {name_of(case): 1000 * (time.perf_counter() - started)}
     if case.streams > engine.most_streams or (case.lora and not (case.lora in subject.loras and engine.takes_lora)):
         return {}
     return {case.name: engine.decode(case.streams, case.context, case.steps, case.lora)}
 
 
-def gpu_memory(subject: Subject, rate: float) -> Figures:
+def memory(subject: Subject, rate: float) -> Figures:
     """Of the loaded cogmill, which decodes one stream at `rate`."""
     (engine,) = _loaded
     assert isinstance(engine, Cogmill)
     runtime: Any = engine.llm._runtime
     stages = [own.stage for own in runtime.runner.forward.stages]
     layers = [layer for stage in stages for layer in stage.layers]
-    weights, source = sum(dict(storages(stages)).values()), torch.empty(2**28, dtype=torch.uint8, device="cuda")
+    read = sum(dict(storages([layers, stages[0].head])).values())  # a token reads one row of the embedding
+    for block in (block for layer in layers for block in layer.blocks):  # and only its own experts
+        if isinstance(block, FeedForward) and isinstance(mlp := block.body, Mixture):
+            read -= round(sum(dict(storages(mlp.experts)).values()) * (1 - mlp.router.top_k / mlp.experts.count))
+    bandwidth = _copy_bandwidth() if subject.device == "cuda" else _read_bandwidth()
+    return {
+        "weights in memory over the file": sum(dict(storages(stages)).values()) / subject.bytes,
+        "the memory's bandwidth (GB/s)": bandwidth / 1e9,
+        BANDWIDTH: rate * read / bandwidth,
+    }
+
+
+def _copy_bandwidth() -> float:
+    """Bytes a second that a GPU reads and writes."""
+    source = torch.empty(2**28, dtype=torch.uint8, device="cuda")
     source.clone()
     torch.cuda.synchronize()
     started = time.perf_counter()
     for _ in range(50):
         source.clone()
     torch.cuda.synchronize()
-    bandwidth = 100 * source.nbytes / (time.perf_counter() - started)
-    read = sum(dict(storages([layers, stages[0].head])).values())  # a token reads one row of the embedding
-    for block in (block for layer in layers for block in layer.blocks):  # and only its own experts
-        if isinstance(block, FeedForward) and isinstance(mlp := block.body, Mixture):
-            read -= round(sum(dict(storages(mlp.experts)).values()) * (1 - mlp.router.top_k / mlp.experts.count))
-    file = sum(path.stat().st_size for path in subject.files.weights)
-    return {
-        "weights in memory over the file": weights / file,
-        BANDWIDTH: rate * read / bandwidth,
-    }
+    return 100 * source.nbytes / (time.perf_counter() - started)
+
+
+def _read_bandwidth() -> float:
+    """Bytes a second that a CPU's threads read, from a buffer far larger than its caches."""
+    source = torch.ones(2**28)
+    return source.nbytes / min(timeit.repeat(source.sum, number=1, repeat=10))
 
 
 def storages(value: Any) -> Iterator[tuple[int, int]]:

@@ -1,9 +1,10 @@
 """What a schema costs its own stream and the one beside it. A mask's cost follows the vocabulary, so it is real."""
 
 from statistics import median
+from typing import Any
 
 from bench.cases import Figures
-from cogmill import LLM
+from cogmill import LLM, Params
 from cogmill.stream import Stream
 
 MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
@@ -18,6 +19,16 @@ _FIELDS = {
 }
 _PERSON = {"type": "object", "properties": _FIELDS, "required": list(_FIELDS), "additionalProperties": False}
 _SCHEMA = {"type": "array", "items": _PERSON, "minItems": 1000}  # so that only the token limit ends it
+_TOOLS = [
+    {
+        "name": f"save_{n}",
+        "parameters": {
+            "properties": {"people": {"items": {"type": "object"}, "minItems": 99, "type": "array"}},
+            "required": ["people"],
+        },
+    }
+    for n in range(100)
+]
 
 
 def rates(model: str, device: str, repeats: int, tokens: int = 96) -> Figures:
@@ -35,6 +46,17 @@ def rates(model: str, device: str, repeats: int, tokens: int = 96) -> Figures:
     free, held, beside_free, beside_held = map(median, zip(*rounds[1:], strict=True))
     with LLM(model, device=device, max_seq_len=512) as llm:
         drafted = median([_rate(llm, tokens, held=True) for _ in range(repeats + 1)][1:])
+    with LLM(model, device=device, speculation="off", max_seq_len=8192) as llm:
+        ids = llm.tokenize(_PROMPT, params=Params.parse({"tools": _TOOLS}))
+        length: dict[str, Any] = {"max_new_tokens": tokens, "seed": 0}
+        pairs = [
+            (
+                _rate_of(llm.stream(ids, min_new_tokens=tokens, **length)),
+                _rate_of(llm.stream(_PROMPT, tools=_TOOLS, tool_choice="required", **length)),
+            )
+            for _ in range(repeats + 1)
+        ]
+    after_tools, calling = map(median, zip(*pairs[1:], strict=True))
     return {
         "free (tokens/s)": free,
         "with a schema (tokens/s)": held,
@@ -43,6 +65,7 @@ def rates(model: str, device: str, repeats: int, tokens: int = 96) -> Figures:
         "free, beside a free one (tokens/s)": beside_free,
         "free, beside a schema (tokens/s)": beside_held,
         "beside a schema over beside a free one (target 0.9)": beside_held / beside_free,
+        "calling one of 100 tools over free, after the same prompt (target 0.9)": calling / after_tools,
     }
 
 
@@ -52,8 +75,11 @@ def _stream(llm: LLM, tokens: int, *, held: bool) -> Stream:
 
 
 def _rate(llm: LLM, tokens: int, *, held: bool) -> float:
+    return _rate_of(_stream(llm, tokens, held=held))
+
+
+def _rate_of(stream: Stream) -> float:
     """Of the tokens after the first."""
-    stream = _stream(llm, tokens, held=held)
     count, times = stream.result().completion_tokens, stream.times
     assert times.first_token is not None and times.last_token is not None
     return (count - 1) / (times.last_token - times.first_token)

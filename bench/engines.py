@@ -1,22 +1,25 @@
 """cogmill and its peers behind one interface.
 
-cogmill runs through its public API with the default sampler and makes text. The peers, llama-cpp-python aside, run a
-bare forward pass with a greedy pick, so no sampler or tokenizer counts against them.
+cogmill runs through its public API with the default sampler and makes text. The peers run a bare forward pass with a
+greedy pick or none, so no sampler or tokenizer counts against them.
 """
 
 import importlib.util
+import logging
+import os
 import random
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from cogmill import LLM, Params, hardware
+from cogmill import LLM, ModelError, hardware
 from cogmill.formats.containers import open_checkpoint
 from cogmill.formats.quantized import dense
 from cogmill.runtimes.outside import exllama
@@ -36,10 +39,19 @@ class Subject:
     def path(self) -> Path:
         return (self.files.weights[0] if len(self.files.weights) == 1 else self.files.folder).absolute()
 
+    @property
+    def bytes(self) -> int:
+        return sum(path.stat().st_size for path in self.files.weights)
+
 
 def prompt(length: int) -> list[int]:
     """New each time, so that no prefix cache helps."""
     return [random.randrange(3, 500) for _ in range(length)]
+
+
+def known_prompt(length: int, stream: int) -> list[int]:
+    """The same each time, for a prompt that is not timed and may as well come from a cache."""
+    return random.Random(stream).choices(range(3, 500), k=length)
 
 
 class Engine(ABC):
@@ -62,10 +74,10 @@ class Engine(ABC):
 class Cogmill(Engine):
     takes_lora = True
 
-    def __init__(self, subject: Subject, speculation: Literal["auto", "off"] = "off") -> None:
-        self.llm = LLM(
-            subject.path, loras=subject.loras, device=subject.device, max_seq_len=CONTEXT + 256, speculation=speculation
-        )  # random weights repeat themselves
+    def __init__(self, subject: Subject, **options: Any) -> None:
+        """Drafts are off unless asked for, since random weights repeat themselves."""
+        options = {"max_seq_len": CONTEXT + 256, "speculation": "off", **options}
+        self.llm = LLM(subject.path, loras=subject.loras, device=subject.device, **options)
         self.most_streams = self.llm.max_batch
 
     def logits(self, ids: list[int]) -> Tensor:
@@ -73,7 +85,7 @@ class Cogmill(Engine):
 
     def decode(self, streams: int, context: int, steps: int, lora: str | None) -> float:
         settings = {"min_new_tokens": steps + 1, "max_new_tokens": steps + 1, "lora": lora}
-        running = [self.llm.stream(prompt(context), **settings) for _ in range(streams)]
+        running = [self.llm.stream(known_prompt(context, n), **settings) for n in range(streams)]
         while not running[-1].completion_tokens:
             running[-1].read(1)
         for stream in running:
@@ -209,51 +221,80 @@ class ExLlama(_ExLlamas):
         return logits[:, -1]
 
 
-class LlamaCppPython(Engine):
-    """Its own token loop, with its sampler set as ours is."""
-
-    most_streams = 1
+class LlamaCpp(Engine):
+    """Bare calls of `llama_decode`, with a batch for several streams. Its settings are the defaults."""
 
     def __init__(self, subject: Subject) -> None:
         import llama_cpp
 
-        threads, ours = hardware.cpu_threads(), Params()
-        self._llama = llama_cpp.Llama(
-            str(subject.files.weights[0]), n_ctx=CONTEXT, n_threads=threads, n_threads_batch=threads, verbose=False,
-            n_gpu_layers=0 if subject.device == "cpu" else -1, last_n_tokens_size=ours.repetition_range,
-        )  # fmt: skip
-        self._sampler = {
-            "temp": ours.temperature,
-            "top_k": ours.top_k,
-            "top_p": 1,
-            "min_p": 0,
-            "repeat_penalty": ours.repetition_penalty,
-        }
+        self._library, settings = llama_cpp, llama_cpp.llama_model_default_params()
+        settings.n_gpu_layers = 0 if subject.device == "cpu" else -1
+        logging.getLogger("llama-cpp-python").setLevel(logging.ERROR)
+        llama_cpp.llama_backend_init()
+        self._model = llama_cpp.llama_model_load_from_file(os.fsencode(subject.path), settings)
+        if not self._model:
+            raise ModelError("it cannot load the file")
+        self._vocabulary = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(self._model))
+        self._batch = llama_cpp.llama_batch_init(CONTEXT, 0, 1)
+        self._streams, self._context, self._cached = 0, None, 0
 
     def logits(self, ids: list[int]) -> Tensor:
-        self._llama.reset()
-        rows = []
-        for token in ids:
-            self._llama.eval([token])
-            rows.append(torch.tensor(self._llama._ctx.get_logits()[: self._llama.n_vocab()]))
-        return torch.stack(rows)
+        self._start(1)
+        self._run([(0, position, token) for position, token in enumerate(ids)], len(ids))
+        logits = self._library.llama_get_logits(self._context)
+        return torch.tensor(np.ctypeslib.as_array(logits, (len(ids), self._vocabulary)))
 
     def decode(self, streams: int, context: int, steps: int, lora: str | None) -> float:
-        next(tokens := self._llama.generate(prompt(context), **self._sampler))
+        if not self._back_to(streams, context):
+            self._start(streams)
+            for stream in range(streams):
+                self._run([(stream, *each) for each in enumerate(known_prompt(context, stream))], 1)
+            self._cached = context
         started = time.perf_counter()
-        for _ in range(steps):
-            self._llama.detokenize([next(tokens)])
-        return steps / (time.perf_counter() - started)
+        for position in range(context, context + steps):
+            self._run([(stream, position, token) for stream, token in enumerate(prompt(streams))], streams)
+        return streams * steps / (time.perf_counter() - started)
 
     def first_token(self, length: int) -> None:
-        next(self._llama.generate(prompt(length), **self._sampler))
+        self._start(1)
+        self._run([(0, *each) for each in enumerate(prompt(length))], 1)
+
+    def _start(self, streams: int) -> None:
+        """Begin with an empty cache."""
+        library = self._library
+        if streams != self._streams:
+            library.llama_free(self._context)
+            settings = library.llama_context_default_params()
+            settings.n_ctx, settings.n_seq_max = CONTEXT if streams == 1 else 256 * streams, streams
+            settings.n_threads = settings.n_threads_batch = hardware.cpu_threads()
+            settings.n_batch = CONTEXT
+            self._streams, self._context = streams, library.llama_init_from_model(self._model, settings)
+        library.llama_memory_clear(library.llama_get_memory(self._context), False)
+        self._cached = 0
+
+    def _back_to(self, streams: int, context: int) -> bool:
+        """Keep the prompts of the last decode, if they are the same. A recurrent model cannot go back."""
+        if (streams, context) != (self._streams, self._cached):
+            return False
+        return bool(self._library.llama_memory_seq_rm(self._library.llama_get_memory(self._context), -1, context, -1))
+
+    def _run(self, rows: Sequence[tuple[int, int, int]], outputs: int) -> None:
+        """Each row is a stream, a position and a token. The last `outputs` rows get logits."""
+        batch = self._batch
+        batch.n_tokens = len(rows)
+        for n, (stream, position, token) in enumerate(rows):
+            batch.token[n], batch.pos[n], batch.logits[n] = token, position, n >= len(rows) - outputs
+            batch.n_seq_id[n], batch.seq_id[n][0] = 1, stream
+        if status := self._library.llama_decode(self._context, batch):
+            raise RuntimeError(f"llama_decode failed with status {status}")
+        self._library.llama_synchronize(self._context)
 
 
 PEERS: dict[str, tuple[type[Engine], str]] = {  # the class, and the package that it needs
     "exllamav2": (ExLlamaV2, "exllamav2"),
     "exllama": (ExLlama, "exllama"),
     "transformers": (Transformers, "transformers"),
-    "llama-cpp-python": (LlamaCppPython, "llama_cpp"),
+    "llama-cpp-python": (LlamaCpp, "llama_cpp"),
 }
 
 

@@ -134,6 +134,8 @@ def saved(model: Any, folder: Path, dtype: torch.dtype | None = None) -> Any:
         noise = torch.randn_like(tensor)
         if "norm" in name or name.endswith(("scale", "layer_scalar")):  # each begins at the value that changes nothing
             tensor.data = tensor.data + 0.2 * noise
+            if name.endswith("k_norm.weight") and model.config.model_type.startswith("gemma4"):
+                tensor.data /= len(tensor) ** 0.5  # Gemma 4 does not scale its scores, and leaves that to this norm
         else:
             mean, spread = _SPREADS.get(name.removesuffix(".weight").rpartition(".")[2], (0, 0.1))
             tensor.data = mean + spread * noise

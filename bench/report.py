@@ -6,15 +6,29 @@ from rich.console import Console
 from rich.table import Table
 
 Results = dict[str, dict[str, dict[str, float]]]  # model → engine → figure → value
-BANDWIDTH = "share of copy bandwidth, one stream"
+BANDWIDTH = "share of the memory's bandwidth, one stream"
+RATES = {"30b-a3b": 250, "qwen3.5-9b": 280, "gpt-oss-20b": 300}  # tokens/s that one stream should reach on an H100
+_OVER_GPTQ = {"awq": 0.97, "q4_k_m": 0.85}
 
 
 def show(results: Results) -> None:
     for model, engines in results.items():
-        table = Table("", *engines, title=model)
+        peers = [name for name in engines if name != "cogmill"]
+        table = Table("", *engines, *(f"speed over {peer}" for peer in peers), title=model)
         for name in dict.fromkeys(name for figures in engines.values() for name in figures):
-            table.add_row(name, *(f"{figures[name]:.4g}" if name in figures else "" for figures in engines.values()))
+            values = [figures.get(name) for figures in engines.values()]
+            values += [speed_ratio(name, engines["cogmill"], engines[peer]) for peer in peers]
+            table.add_row(name, *("" if value is None else f"{value:.4g}" for value in values))
         Console().print(table)
+
+
+def speed_ratio(name: str, ours: dict[str, float], theirs: dict[str, float]) -> float | None:
+    """How many times as fast we are, if the figure is a rate or a time that both engines have."""
+    if name not in ours or name not in theirs:
+        return None
+    if name.endswith("(tokens/s)"):
+        return ours[name] / theirs[name]
+    return theirs[name] / ours[name] if name.endswith("(ms)") else None
 
 
 def targets(results: Results) -> list[tuple[str, float, float]]:
@@ -22,12 +36,16 @@ def targets(results: Results) -> list[tuple[str, float, float]]:
     ours = {model: engines["cogmill"] for model, engines in results.items()}
     found = []
     for model, figures in ours.items():
-        if model.endswith("-awq") and (gptq := ours.get(f"{model.removesuffix('awq')}gptq")):
-            found.append((f"{model}: one stream over GPTQ's", _one_stream(figures) / _one_stream(gptq), 0.97))
-        if model.endswith("-fp8") and BANDWIDTH in figures:
+        shape, _, layout = model.rpartition("-")
+        if layout in _OVER_GPTQ and (gptq := ours.get(f"{shape}-gptq")):
+            share = _one_stream(figures) / _one_stream(gptq)
+            found.append((f"{model}: one stream over GPTQ's", share, _OVER_GPTQ[layout]))
+        if layout == "q4_k_m" and (peer := results[model].get("llama-cpp-python")):
+            found.append((f"{model}: one stream over llama.cpp's", _one_stream(figures) / _one_stream(peer), 1.3))
+        if layout == "fp8" and BANDWIDTH in figures:
             found.append((f"{model}: {BANDWIDTH}", figures[BANDWIDTH], 0.65))
-        if model.startswith("30b-a3b-"):
-            found.append((f"{model}: one stream (tokens/s)", _one_stream(figures), 250))
+        if shape in RATES:
+            found.append((f"{model}: one stream (tokens/s)", _one_stream(figures), RATES[shape]))
     return found
 
 

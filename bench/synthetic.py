@@ -4,13 +4,14 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import tokenizers
 import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from cogmill.formats.config import read_config
+from cogmill.formats.config import is_expert, read_config
 
 Mix = Sequence[tuple[int, int, float]]  # EXL2: (bits, group size, share of the rows), widest first
 
@@ -27,8 +28,14 @@ class Shape:
     experts: int = 0
     top_k: int = 0
     dense_layers: int = 0  # the first so many have no experts
+    family: str | None = None  # one of _FAMILIES, in the place of those two
 
 
+# What these take by default are the sizes of Qwen3.5-9B's delta net, and gpt-oss's window and RoPE.
+_FAMILIES: dict[str, dict[str, Any]] = {
+    "qwen3.5": {"architectures": ["Qwen3_5ForCausalLM"], "model_type": "qwen3_5_text", "head_dim": 256},
+    "gpt-oss": {"architectures": ["GptOssForCausalLM"], "model_type": "gpt_oss", "head_dim": 64},
+}
 SHAPES = {
     "toy": Shape(256, 512, 2, 2, 1, 512),
     "7b": Shape(4096, 11008, 32, 32, 32, 32000),
@@ -36,6 +43,10 @@ SHAPES = {
     "70b": Shape(8192, 28672, 80, 64, 8, 32000),
     "toy-moe": Shape(256, 128, 2, 2, 1, 512, experts=8, top_k=2),
     "30b-a3b": Shape(2048, 768, 48, 32, 4, 151936, experts=128, top_k=8),
+    "toy-qwen3.5": Shape(256, 512, 4, 2, 1, 512, family="qwen3.5"),
+    "qwen3.5-9b": Shape(4096, 12288, 32, 16, 4, 248320, family="qwen3.5"),
+    "toy-gpt-oss": Shape(256, 256, 2, 4, 2, 512, experts=8, top_k=4, family="gpt-oss"),
+    "gpt-oss-20b": Shape(2880, 2880, 24, 64, 8, 201088, experts=32, top_k=4, family="gpt-oss"),
 }
 QUANTIZATION_CONFIGS = {
     "gptq": {"quant_method": "gptq", "bits": 4, "group_size": 128, "desc_act": True},
@@ -46,6 +57,8 @@ QUANTIZATION_CONFIGS = {
         "config_groups": {"group_0": {"targets": ["Linear"], "weights": {"num_bits": 4, "group_size": 32}}},
     },
     "fp8": {"quant_method": "fp8", "weight_block_size": [128, 128]},
+    "nvfp4": {"quant_method": "modelopt", "quant_algo": "NVFP4"},
+    "mxfp4": {"quant_method": "mxfp4"},  # for experts alone, as in gpt-oss
 }
 LAYOUTS = (*QUANTIZATION_CONFIGS, "exl2", "float16", "bfloat16")
 
@@ -109,6 +122,16 @@ def fp8_matrix(inputs: int, outputs: int) -> dict[str, Tensor]:
     return {"weight": codes.contiguous().view(torch.float8_e4m3fn), "weight_scale_inv": scales}
 
 
+def fp4_matrix(inputs: int, outputs: int, layout: str) -> dict[str, Tensor]:
+    """Random e2m1 codes have a root mean square of about 3."""
+    codes, scale = _words(outputs, inputs // 8).view(torch.uint8), _SPREAD / 3 / inputs**0.5
+    if layout == "mxfp4":
+        exponents = ((0.5 + torch.rand(outputs, inputs // 32)) * scale).log2().round()
+        return {"weight_packed": codes, "weight_scale": (exponents + 127).to(torch.uint8)}
+    scales = (0.5 + torch.rand(outputs, inputs // 16)).to(torch.float8_e4m3fn)
+    return {"weight": codes, "weight_scale": scales, "weight_scale_2": torch.tensor(scale)}
+
+
 def exl2_matrix(inputs: int, outputs: int, mix: Mix, order: Tensor) -> dict[str, Tensor]:
     table: list[int] = []
     row = packed = 0
@@ -129,14 +152,15 @@ def exl2_matrix(inputs: int, outputs: int, mix: Mix, order: Tensor) -> dict[str,
 
 
 def write_model(folder: Path, shape: Shape, layout: str, seed: int = 0) -> Path:
-    """`layout` is one of LAYOUTS. A router is never quantized, and only EXL2 quantizes the head."""
+    """`layout` is one of LAYOUTS. A router and a delta net's gates are never quantized, and only EXL2's head is."""
     torch.manual_seed(seed)
     folder.mkdir(parents=True, exist_ok=True)
-    _write_config(folder, shape, layout)
+    write_config(folder, shape, layout)
     write_tokenizer(folder, shape.vocabulary)
     config, dtype = read_config(folder), torch.bfloat16 if layout == "bfloat16" else torch.float16
     tensors = {f"{name}.weight": (0.5 + torch.rand(width)).to(dtype) for name, width in config.norms().items()}
     tensors["model.embed_tokens.weight"] = torch.randn(shape.vocabulary, shape.hidden).to(dtype)
+    tensors |= {name: (torch.randn(size) / 2).to(dtype) for name, size in config.parameters().items()}
     orders, shard_of = dict[str, Tensor](), dict[str, str]()
 
     def save(name: str) -> None:
@@ -147,15 +171,19 @@ def write_model(folder: Path, shape: Shape, layout: str, seed: int = 0) -> Path:
     for module, (inputs, outputs) in config.matrices().items():
         kind = module.rpartition(".")[2]
         order = orders[kind] = orders[_SHARES_INPUT[kind]] if kind in _SHARES_INPUT else torch.randperm(inputs)
+        is_projection = kind.endswith(("_proj", "_qkv", "_z"))
+        is_quantized = is_expert(module) if layout == "mxfp4" else is_projection and layout in QUANTIZATION_CONFIGS
         if layout == "exl2" and kind in EXL2_MIXES:
             parts = exl2_matrix(inputs, outputs, EXL2_MIXES[kind], order)
-        elif layout not in QUANTIZATION_CONFIGS or not kind.endswith("_proj"):
-            spread = _SPREAD if kind.endswith("_proj") else 2
+        elif not is_quantized:
+            spread = _SPREAD if is_projection else 2
             parts = {"weight": (torch.randn(outputs, inputs) * spread / inputs**0.5).to(dtype)}
         elif layout == "gptq":
             parts = gptq_matrix(inputs, outputs, 4, 128, order)
         elif layout == "fp8":
             parts = fp8_matrix(inputs, outputs)
+        elif layout in ("nvfp4", "mxfp4"):
+            parts = fp4_matrix(inputs, outputs, layout)
         elif layout == "awq":
             parts = awq_matrix(inputs, outputs, 128)
         else:
@@ -185,7 +213,7 @@ def write_adapter(folder: Path, model: Path, rank: int, seed: int = 0, modules: 
     return folder
 
 
-def _write_config(folder: Path, shape: Shape, layout: str) -> None:
+def write_config(folder: Path, shape: Shape, layout: str) -> None:
     config = {
         "architectures": ["LlamaForCausalLM"],
         "model_type": "llama",
@@ -205,7 +233,10 @@ def _write_config(folder: Path, shape: Shape, layout: str) -> None:
         "bos_token_id": 1,
         "eos_token_id": 2,
     }
-    if shape.experts:
+    if shape.family:
+        experts = {"num_local_experts": shape.experts, "num_experts_per_tok": shape.top_k} if shape.experts else {}
+        config |= _FAMILIES[shape.family] | experts
+    elif shape.experts:
         config |= {
             "architectures": ["Qwen3MoeForCausalLM"],
             "model_type": "qwen3_moe",

@@ -38,7 +38,7 @@ LAYERS = [
     "batch",
     "llm __init__",
     "request_log inputs compare",
-    "serving",
+    "serving quantize",
     "cli __main__",
 ]
 

@@ -12,10 +12,10 @@ from statistics import median
 
 import torch
 
-from bench import cases
+from bench import cases, report
 from bench.accept.report import Run, require
 from bench.engines import PEERS, Cogmill, Subject, peers_for
-from bench.turns import apart, in_turns, random_subject
+from bench.turns import GGUF_LAYOUT, apart, in_turns, random_subject
 
 _REPEATS = 3
 _LARGE_BYTES = 44 * 2**30  # of the 70B and its adapters, with room for a cache
@@ -34,6 +34,13 @@ _TARGETS: dict[str, dict[str, tuple[float, float]]] = {
     },
     "70b-gptq": {"one stream, context 128-384, LoRA (tokens/s)": (50, 65)},
 }
+# Further models: the shape on a card, the toy that stands for it on a CPU, and the layout.
+_OTHERS = [
+    ("7b", "toy", GGUF_LAYOUT),
+    ("7b", "toy", "nvfp4"),
+    ("qwen3.5-9b", "toy-qwen3.5", "gptq"),
+    ("gpt-oss-20b", "toy-gpt-oss", "mxfp4"),
+]
 
 
 def first_start(run: Run) -> None:
@@ -65,7 +72,38 @@ def large_model(run: Run) -> None:
     else:
         subject = random_subject(run.work, "70b", "gptq", run.device)
         _measure(run, subject, [case for case in cases.DECODES["cuda"] if (case.streams, case.context) == (1, 128)], 1)
+
+
+def other_models(run: Run) -> None:
+    """One stream of each, in a process of its own. Its files are deleted before the next is written."""
+    for large, toy, layout in _OTHERS:
+        shape = large if run.device == "cuda" else toy
+        if layout == GGUF_LAYOUT and importlib.util.find_spec("gguf") is None:
+            run.report.add(f"{shape}-{layout}", "not run", "the gguf package, which writes it, is not installed")
+            continue
+        subject, case = random_subject(run.work, shape, layout, run.device), cases.DECODES[run.device][0].name
+        rate = in_turns(["cogmill"], subject, [], 1, [case])["cogmill"][case]
+        beside = f" (an H100 should reach {report.RATES[shape]})" if shape in report.RATES else ""
+        run.report.add(f"{subject.label}: {case}", "measured", f"{rate:.4g}{beside}")
         shutil.rmtree(subject.files.folder)
+
+
+def two_cards(run: Run) -> None:
+    """What a split costs. The 70B must fit on one card for that, so smaller cards take the 7B."""
+    if run.device != "cuda" or torch.cuda.device_count() < 2:
+        run.report.add("all", "not run", "it needs two cards")
+        return
+    free, case = apart(_free_on_card), cases.DECODES["cuda"][0]
+    fits = min(free, shutil.disk_usage(run.work).free) >= _LARGE_BYTES
+    subject = random_subject(run.work, "70b" if fits else "7b", "gptq", run.device)
+    one, two = (apart(_split_rate, subject, case, [free / 2**30] * cards) for cards in (1, 2))
+    found = f"{two / one:.2f} of {one:.4g} tokens/s (a 70B should keep 0.9)"
+    run.report.add(f"{subject.label}: one stream on two cards, over one", "measured", found)
+
+
+def _split_rate(subject: Subject, case: cases.Decode, split: list[float]) -> float:
+    engine = Cogmill(subject, gpu_split=split)
+    return max(engine.decode(case.streams, case.context, case.steps, None) for _ in range(2))
 
 
 def peers(run: Run) -> None:
@@ -97,8 +135,7 @@ def _main_subject(run: Run) -> Subject:
 def _measure(run: Run, subject: Subject, decodes: list[cases.Decode] | None = None, repeats: int = _REPEATS) -> None:
     """Each figure is reported as it comes. Without `decodes`, those are all the cases, and the prompts too."""
     _add(run, subject, figures := cases.load("cogmill", subject, []))
-    plan: list[cases.Decode | int] = [*(decodes or cases.DECODES[run.device])]
-    for case in plan if decodes else [*plan, *cases.PROMPTS[run.device]]:
+    for case in decodes or cases.plan(run.device):
         runs = [cases.time_once(case, subject) for _ in range(1 + repeats)][1:]
         _add(run, subject, found := {name: median(each[name] for each in runs) for name in runs[0]})
         figures |= found
