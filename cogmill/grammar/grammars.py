@@ -87,7 +87,7 @@ def json_rule(schema: Mapping[str, Any] | str, param: str) -> str:
     """The body of a rule that matches a settled schema's instances. The schema is the root of its own references."""
     close_objects(root := _copy(schema, param))
     nodes = list(subschemas(root))
-    for node, _ in reachable(root):
+    for node, _ in list(reachable(root)):  # listed first, since restating adds nodes that need none
         try:
             restate_numbers(node)
         except ValueError as error:

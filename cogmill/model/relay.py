@@ -45,7 +45,7 @@ class _Relay(Generic[Graphs]):
 
     def __init__(self, legs: Sequence[Leg[Graphs]]) -> None:
         self._legs: Sequence[Leg[Graphs]] = legs
-        self.sizes = legs[0].graphs.sizes
+        self.sizes: Sequence[int] = legs[0].graphs.sizes
 
     def record(self, kinds: SiteKinds | None, sizes: Sequence[int] = ()) -> None:
         for graphs, backend, _ in self._legs:

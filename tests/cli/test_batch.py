@@ -1,5 +1,6 @@
 import csv
 import json
+import re
 import sqlite3
 import subprocess
 import sys
@@ -173,9 +174,8 @@ def test_empty_values_of_the_wrong_kind_are_errors(batch):
     ]
     lines = [*map(json.dumps, wrong), "0", "[]", '{"prompt": "a", "prompt": "b"}', '{"prompt": [1, 9], "lora": null}']
     status, records, _ = batch("in.jsonl", "\n".join(lines), "-i", "max_tokens=1")
-    named = [f"{name}={value!r}" for *_, (name, value) in map(dict.items, wrong)]
-    named += ["prompt=0", "prompt=[]", "'prompt' is given twice"]
-    assert status == 1 and [record.get("error", "").partition(":")[0] for record in records] == [*named, ""]
+    named = [*(name for *_, name in wrong), "prompt", "prompt", "'prompt'", ""]
+    assert status == 1 and [re.split("[ =]", record.get("error", ""))[0] for record in records] == named
 
 
 def test_an_output_fed_back_in_loses_no_column(batch):

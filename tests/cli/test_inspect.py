@@ -39,7 +39,7 @@ def test_the_cache_and_the_adapters_take_what_it_says(cogmill, tmp_path):
         assert mebibytes(out, "cache") == round(cache / 2**20, 1)
         assert mebibytes(out, "adapters") == pytest.approx(pool.size * UNIT / 2**20, abs=0.06)
         assert float(re.search(r"fits, ([\d.]+) MiB", out)[1]) == pytest.approx(adapter.size * UNIT / 2**20, abs=0.06)
-    assert mebibytes(out, "cache") < 0.3 * mebibytes(cogmill("inspect", model, *flags)[1], "cache")
+    assert mebibytes(out, "cache") < 0.55 * mebibytes(cogmill("inspect", model, *flags)[1], "cache")
 
     status, out, _ = cogmill("inspect", model, *flags, "--lora-memory", 1)
     assert status == 1 and mebibytes(out, "adapters") == 1

@@ -89,10 +89,12 @@ def test_any_load_gives_the_same_answers(alone, device, mode):
             llm._runtime.runs_ahead, got = ahead, []
             for first in range(0, len(requests), at_once):
                 with pocket.paused(llm):
+                    older = llm.stream([5] * 60, min_new_tokens=8, max_new_tokens=8)  # which soon takes a second page
                     streams = [constrained.stream(llm, STORY, **one) for one in requests[first : first + at_once]]
                 with constrained.stream(llm, STORY, lark=lark(PERSON)) as cancelled:
                     cancelled.read(0.01)
                 got += [stream.result() for stream in streams]
+                older.result()
             assert got == answers
             pocket.assert_idle(llm)
         assert llm.stats.preemptions > 0 and (mode == "off" or llm.stats.accepted_tokens > 0)

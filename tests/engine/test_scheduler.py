@@ -135,7 +135,7 @@ def simulate(seed, runs_ahead, layers):
 @pytest.mark.parametrize("layers", ["full", "sliding", "recurrent"])
 @pytest.mark.parametrize("runs_ahead", [False, True])
 def test_any_load_gives_the_lone_answers_and_returns_every_page(runs_ahead, layers):
-    schedulers = [simulate(seed, runs_ahead, layers) for seed in range(20)]
+    schedulers = [simulate(seed, runs_ahead, layers) for seed in range(24)]
     assert sum(s.preemptions for s in schedulers) > 20 and sum(s.reused_tokens for s in schedulers) > 1000
 
 

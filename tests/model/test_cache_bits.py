@@ -49,7 +49,7 @@ def test_keys_with_a_large_bias_in_their_slowest_channels(tmp_path, monkeypatch,
 
 
 def test_nearly_twice_the_context_fits(tmp_path):
-    (tmp_path / "config.json").write_text('{"model_type": "mistral"}')
+    (tmp_path / "config.json").write_text('{"model_type": "llama"}')
     config = read_config(tmp_path)
     rooms = [Room(torch.device("cuda"), 2**33, [Part(config, torch.half, range(config.layers))])]
     wide, narrow = (MemoryPlan(rooms, 2**20, LoadOptions(cache_bits=bits)).capacity().context for bits in (16, 8))

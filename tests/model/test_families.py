@@ -6,6 +6,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 from support import families, oracle, pocket
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from bench.families import LONGROPE
 from bench.synthetic import gptq_matrix
@@ -214,3 +215,20 @@ def test_refused_by_name(tmp_path, case, keys, message):
     pocket.edit_json(tmp_path / "config.json", **keys)
     with pytest.raises(ModelError, match=message):
         LLM(tmp_path, device="cpu")
+
+
+def test_gpt_oss_as_it_is_published_in_mxfp4(tmp_path, device):
+    """transformers dequantizes the blocks for the oracle."""
+    model = families.write(tmp_path, "gptoss")
+    for name, parameter in model.named_parameters():
+        if name.endswith(("gate_up_proj", "down_proj")):
+            experts, inputs, outputs = parameter.shape
+            blocks = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
+            scales = torch.randint(120, 124, blocks.shape[:3], dtype=torch.uint8)
+            parameter.data = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
+            packed = {f"{name}_blocks": blocks, f"{name}_scales": scales}
+            pocket.edit_tensors(tmp_path, lambda old: {k: v for k, v in old.items() if k != name} | packed)  # noqa: B023
+    pocket.edit_json(tmp_path / "config.json", quantization_config={"quant_method": "mxfp4"})
+    with LLM(tmp_path, device=device) as llm:
+        errors = families.row_errors(llm, model, oracle.random_ids(20))
+    assert errors.median() < 0.01 and (errors > 0.01).sum() <= 2

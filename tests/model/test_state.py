@@ -29,9 +29,10 @@ def requests():
     rng = random.Random(0)
     stem = [rng.randrange(3, 12) for _ in range(300)]
     for seed in range(10):
-        tokens = rng.choice([1, 20, 70])
+        tokens = rng.choice([1, 70, 140])
         lengths = {"min_new_tokens": tokens, "max_new_tokens": tokens}
         settings = {"seed": seed, "temperature": rng.choice([0, 1]), "logprobs": 1, "lora": rng.choice([None, "it"])}
+        settings["logit_bias"] = dict.fromkeys(range(3, 6), 9 * (seed % 2))  # a few tokens, which drafts can guess
         yield [*stem[: rng.choice([5, 64, 129, 250, 300])], 20 + seed], settings | lengths
 
 

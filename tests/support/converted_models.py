@@ -103,6 +103,7 @@ MODELS = {
         "Gemma4",
         GEMMA4
         | {"layer_types": ["sliding_attention", "full_attention"], "hidden_size_per_layer_input": 0}
+        | {"vocab_size_per_layer_input": 640}
         | {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
         | {"enable_moe_block": True, "num_experts": 3, "top_k_experts": 2, "moe_intermediate_size": 32},
     ),
@@ -182,7 +183,8 @@ def write(name, scratch):
         logits["lora"] = adapted.eval()(IDS).logits
     adapted.half().save_pretrained(folder / "lora", save_embedding_layers=False)
     (folder / "lora/README.md").unlink()
-    if name != "qwen3next":  # whose fused projections the converter of adapters cannot take apart
+    # The converter of adapters cannot take Qwen3-Next's projections apart, and writes Ministral's as a model.
+    if name not in ("qwen3next", "ministral3"):
         arguments = "--base", scratch / "model", "--outfile", folder / "lora.gguf", "--outtype", "f16"
         run("convert_lora_to_gguf.py", folder / "lora", *arguments)
     save_file({key: value[0, :, :64].half() for key, value in logits.items()}, folder / "logits.safetensors")

@@ -6,6 +6,7 @@ PYTHONPATH=libs python tests/support/library_models.py    # with transformers 5.
 """
 
 import copy
+import functools
 import shutil
 import tempfile
 from pathlib import Path
@@ -17,10 +18,14 @@ import torch
 import transformers
 from compressed_tensors import quantization as compressed
 from compressed_tensors.compressors import BaseCompressor, ModelCompressor
+from compressed_tensors.compressors.nvfp4 import base as nvfp4
 from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 from modelopt.torch.export import export_hf_checkpoint
 from modelopt.torch.quantization.qtensor import NVFP4QTensor
 from safetensors.torch import load_file, save_file
+
+# It would round NVFP4's weights to bfloat16, which alone moves the logits by 0.5%.
+nvfp4.unpack_fp4_from_uint8 = functools.partial(nvfp4.unpack_fp4_from_uint8, dtype=torch.float32)
 
 FOLDER = Path(__file__).parents[1] / "fixtures/library-models"
 IDS = torch.arange(1, 25)[None]

@@ -65,8 +65,8 @@ def expected(x, logits, router, matrices, shared):
 def adapters_for(experts, rows, add):
     """Random adapters of ranks 5 and 72 on the experts, and one that is not on them. The first row has none."""
     widest, device = max(experts.gate_up.columns, experts.down.columns), experts.down.stacks[0].places.device
-    targets = [pack.Target(0, "experts", 0, (widest, widest), None, None, None, n) for n in range(experts.count)]
-    pool, places = (each.to(device) for each in pack.sample(targets, 2, torch.half, (5, 72, 8)))
+    targets = [pack.Target(1, "experts", 0, (widest, widest), None, None, None, n) for n in range(experts.count)]
+    pool, places = (each.to(device) for each in pack.sample(targets, torch.half, (5, 72, 8)))
     places, scales = places[torch.arange(rows) % len(places)], torch.linspace(0.5, 1.5, rows, device=device)
     gate_up, down = LoraSite(0, (0, experts.gate_up.columns // 2), experts.count), LoraSite(1, (0,), experts.count)
     return ExpertAdapters(add, gate_up, down, LoraRows(places, places, scales, pool, 128))

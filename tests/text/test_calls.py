@@ -2,7 +2,10 @@
 
 import functools
 import json
+from decimal import Decimal
+from pathlib import Path
 
+import pydantic
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -316,3 +319,30 @@ def test_strict_changes_no_prompt_and_is_true_or_false(writer):
     assert model.prompt(tools=[tool(strict=True)]) == model.prompt(tools=[tool()])
     with pytest.raises(InputError, match="strict='yes'"):
         model.prompt(tools=[tool(strict="yes")])
+
+
+class Settings(pydantic.BaseModel):
+    tags: set[str]
+    folder: Path
+    price: Decimal
+    count: int = pydantic.Field(ge=-(2**63), le=2**63 - 1)
+    limits: dict[str, int]
+
+
+ZOD_RECORD = {"type": "object", "propertyNames": STRING, "additionalProperties": INTEGER}
+EMITTED = {"tags": ["a"], "folder": "/a", "price": "1.50", "count": 3, "limits": {"a": 1}}
+
+
+@pytest.mark.parametrize("family", [*TEMPLATES, "plain"])
+def test_what_pydantic_and_zod_emit_is_enforced_as_far_as_it_can_be(writer, family):
+    model = writer(family)
+    tools = [{"name": "save", "parameters": Settings}, tool("count", strict=True, by_name=ZOD_RECORD)]
+
+    def call(name, arguments):
+        return as_written(model, [(name, arguments)], tools)
+
+    for name, arguments in (("save", EMITTED), ("count", {"by_name": {"a": 1}})):
+        assert calls_of(model.write(call(name, arguments), tools=tools)) == [(name, arguments)]
+    assert not model.admits(call("save", EMITTED | {"tags": [1]}), tools=tools)
+    with pytest.raises(InputError, match=r"save.*uniqueItems.*tags"):
+        model.prepare(tools=[tools[0] | {"strict": True}])

@@ -95,7 +95,7 @@ class Translator:
             if len(shape) < 2 or shape[0] != config.mixture.experts:
                 raise ShapeError(f"{config.mixture.experts} experts")
             names = [modules.experts.mlp[n] + suffix for n in _EXPERTS[stem]]
-            each = stacked(names, [config.mixture.inner] * 2, shape[1]) if len(names) == 2 else [Part(*names)]
+            each = stacked(names, [config.mixture.inner] * 2, shape[1]) if len(names) == 2 else [Part(names[0])]
             return [part._replace(name=part.name.format(e), expert=e) for e in range(shape[0]) for part in each]
         if module := self._family.names.get(stem) or _MODULES.get(stem):
             lost_its_axis = stem == "ffn_gate_inp_shexp" and len(shape) == 1

@@ -19,7 +19,7 @@ class Shape:
 
     @cached_property
     def kinds(self) -> tuple[str, ...]:
-        kinds = KINDS
+        kinds: tuple[str, ...] = KINDS
         for named in self.given("type"):
             named = named if isinstance(named, list) else [named]
             kinds = tuple(kind for kind in kinds if kind in named or (kind == "integer" and "number" in named))

@@ -15,7 +15,7 @@ from cogmill.text.answer.families import Tags
 
 _KEY = r"[^<>\n]+"
 _WORDS = {None: ("null", "None"), True: ("true", "True"), False: ("false", "False")}  # models have seen Python's too
-_CONSTANTS = {"null": [None], "boolean": [True, False]}
+_CONSTANTS: dict[str, list[bool | None]] = {"null": [None], "boolean": [True, False]}
 
 
 class Tagged:

@@ -1,4 +1,4 @@
-"""GPTQ and EXL2 through exllamav2, for the architectures that `native` lacks and for models split over GPUs."""
+"""GPTQ and EXL2 through exllamav2, for the architectures that `native` lacks."""
 
 import contextlib
 import json

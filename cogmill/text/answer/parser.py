@@ -65,7 +65,7 @@ class Parser:
         self.thinking = layout.opened or layout.channel == "analysis"
         # Where nothing would print to show the end of the thoughts, they are kept out of the answer's text.
         closing = MESSAGE if layout.channel is not None else layout.thoughts.closing if layout.thoughts else None
-        self.thoughts_apart = closing in layout.ids and not piece(layout.ids[closing])
+        self.thoughts_apart = closing is not None and closing in layout.ids and not piece(layout.ids[closing])
         self._steps = self._read()
 
     def note(self, token: int | None, text: str) -> None:
@@ -250,8 +250,9 @@ class Parser:
         while match := (yield from scanner.past(head)):
             keep = self._new_call(name := match[1]).add
             if family.tags is not None:
-                spelt = ("".join(map(self._mark, family.parts(tag))) for tag in family.tags[:4])
-                yield from read_tagged(scanner, keep, Tags(*spelt, lax=family.tags.lax), calls.signatures[name])
+                opening, middle, closing, end = ("".join(map(self._mark, family.parts(tag))) for tag in family.tags[:4])
+                tags = Tags(opening, middle, closing, end, family.tags.lax)
+                yield from read_tagged(scanner, keep, tags, calls.signatures[name])
             elif family.quote:
                 yield from read_quoted(scanner, keep, self._mark(family.quote))
             else:

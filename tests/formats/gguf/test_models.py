@@ -13,7 +13,7 @@ from support.pocket import POCKET
 from support.small_models import CONVERTED, CONVERTED_IDS
 
 from bench.cases import storages
-from cogmill import LLM, ModelError
+from cogmill import LLM, EngineError, ModelError
 from cogmill.formats.gguf.families import FAMILIES
 from cogmill.formats.gguf.header import read_header
 from cogmill.options import LoadOptions
@@ -115,7 +115,7 @@ def test_what_would_be_misread_is_refused_by_name_or_left_to_llamacpp(tmp_path, 
     path = rewritten(MODEL, tmp_path / "model.gguf", **UNKNOWN[message])
     with pytest.raises(ModelError, match=message):
         logits(path)
-    assert choose.choose(locate_model(path, LoadOptions()), LoadOptions(), torch.device("cpu")) == "llamacpp"
+    assert choose.choose(locate_model(str(path), LoadOptions()), LoadOptions(), torch.device("cpu")) == "llamacpp"
 
 
 @pytest.mark.parametrize("name", ["qwen35moe", "gemma4", "gpt-oss"])
@@ -137,4 +137,6 @@ def test_a_damaged_header_is_refused_or_still_describes_a_model(tmp_path, name):
         except ModelError as error:
             assert str(path) in str(error)
             refused += 1
+        except EngineError as error:  # a tensor's offset now points at other bytes, which no header can show
+            assert "NaN or infinity" in str(error)
     assert refused > 30

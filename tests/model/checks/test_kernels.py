@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from support import checks, pocket, second_device
+from support import checks, families, pocket, second_device
 
 from bench.synthetic import Shape, write_adapter, write_model
 from cogmill import LLM
@@ -39,7 +39,7 @@ def spoilt(name):
 
     def spoil(call, *arguments):
         result = call(*arguments)
-        rows = result[0] if name.endswith(("multiply", "add_lora")) else result
+        rows = result[0] if name.endswith(("multiply", "lora", "mix")) else result
         if len(rows) > 1:
             rows[-1] += 1 if name.startswith("sampler") else 0.05 * rows[-1].roll(1)
         return result
@@ -49,9 +49,21 @@ def spoilt(name):
     return lambda *arguments: spoil(operation, *arguments)
 
 
+OF_OTHER_FAMILIES = ("mix", "add_expert_lora", "weigh", "delta_net")
 USED = [
-    name for name in OPERATIONS if name.split(".")[0] not in ("head", "sampler") and not name.endswith(("mix", "embed"))
+    name
+    for name in OPERATIONS
+    if not name.startswith(("head", "sampler")) and not name.endswith(("embed", *OF_OTHER_FAMILIES))
 ]
+
+
+@pytest.mark.parametrize("operation", OF_OTHER_FAMILIES)
+def test_a_wrong_operation_of_a_hybrid_mixture_is_found(monkeypatch, few_rows, tmp_path, operation):
+    families.write(tmp_path / "model", "qwen35moe")
+    subject = variants.with_operations(REFERENCE, {(name := f"decode.{operation}"): spoilt(name)})
+    monkeypatch.setattr(native, "backend_for", lambda *_: replace(subject, needs_check=True))
+    with LLM(tmp_path / "model", device="cpu", max_batch=2, speculation=1) as llm:
+        assert list(llm.kernel_faults) == [name]
 
 
 @pytest.mark.parametrize("name", [*USED, "head.multiply", "sampler.draw", "sampler.draw_and_commit"])
