@@ -23,7 +23,7 @@ spec:
       terminationGracePeriodSeconds: 300
       containers:
         - name: cogmill
-          image: registry.example.com/cogmill:0.2.0
+          image: registry.example.com/cogmill:0.3.0
           ports:
             - name: http
               containerPort: 5000
