@@ -48,8 +48,9 @@ def mix(
             return base()
         return adapters.add(base, inputs, site, adapters.rows, pairs.sorted)
 
-    both = project(_gathered(x.contiguous(), pairs), experts.gate_up, adapters and adapters.gate_up)
-    outputs = project(_activated(both, experts), experts.down, adapters and adapters.down)
+    gate_up_site, down_site = (None, None) if adapters is None else (adapters.gate_up, adapters.down)
+    both = project(_gathered(x.contiguous(), pairs), experts.gate_up, gate_up_site)
+    outputs = project(_activated(both, experts), experts.down, down_site)
     y = torch.empty(1, rows, experts.down.columns)
     shared = None if router.shared_column is None else shared
     assert shared is None or shared.shape == y.shape
