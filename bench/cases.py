@@ -19,8 +19,8 @@ from torch import Tensor
 from bench import cog_client
 from bench.engines import CONTEXT, PEERS, Cogmill, Engine, Subject, prompt
 from bench.report import BANDWIDTH
-from cogmill.model.experts import Mixture
-from cogmill.model.layers import FeedForward
+from cogmill.model.layers.experts import Mixture
+from cogmill.model.layers.layer import FeedForward
 
 Figures = dict[str, float]
 

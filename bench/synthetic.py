@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from cogmill.formats.config import is_expert, read_config
+from cogmill.formats.config.model import is_expert, read_config
 
 Mix = Sequence[tuple[int, int, float]]  # EXL2: (bits, group size, share of the rows), widest first
 

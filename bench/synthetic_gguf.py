@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from bench.gguf_files import add_llama_settings, finish
 from bench.synthetic import Shape, write_config
-from cogmill.formats.config import EMBEDDING, HEAD, layer_of, read_config
+from cogmill.formats.config.model import EMBEDDING, HEAD, layer_of, read_config
 
 # Where each type's block has its float16 scales or steps.
 _HALVES = {"Q2_K": (80, 82), "Q3_K": (108,), "Q6_K": (208,)} | dict.fromkeys(("Q4_1", "Q5_1", "Q4_K", "Q5_K"), (0, 2))

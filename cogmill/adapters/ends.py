@@ -7,8 +7,8 @@ from torch.nn import functional
 from cogmill.adapters.pack import dora_factor
 from cogmill.errors import ModelError
 from cogmill.formats.checkpoint import Checkpoint
-from cogmill.formats.config import EMBEDDING, HEAD
-from cogmill.formats.peft import Adapter
+from cogmill.formats.config.model import EMBEDDING, HEAD
+from cogmill.formats.peft.adapter import Adapter
 from cogmill.formats.quantized import Matrix, dense
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from cogmill.errors import ModelError
 from cogmill.formats.identity import Stamp, content_files, sha256_of, stamps_of
-from cogmill.formats.peft import WEIGHT_FILES
+from cogmill.formats.peft.adapter import WEIGHT_FILES
 
 
 class AdapterFiles:

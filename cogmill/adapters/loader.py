@@ -19,8 +19,8 @@ from cogmill.adapters.registry import Registry
 from cogmill.adapters.served import ServedModel
 from cogmill.errors import InputError, ModelError
 from cogmill.formats.checkpoint import Checkpoint
-from cogmill.formats.config import HEAD
-from cogmill.formats.peft import Adapter
+from cogmill.formats.config.model import HEAD
+from cogmill.formats.peft.adapter import Adapter
 from cogmill.formats.quantized import dense
 from cogmill.kernels.layout import padded
 from cogmill.kernels.lora_layout import UNIT

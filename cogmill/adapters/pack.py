@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from cogmill.formats.config import HEAD, ModelConfig, is_expert
-from cogmill.formats.peft import Adapter, Pair
+from cogmill.formats.config.model import HEAD, ModelConfig, is_expert
+from cogmill.formats.peft.adapter import Adapter, Pair
 from cogmill.kernels import lora_layout
 from cogmill.kernels.backend import Backend
 from cogmill.kernels.layout import Permutation, padded

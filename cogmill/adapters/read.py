@@ -7,7 +7,7 @@ from cogmill.errors import ModelError
 from cogmill.formats.checkpoint import Checkpoint
 from cogmill.formats.files import kind_of
 from cogmill.formats.gguf.adapter import GgufAdapter
-from cogmill.formats.peft import Adapter
+from cogmill.formats.peft.adapter import Adapter
 from cogmill.text.tokenizers.base import Tokenizer
 from cogmill.text.tokenizers.folder import for_adapter, has_tokenizer, load_tokenizer
 from cogmill.text.tokenizers.gguf_vocabulary import GgufTokenizer

@@ -16,15 +16,15 @@ from cogmill.errors import CogmillError, InputError, ModelError, printable
 from cogmill.formats import ggml, gguf
 from cogmill.formats.checkpoint import Checkpoint
 from cogmill.formats.containers import open_checkpoint
-from cogmill.formats.peft import Adapter
+from cogmill.formats.peft.adapter import Adapter
 from cogmill.formats.quantizers import layout_of, title
 from cogmill.formats.quantizers.settings import read_settings
 from cogmill.formats.tensors import Tensors
 from cogmill.kernels.backend import sizing_backend
 from cogmill.model import memory
+from cogmill.model.layers.rope import natural_length
 from cogmill.model.loading import weight_bytes
 from cogmill.model.placement import Planner
-from cogmill.model.rope import natural_length
 from cogmill.options import LoadOptions, default_model
 from cogmill.runtimes import choose
 from cogmill.runtimes.native import open_draft

@@ -8,7 +8,7 @@ from typing import Any
 from cogmill import hardware
 from cogmill.adapters.startup import StartupAdapters
 from cogmill.kernels.comparison import last_line
-from cogmill.model.tuner import Outcome
+from cogmill.model.tuning.tuner import Outcome
 from cogmill.options import LoadOptions, default_model
 from cogmill.runtimes import choose
 from cogmill.runtimes.native import NativeRuntime

@@ -6,7 +6,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from cogmill.formats.config import EMBEDDING, HEAD, ModelConfig
+from cogmill.formats.config.model import EMBEDDING, HEAD, ModelConfig
 from cogmill.formats.quantized import Matrix, Outline, with_outputs
 from cogmill.formats.quantizers import Quantizer, gguf_types, layout_of, plain, quantizer_of
 from cogmill.formats.quantizers.settings import QuantizationConfig

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from cogmill.formats import gguf
 from cogmill.formats.checkpoint import Checkpoint
-from cogmill.formats.config import ModelConfig, parse_config, read_config
+from cogmill.formats.config.model import ModelConfig, parse_config, read_config
 from cogmill.formats.files import kind_of
 from cogmill.formats.gguf.config import transformers_config
 from cogmill.formats.gguf.tensors import model_tensors

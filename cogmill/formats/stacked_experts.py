@@ -6,7 +6,7 @@ from functools import partial
 
 from torch import Tensor
 
-from cogmill.formats.config import ModelConfig, in_layer
+from cogmill.formats.config.model import ModelConfig, in_layer
 from cogmill.formats.tensors import TensorInfo, Tensors
 
 # What follows `gate_up_proj` or `down_proj`, and the tensor that each expert gets from it. gpt-oss has the last two,

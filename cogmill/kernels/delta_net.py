@@ -14,7 +14,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from cogmill.formats.mixers import DeltaNetConfig
+from cogmill.formats.config.mixers import DeltaNetConfig
 
 UNIT_EPS = 1e-6  # inside the root, where queries and keys are scaled to length 1
 

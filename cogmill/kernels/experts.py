@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cogmill.formats.architectures import Activation
-from cogmill.formats.config_keys import Clamp
+from cogmill.formats.config.architectures import Activation
+from cogmill.formats.config.keys import Clamp
 from cogmill.formats.quantized import Matrix, device_of, padded_outputs, shape_of
 from cogmill.kernels.layout import Prepared, WeightLayout, can_join, padded, permutation_of
 

@@ -1,4 +1,4 @@
-"""The KV cache's layout. Besides this file, only `triton/kv_cache.py` and `cpu/kv_cache.h` know it.
+"""The KV cache's layout. Besides this file, only `triton/kv_cache.py` and `cpu/src/kv_cache.h` know it.
 
 At 8 bits, each head of each token has a scale of its own, which takes its largest channel to 127. So what a slot holds
 depends on its token alone, and every reader, a prompt included, gets the same rounded values. A CPU holds 16 bits in

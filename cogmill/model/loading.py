@@ -5,14 +5,14 @@ from functools import cache
 
 from cogmill.errors import ModelError
 from cogmill.formats.checkpoint import Checkpoint
-from cogmill.formats.config import EMBEDDING, FINAL_NORM, HEAD, LAYER_EMBEDDING, in_layer, layer_of
-from cogmill.formats.peft import Adapter
+from cogmill.formats.config.model import EMBEDDING, FINAL_NORM, HEAD, LAYER_EMBEDDING, in_layer, layer_of
+from cogmill.formats.peft.adapter import Adapter
 from cogmill.kernels.backend import Backend
-from cogmill.model.layer_embeddings import LayerEmbeddings
-from cogmill.model.layer_loading import LayerReader
-from cogmill.model.layers import Layer, Norm
+from cogmill.model.layers.embeddings import LayerEmbeddings
+from cogmill.model.layers.layer import Layer, Norm
+from cogmill.model.layers.loading import LayerReader
+from cogmill.model.layers.vocabulary import Embedding, Head, Table, table_dtype
 from cogmill.model.stage import Ends, Stage
-from cogmill.model.vocabulary import Embedding, Head, Table, table_dtype
 
 
 def load_stage(

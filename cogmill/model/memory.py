@@ -11,11 +11,11 @@ from cogmill.engine.pages import RESERVED_PAGES, pages_for
 from cogmill.engine.scheduler import Capacity
 from cogmill.engine.windows import pages_while_decoding
 from cogmill.errors import InputError, ModelError
-from cogmill.formats.config import ModelConfig
-from cogmill.formats.mixers import AttentionConfig, DeltaNetConfig, MixerConfig
+from cogmill.formats.config.mixers import AttentionConfig, DeltaNetConfig, MixerConfig
+from cogmill.formats.config.model import ModelConfig
 from cogmill.kernels.kv_cache import PAGE
 from cogmill.model.graphs import ADAPTER_SETS, PROMPT_SIZES, batch_sizes
-from cogmill.model.rope import short_context
+from cogmill.model.layers.rope import short_context
 from cogmill.model.state import Footprint, footprint
 from cogmill.options import MAX_DRAFTS, LoadOptions
 

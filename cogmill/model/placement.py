@@ -13,13 +13,13 @@ from cogmill import hardware
 from cogmill.adapters import pack
 from cogmill.errors import InputError, ModelError
 from cogmill.formats.checkpoint import Checkpoint
-from cogmill.formats.mixers import SharedPages
-from cogmill.formats.peft import Adapter
+from cogmill.formats.config.mixers import SharedPages
+from cogmill.formats.peft.adapter import Adapter
 from cogmill.kernels.backend import sizing_backend
 from cogmill.model import memory
+from cogmill.model.layers.rope import natural_length
 from cogmill.model.loading import bytes_by_layer
 from cogmill.model.memory import Part, Room
-from cogmill.model.rope import natural_length
 from cogmill.options import LoadOptions
 
 log = logging.getLogger(__name__)

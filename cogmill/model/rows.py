@@ -15,7 +15,7 @@ from cogmill.engine.scheduler import Piece
 from cogmill.kernels.kv_cache import PAGE
 from cogmill.kernels.ops import Span
 from cogmill.kernels.transfer import staged, to_device
-from cogmill.model.rope import Rope
+from cogmill.model.layers.rope import Rope
 
 _FIELDS = 13
 # Each row's fields, as int32. TOKEN is -1 while only the device knows it, and DEPTH is n if it is the nth draft.

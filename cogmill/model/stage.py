@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from cogmill.adapters.pack import Target
-from cogmill.formats.config import ModelConfig
+from cogmill.formats.config.model import ModelConfig
 from cogmill.kernels.ops import LoraRows, Ops
-from cogmill.model.batch import Batch
-from cogmill.model.layer_embeddings import LayerEmbeddings
-from cogmill.model.layers import Layer, Norm
-from cogmill.model.linear import Linear
+from cogmill.model.layers.batch import Batch
+from cogmill.model.layers.embeddings import LayerEmbeddings
+from cogmill.model.layers.layer import Layer, Norm
+from cogmill.model.layers.linear import Linear
+from cogmill.model.layers.vocabulary import Embedding, Head
 from cogmill.model.state import State
-from cogmill.model.vocabulary import Embedding, Head
 
 
 @dataclass

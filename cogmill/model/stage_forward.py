@@ -19,9 +19,9 @@ from cogmill.kernels.ops import Attention, LoraRows, Ops, Scoring, SiteKinds, Sp
 from cogmill.kernels.tuning import Tuning
 from cogmill.kernels.variants import retuned
 from cogmill.model import graphs, state
-from cogmill.model.batch import Batch, Placement
+from cogmill.model.layers.batch import Batch, Placement
+from cogmill.model.layers.rope import Rope
 from cogmill.model.relay import Inbox
-from cogmill.model.rope import Rope
 from cogmill.model.rows import (
     ADAPTER,
     DEPTH,

@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeAlias
 
 import torch
 
-from cogmill.formats.mixers import MixerConfig, Pages, SharedPages, Slot
+from cogmill.formats.config.mixers import MixerConfig, Pages, SharedPages, Slot
 from cogmill.kernels.delta_net import DeltaState
 from cogmill.kernels.kv_cache import PAGE, KVCache
 

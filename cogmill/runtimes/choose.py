@@ -14,7 +14,7 @@ from cogmill.adapters.read import open_adapter
 from cogmill.adapters.startup import StartupAdapters
 from cogmill.errors import InputError, ModelError
 from cogmill.formats import gguf
-from cogmill.formats.architectures import architecture_of, native_architecture
+from cogmill.formats.config.architectures import architecture_of, native_architecture
 from cogmill.formats.containers import open_checkpoint
 from cogmill.formats.files import read_json
 from cogmill.formats.quantizers import layout_of

@@ -26,22 +26,23 @@ from cogmill.engine.scheduler import Capacity, Drafter, Step
 from cogmill.errors import ModelError, brief
 from cogmill.formats.checkpoint import Checkpoint
 from cogmill.formats.containers import open_checkpoint
-from cogmill.formats.peft import Adapter
+from cogmill.formats.peft.adapter import Adapter
 from cogmill.kernels.backend import Backend, backend_for
 from cogmill.kernels.card import card_of
 from cogmill.kernels.comparison import Verdict
 from cogmill.kernels.tuning import UNTUNED
 from cogmill.kernels.variants import retuned
-from cogmill.model import memory, placement, speculation, tuner, tunings
+from cogmill.model import memory, placement, speculation
 from cogmill.model.checks import probe, steps, verdicts
 from cogmill.model.forward import Forward
+from cogmill.model.layers.rope import Rope, natural_length, warn_if_unscaled
 from cogmill.model.loading import load_stage, step_bytes
 from cogmill.model.placement import Place
-from cogmill.model.rope import Rope, natural_length, warn_if_unscaled
 from cogmill.model.rows import made_up_prompt
 from cogmill.model.runner import ModelRunner
 from cogmill.model.stage import Stage
 from cogmill.model.stage_forward import StageForward
+from cogmill.model.tuning import tuner, tunings
 from cogmill.options import LoadOptions
 from cogmill.progress import progress
 from cogmill.sources.locate import ModelFiles, locate_model
@@ -134,7 +135,7 @@ class NativeRuntime:
         """Find and keep the best launch settings, if the kernels have any. It overwrites the KV cache."""
         if self._tuning_file is None:
             return None
-        from cogmill.model.testbed import ModelTestbed  # which needs Triton
+        from cogmill.model.tuning.testbed import ModelTestbed  # which needs Triton
 
         deadline, start = clock() + tuner.SECONDS, verdicts.weakened(UNTUNED, self.kernel_faults)
         with hardware.current(self._device), torch.inference_mode():

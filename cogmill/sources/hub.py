@@ -19,7 +19,7 @@ from huggingface_hub.utils import build_hf_headers, filter_repo_objects, tqdm
 from urllib3.util import Retry
 
 from cogmill.errors import ModelError
-from cogmill.formats.peft import WEIGHT_FILES
+from cogmill.formats.peft.adapter import WEIGHT_FILES
 from cogmill.sources import side_files
 from cogmill.sources.retry import TransientError, asked_wait, busy_reason, is_transient, retried
 from cogmill.sources.weight_files import of_quantization, only_set, weight_sets

@@ -9,7 +9,7 @@ from pathlib import Path
 from cogmill.errors import InputError, ModelError, brief
 from cogmill.formats import gguf
 from cogmill.formats.files import FileKind, kind_of, read_json
-from cogmill.formats.peft import WEIGHT_FILES
+from cogmill.formats.peft.adapter import WEIGHT_FILES
 from cogmill.formats.tensors import Tensors
 from cogmill.options import LoadOptions
 from cogmill.sources import archive, hub, unpack

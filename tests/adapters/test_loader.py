@@ -15,7 +15,7 @@ from support.pocket import ANSWERS, GREEDY, HELLO, LORAS, POCKET, STORY
 
 from bench.synthetic import write_adapter
 from cogmill import LLM, BusyError, CacheMissError, EngineError, InputError, ModelError, Params, hardware
-from cogmill.formats.peft import Adapter
+from cogmill.formats.peft.adapter import Adapter
 from cogmill.model import memory
 
 PIRATE, ROBOT = LORAS.values()

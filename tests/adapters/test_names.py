@@ -9,7 +9,7 @@ from support import pocket
 from support.pocket import HELLO, LORAS
 
 from cogmill import EngineError, InputError, ModelError, Params
-from cogmill.formats.peft import Adapter
+from cogmill.formats.peft.adapter import Adapter
 
 PIRATE = LORAS["lora-pirate"]
 

@@ -8,8 +8,8 @@ import transformers
 from support import pocket
 
 from cogmill import LLM, ModelError
-from cogmill.formats.architectures import ARCHITECTURES
-from cogmill.formats.config import read_config
+from cogmill.formats.config.architectures import ARCHITECTURES
+from cogmill.formats.config.model import read_config
 
 LINEAR = {"type": "linear", "factor": 4.0}
 MODEL_TYPES = {name: name.replace("moe", "_moe") for name in ARCHITECTURES} | {

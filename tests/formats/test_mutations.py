@@ -10,7 +10,7 @@ from support import pocket
 
 from cogmill import LLM, ModelError
 from cogmill.formats import gguf
-from cogmill.formats.config import read_config
+from cogmill.formats.config.model import read_config
 from cogmill.formats.quantizers.settings import read_settings
 from cogmill.text.tokenizers.folder import load_tokenizer
 

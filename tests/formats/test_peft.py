@@ -11,7 +11,7 @@ from support import oracle, pocket
 from support.pocket import POCKET
 
 from cogmill import LLM, ModelError
-from cogmill.formats import pattern_worker, patterns
+from cogmill.formats.peft import pattern_worker, patterns
 
 IDS = pocket.expected("fp16")[0][:24]
 PLAIN = ["Gaussian", "eva", "orthogonal", "mica", "nora"]

@@ -5,8 +5,8 @@ import torch
 from support.pocket import error
 from transformers.models.qwen3_5.modeling_qwen3_5 import torch_recurrent_gated_delta_rule
 
-from cogmill.formats.architectures import DeltaNetModules
-from cogmill.formats.mixers import DeltaNetConfig
+from cogmill.formats.config.architectures import DeltaNetModules
+from cogmill.formats.config.mixers import DeltaNetConfig
 from cogmill.kernels.backend import cpu_backend, reference_backend, triton_backend
 from cogmill.kernels.delta_net import DeltaRows, DeltaRule, DeltaState
 from cogmill.kernels.layout import Permutation

@@ -6,8 +6,8 @@ from support import families, oracle, pocket
 
 from cogmill import LLM
 from cogmill.compare import Side, compare
-from cogmill.formats.config import read_config
-from cogmill.model.layer_loading import LayerReader
+from cogmill.formats.config.model import read_config
+from cogmill.model.layers.loading import LayerReader
 from cogmill.model.memory import MemoryPlan, Part, Room
 from cogmill.options import LoadOptions
 

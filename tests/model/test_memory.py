@@ -11,7 +11,7 @@ from support import pocket
 
 from cogmill.engine.pages import RESERVED_PAGES, pages_for
 from cogmill.engine.windows import pages_while_decoding
-from cogmill.formats.config import parse_config, read_config
+from cogmill.formats.config.model import parse_config, read_config
 from cogmill.formats.containers import open_checkpoint
 from cogmill.model import graphs, memory, state
 from cogmill.options import LoadOptions

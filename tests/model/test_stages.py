@@ -7,7 +7,7 @@ import torch
 from support import checks, families, pocket, recorded_graphs, stages
 
 from cogmill import LLM
-from cogmill.formats.config import read_config
+from cogmill.formats.config.model import read_config
 from cogmill.runtimes import native
 
 SAMPLED = {"seed": 3, "temperature": 1, "min_new_tokens": 12, "max_new_tokens": 12, "logprobs": 2}

@@ -15,9 +15,10 @@ from cogmill import LLM
 from cogmill.cli import tune
 from cogmill.kernels import backend, card, variants
 from cogmill.kernels.tuning import UNTUNED, Tile, Tuning
-from cogmill.model import memory, tuner
-from cogmill.model.testbed import ModelTestbed
-from cogmill.model.tuner import Workload
+from cogmill.model import memory
+from cogmill.model.tuning import tuner
+from cogmill.model.tuning.testbed import ModelTestbed
+from cogmill.model.tuning.tuner import Workload
 from cogmill.runtimes import native
 
 H100 = card.Card(132, 227 * 1024, 90)

@@ -12,10 +12,10 @@ from transformers import LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from cogmill import ModelError
+from cogmill.formats.config.rope import read_rope
 from cogmill.formats.containers import open_checkpoint
-from cogmill.formats.peft import Adapter
+from cogmill.formats.peft.adapter import Adapter
 from cogmill.formats.quantizers.settings import QuantizationConfig
-from cogmill.formats.rope import read_rope
 from cogmill.options import LoadOptions
 from cogmill.runtimes import choose
 from cogmill.runtimes.outside import exllama, exllama_common, exllamav2_config

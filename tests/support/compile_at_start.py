@@ -12,7 +12,7 @@ from triton.runtime.jit import JITFunction
 
 from bench.synthetic import write_adapter, write_model
 from cogmill.formats.containers import open_checkpoint
-from cogmill.formats.peft import Adapter
+from cogmill.formats.peft.adapter import Adapter
 from cogmill.formats.tensors import Tensors
 from cogmill.kernels import card
 from cogmill.kernels.backend import triton_backend

@@ -26,11 +26,11 @@ from cogmill.engine.job import Job
 from cogmill.engine.sampler import MaskedRow, Sampler
 from cogmill.engine.sampling import Sampling
 from cogmill.engine.scheduler import Capacity, Scheduler
-from cogmill.formats.architectures import DeltaNetModules
-from cogmill.formats.config_keys import Clamp
+from cogmill.formats.config.architectures import DeltaNetModules
+from cogmill.formats.config.keys import Clamp
+from cogmill.formats.config.mixers import DeltaNetConfig
 from cogmill.formats.containers import open_checkpoint
-from cogmill.formats.mixers import DeltaNetConfig
-from cogmill.formats.peft import Adapter
+from cogmill.formats.peft.adapter import Adapter
 from cogmill.formats.tensors import Tensors
 from cogmill.kernels import card
 from cogmill.kernels.backend import triton_backend
@@ -42,8 +42,8 @@ from cogmill.kernels.triton import flash
 from cogmill.kernels.triton.launch import Launcher
 from cogmill.kernels.tuning import UNTUNED, Tuning
 from cogmill.model.forward import Forward
+from cogmill.model.layers.rope import Rope
 from cogmill.model.loading import load_stage
-from cogmill.model.rope import Rope
 from cogmill.model.runner import ModelRunner
 from cogmill.model.stage_forward import StageForward
 from cogmill.params import Params

@@ -4,7 +4,7 @@ import json
 import math
 import shutil
 
-from cogmill.formats.config import HEAD, read_config
+from cogmill.formats.config.model import HEAD, read_config
 from support import pocket
 
 

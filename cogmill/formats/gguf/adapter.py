@@ -9,14 +9,14 @@ from torch import Tensor
 
 from cogmill.errors import ModelError, brief
 from cogmill.formats.checkpoint import Checkpoint
-from cogmill.formats.config import EMBEDDING, ModelConfig
+from cogmill.formats.config.model import EMBEDDING, ModelConfig
 from cogmill.formats.files import validated
 from cogmill.formats.gguf.families import family_of
 from cogmill.formats.gguf.header import GgufHeader, read_header
 from cogmill.formats.gguf.names import Translator
 from cogmill.formats.gguf.storage import check_storage
 from cogmill.formats.gguf.tensors import GgufTensors, entry_of
-from cogmill.formats.peft import Adapter, AdapterConfig
+from cogmill.formats.peft.adapter import Adapter, AdapterConfig
 from cogmill.formats.quantizers.gguf_types import TYPES, decode
 from cogmill.formats.tensors import TensorInfo, Tensors
 

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from cogmill.formats.config.mixers import DeltaNetConfig
 from cogmill.formats.gguf.parts import Part, ShapeError, reordered, stacked
-from cogmill.formats.mixers import DeltaNetConfig
 
 
 def delta_net_parts(name: str, stored: tuple[int, ...], shape: DeltaNetConfig, *, cycles: bool) -> list[Part] | None:

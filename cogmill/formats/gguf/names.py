@@ -5,13 +5,13 @@ import re
 import torch
 
 from cogmill.errors import ModelError
-from cogmill.formats.architectures import BesideModules
-from cogmill.formats.config import EMBEDDING, FINAL_NORM, HEAD, LAYER_EMBEDDING, ModelConfig, in_layer
+from cogmill.formats.config.architectures import BesideModules
+from cogmill.formats.config.mixers import AttentionConfig, DeltaNetConfig
+from cogmill.formats.config.model import EMBEDDING, FINAL_NORM, HEAD, LAYER_EMBEDDING, ModelConfig, in_layer
 from cogmill.formats.gguf.delta_net import delta_net_parts
 from cogmill.formats.gguf.families import Family
 from cogmill.formats.gguf.header import StoredTensor
 from cogmill.formats.gguf.parts import Part, ShapeError, reordered, stacked
-from cogmill.formats.mixers import AttentionConfig, DeltaNetConfig
 
 _IN_LAYER = re.compile(r"blk\.(0|[1-9]\d{0,3})\.(\w+)(\.\w+)?", re.ASCII)
 _ENDS = {

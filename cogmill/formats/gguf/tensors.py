@@ -8,7 +8,7 @@ from pathlib import Path
 from torch import Tensor
 
 from cogmill.errors import ModelError
-from cogmill.formats.config import ModelConfig
+from cogmill.formats.config.model import ModelConfig
 from cogmill.formats.gguf.checks import read_model
 from cogmill.formats.gguf.config import ROPE_TENSORS
 from cogmill.formats.gguf.families import family_of

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from cogmill.formats.architectures import Activation
+from cogmill.formats.config.architectures import Activation
 from cogmill.kernels.cpu import library
 from cogmill.kernels.layout import Permutation
 from cogmill.kernels.ops import Weighing

@@ -1,4 +1,4 @@
-"""The C files of this folder as one library: compiled for this processor at first use, and kept."""
+"""The C files in `src/` as one library: compiled for this processor at first use, and kept."""
 
 import ctypes
 import hashlib
@@ -21,7 +21,7 @@ from cogmill.options import cache_home
 
 log = logging.getLogger(__name__)
 
-_SOURCES = Path(__file__).parent
+_SOURCES = Path(__file__).with_name("src")
 _FLAGS = ("-O3", "-march=native", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math", "-fopenmp", "-fPIC")
 
 

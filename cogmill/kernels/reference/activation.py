@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from cogmill.formats.architectures import Activation
+from cogmill.formats.config.architectures import Activation
 from cogmill.kernels.layout import Permutation, permuted
 from cogmill.kernels.ops import Weighing
 from cogmill.kernels.reference.common import narrow, total

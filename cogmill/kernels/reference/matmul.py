@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from cogmill.formats.architectures import Activation
+from cogmill.formats.config.architectures import Activation
 from cogmill.kernels.layout import SideBySide
 from cogmill.kernels.reference.activation import gate
 from cogmill.kernels.reference.common import rowwise_product

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from cogmill.formats.architectures import Activation
+from cogmill.formats.config.architectures import Activation
 from cogmill.kernels.layout import Permutation
 from cogmill.kernels.ops import Weighing
 from cogmill.kernels.reference.activation import GELU_CUBIC, GELU_LINEAR

@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from cogmill.formats.architectures import Activation
+from cogmill.formats.config.architectures import Activation
 from cogmill.kernels.triton.activation import gated
 from cogmill.kernels.triton.common import dot, narrow, wait
 from cogmill.kernels.triton.launch import Launcher

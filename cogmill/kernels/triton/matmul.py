@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from cogmill.formats.architectures import Activation
+from cogmill.formats.config.architectures import Activation
 from cogmill.kernels.card import Card
 from cogmill.kernels.layout import SideBySide
 from cogmill.kernels.tiles import TILE, Tiles, Weight

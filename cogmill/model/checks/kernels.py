@@ -11,8 +11,8 @@ from cogmill.adapters import pack
 from cogmill.engine.pages import pages_for
 from cogmill.engine.sampler import MaskedRow, Sampler
 from cogmill.engine.sampling import Sampling
-from cogmill.formats.mixers import MixerConfig, SharedPages
-from cogmill.formats.rope import Rotary
+from cogmill.formats.config.mixers import MixerConfig, SharedPages
+from cogmill.formats.config.rope import Rotary
 from cogmill.kernels.backend import Backend
 from cogmill.kernels.comparison import TOLERANCE, Comparison, Verdict, row_distances
 from cogmill.kernels.delta_net import DeltaRows
@@ -22,8 +22,8 @@ from cogmill.kernels.triton.launch import compile_only
 from cogmill.kernels.tuning import Tuning
 from cogmill.kernels.variants import operations_of, retuned, with_references
 from cogmill.model import graphs, memory, state
-from cogmill.model.batch import Batch, Placement
 from cogmill.model.checks import verdicts
+from cogmill.model.layers.batch import Batch, Placement
 from cogmill.model.runner import SCORED_ROWS
 from cogmill.model.stage import Stage
 from cogmill.options import LoadOptions

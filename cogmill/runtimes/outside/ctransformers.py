@@ -18,7 +18,7 @@ from cogmill.adapters.startup import StartupAdapters
 from cogmill.errors import EngineError, InputError, ModelError
 from cogmill.formats import ggml
 from cogmill.formats.files import read_json
-from cogmill.model.rope import warn_if_unscaled
+from cogmill.model.layers.rope import warn_if_unscaled
 from cogmill.options import LoadOptions
 from cogmill.runtimes.outside.serial import SerialRuntime, borrowed_logits
 from cogmill.sources.locate import ModelFiles

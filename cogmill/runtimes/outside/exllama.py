@@ -14,11 +14,11 @@ from torch import Tensor
 
 from cogmill.adapters.startup import StartupAdapters
 from cogmill.errors import ModelError
-from cogmill.formats.architectures import Modules
 from cogmill.formats.checkpoint import Checkpoint
-from cogmill.formats.config import EMBEDDING, HEAD, ModelConfig
+from cogmill.formats.config.architectures import Modules
+from cogmill.formats.config.model import EMBEDDING, HEAD, ModelConfig
 from cogmill.formats.containers import open_checkpoint
-from cogmill.model.rope import natural_length, warn_if_unscaled
+from cogmill.model.layers.rope import natural_length, warn_if_unscaled
 from cogmill.options import LoadOptions
 from cogmill.runtimes.outside import extensions
 from cogmill.runtimes.outside.exllama_common import (

@@ -13,13 +13,13 @@ from torch import Tensor
 
 from cogmill.adapters.startup import StartupAdapters
 from cogmill.errors import ModelError
-from cogmill.formats.config import HEAD
-from cogmill.formats.peft import Adapter
+from cogmill.formats.config.model import HEAD
+from cogmill.formats.config.rope import RopeConfig
+from cogmill.formats.peft.adapter import Adapter
 from cogmill.formats.quantized import unpack
 from cogmill.formats.quantizers.settings import QuantizationConfig
-from cogmill.formats.rope import RopeConfig
 from cogmill.formats.tensors import Tensors
-from cogmill.model.rope import Rope
+from cogmill.model.layers.rope import Rope
 from cogmill.options import LoadOptions
 from cogmill.runtimes.outside import cuda_build
 from cogmill.text.tokenizers.base import Tokenizer

@@ -13,12 +13,12 @@ from torch import Tensor
 
 from cogmill.adapters.startup import StartupAdapters
 from cogmill.errors import CogmillError, InputError, ModelError
-from cogmill.formats.config import HEAD
+from cogmill.formats.config.model import HEAD
+from cogmill.formats.config.rope import read_rope
 from cogmill.formats.quantizers import exl2, layout_of, title
 from cogmill.formats.quantizers.settings import read_settings
-from cogmill.formats.rope import read_rope
 from cogmill.formats.tensors import Tensors
-from cogmill.model.rope import natural_length, warn_if_unscaled
+from cogmill.model.layers.rope import natural_length, warn_if_unscaled
 from cogmill.options import LoadOptions
 from cogmill.progress import progress
 from cogmill.runtimes.outside import extensions

@@ -4,9 +4,9 @@ from pathlib import Path
 from typing import Any
 
 from cogmill.errors import ModelError, brief
-from cogmill.formats import architectures
-from cogmill.formats.architectures import architecture_of
-from cogmill.formats.config import check_causal, with_defaults
+from cogmill.formats.config import architectures
+from cogmill.formats.config.architectures import architecture_of
+from cogmill.formats.config.model import check_causal, with_defaults
 from cogmill.formats.files import read_json
 from cogmill.formats.quantizers.settings import QuantizationConfig
 

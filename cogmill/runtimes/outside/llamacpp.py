@@ -20,7 +20,7 @@ from cogmill import hardware
 from cogmill.adapters.startup import StartupAdapters
 from cogmill.errors import InputError, ModelError
 from cogmill.formats import gguf
-from cogmill.model.rope import ntk_base, warn_if_unscaled
+from cogmill.model.layers.rope import ntk_base, warn_if_unscaled
 from cogmill.options import LoadOptions
 from cogmill.runtimes.outside import cuda_build
 from cogmill.runtimes.outside.serial import SerialRuntime, borrowed_logits

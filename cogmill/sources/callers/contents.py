@@ -9,7 +9,7 @@ import numpy as np
 
 from cogmill.errors import ModelError
 from cogmill.formats.files import first_bytes, kind_of, read_json
-from cogmill.formats.peft import WEIGHT_FILES
+from cogmill.formats.peft.adapter import WEIGHT_FILES
 from cogmill.sources import side_files
 from cogmill.sources.callers import caps, pickle_index
 from cogmill.sources.callers.pickle_index import WIDTHS, StoredTensor

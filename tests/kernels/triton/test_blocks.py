@@ -15,7 +15,7 @@ from cogmill.kernels.layout import SideBySide, permuted
 from cogmill.kernels.reference import experts, matmul, unpack
 from cogmill.kernels.reference.common import total
 from cogmill.kernels.triton import dequantize
-from cogmill.model.linear import Linear, Projection
+from cogmill.model.layers.linear import Linear, Projection
 
 
 @pytest.fixture(params=BLOCK_KINDS)

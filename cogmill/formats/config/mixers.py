@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from cogmill.errors import ModelError
-from cogmill.formats.architectures import Architecture, DeltaNetModules, Modules
-from cogmill.formats.config_keys import CommonKeys, LayerKeys, RareKeys
+from cogmill.formats.config.architectures import Architecture, DeltaNetModules, Modules
+from cogmill.formats.config.keys import CommonKeys, LayerKeys, RareKeys
 
 LARGEST_HEAD = 512
 

@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal, NamedTuple
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field
 
 from cogmill.errors import ModelError, brief
-from cogmill.formats.architectures import Architecture
-from cogmill.formats.config_keys import Factor, Size
+from cogmill.formats.config.architectures import Architecture
+from cogmill.formats.config.keys import Factor, Size
 from cogmill.formats.files import validated
 
 

@@ -6,7 +6,7 @@ Python's matcher, and only a main thread gets signals.
 
 from collections.abc import Sequence
 
-from cogmill.formats import pattern_worker
+from cogmill.formats.peft import pattern_worker
 from cogmill.workers.pool import WorkerError, call_once
 
 CPU_SECONDS = 5.0  # one pattern for each matrix of a 70B model takes about 0.1

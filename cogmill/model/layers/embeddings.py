@@ -7,10 +7,10 @@ from torch import Tensor
 
 from cogmill.kernels.layout import permuted
 from cogmill.kernels.reference.common import narrow, total
-from cogmill.model.batch import Batch
-from cogmill.model.layers import Norm
-from cogmill.model.linear import Linear
-from cogmill.model.vocabulary import Table
+from cogmill.model.layers.batch import Batch
+from cogmill.model.layers.layer import Norm
+from cogmill.model.layers.linear import Linear
+from cogmill.model.layers.vocabulary import Table
 
 
 @dataclass(frozen=True)

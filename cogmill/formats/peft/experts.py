@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from cogmill.formats.config import ModelConfig, in_layer, text_only
+from cogmill.formats.config.model import ModelConfig, in_layer, text_only
 from cogmill.formats.tensors import Tensors
 
 _KEY = re.compile(

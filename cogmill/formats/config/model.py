@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from cogmill.errors import ModelError, brief
-from cogmill.formats.architectures import (
+from cogmill.formats.config.architectures import (
     ARCHITECTURES,
     Architecture,
     BesideModules,
@@ -18,9 +18,8 @@ from cogmill.formats.architectures import (
     lacking_part,
     native_architecture,
 )
-from cogmill.formats.config_keys import CommonKeys, MixtureConfig, RareKeys, read_mixture
-from cogmill.formats.files import read_json, validated
-from cogmill.formats.mixers import (
+from cogmill.formats.config.keys import CommonKeys, MixtureConfig, RareKeys, read_mixture
+from cogmill.formats.config.mixers import (
     AttentionConfig,
     DeltaNetConfig,
     MixerConfig,
@@ -28,7 +27,8 @@ from cogmill.formats.mixers import (
     outputs_by_kind,
     read_mixers,
 )
-from cogmill.formats.rope import Rotary, read_ropes
+from cogmill.formats.config.rope import Rotary, read_ropes
+from cogmill.formats.files import read_json, validated
 
 EMBEDDING, FINAL_NORM, HEAD = "model.embed_tokens", "model.norm", "lm_head"
 # Here null is a value: no window, as many key-value heads as query heads, and no soft caps.

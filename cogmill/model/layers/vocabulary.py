@@ -10,14 +10,14 @@ from torch.nn import functional
 
 from cogmill.adapters.ends import adapted_embedding, adapted_head
 from cogmill.formats.checkpoint import Checkpoint
-from cogmill.formats.config import EMBEDDING, HEAD
-from cogmill.formats.peft import Adapter
+from cogmill.formats.config.model import EMBEDDING, HEAD
+from cogmill.formats.peft.adapter import Adapter
 from cogmill.formats.quantized import Matrix, padded_outputs, shape_of
 from cogmill.formats.tensors import FLOATS
 from cogmill.kernels.backend import Backend
 from cogmill.kernels.layout import permuted
 from cogmill.kernels.ops import LoraRows, Ops, PackedWeight
-from cogmill.model.linear import Linear, Projection, Site
+from cogmill.model.layers.linear import Linear, Projection, Site
 
 
 class Table:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from cogmill.formats import defaults
+from cogmill.formats.config import defaults
 
 Activation: TypeAlias = Literal["silu", "gelu_pytorch_tanh"]
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from cogmill.adapters.pack import Target
-from cogmill.formats.architectures import Activation
+from cogmill.formats.config.architectures import Activation
 from cogmill.formats.quantized import Matrix, dense, shape_of, with_outputs
 from cogmill.kernels.backend import Backend
 from cogmill.kernels.layout import (

@@ -16,11 +16,11 @@ from cogmill.kernels.ops import Span
 from cogmill.kernels.triton.common import row_tile
 from cogmill.kernels.triton.launch import compile_only
 from cogmill.kernels.tuning import Tuning
-from cogmill.model import tuner
 from cogmill.model.checks.probe import same_bits
 from cogmill.model.rows import Row, rows_of
 from cogmill.model.runner import ModelRunner
-from cogmill.model.tuner import Trial, Workload
+from cogmill.model.tuning import tuner
+from cogmill.model.tuning.tuner import Trial, Workload
 from cogmill.params import Params
 
 _FAR = 3800  # the longest context that is timed

@@ -12,11 +12,11 @@ from pydantic import BaseModel, ConfigDict, Field
 from torch import Tensor
 
 from cogmill.errors import ModelError, brief
-from cogmill.formats.config import EMBEDDING, HEAD, ModelConfig, is_expert, text_only
-from cogmill.formats.config_keys import Size
+from cogmill.formats.config.keys import Size
+from cogmill.formats.config.model import EMBEDDING, HEAD, ModelConfig, is_expert, text_only
 from cogmill.formats.files import read_json, validated
-from cogmill.formats.patterns import PatternError, first_matches
-from cogmill.formats.peft_experts import unstack
+from cogmill.formats.peft.experts import unstack
+from cogmill.formats.peft.patterns import PatternError, first_matches
 from cogmill.formats.tensors import FLOATS, Tensors
 
 WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")

@@ -9,8 +9,8 @@ from cogmill.kernels.delta_net import DeltaRule, DeltaState
 from cogmill.kernels.kv_cache import KVCache
 from cogmill.kernels.layout import Permutation
 from cogmill.kernels.ops import Heads, Scoring
-from cogmill.model.batch import Batch
-from cogmill.model.linear import Linear
+from cogmill.model.layers.batch import Batch
+from cogmill.model.layers.linear import Linear
 from cogmill.model.state import State
 
 

@@ -6,7 +6,7 @@ import math
 import torch
 from torch import Tensor
 
-from cogmill.formats.rope import RopeConfig, Rotary
+from cogmill.formats.config.rope import RopeConfig, Rotary
 
 log = logging.getLogger(__name__)
 

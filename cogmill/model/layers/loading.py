@@ -10,24 +10,24 @@ from torch import Tensor
 from torch.nn import functional
 
 from cogmill.adapters.pack import Target
-from cogmill.formats.architectures import BesideModules, ExpertModules
 from cogmill.formats.checkpoint import Checkpoint
-from cogmill.formats.config import LAYER_EMBEDDING, in_layer
-from cogmill.formats.config_keys import MixtureConfig
-from cogmill.formats.mixers import AttentionConfig, DeltaNetConfig, outputs_by_kind
-from cogmill.formats.peft import Adapter
+from cogmill.formats.config.architectures import BesideModules, ExpertModules
+from cogmill.formats.config.keys import MixtureConfig
+from cogmill.formats.config.mixers import AttentionConfig, DeltaNetConfig, outputs_by_kind
+from cogmill.formats.config.model import LAYER_EMBEDDING, in_layer
+from cogmill.formats.peft.adapter import Adapter
 from cogmill.formats.quantized import Matrix, dense
 from cogmill.kernels.backend import Backend
 from cogmill.kernels.delta_net import DeltaRule
 from cogmill.kernels.experts import Product, Router, stack_experts
 from cogmill.kernels.layout import Permutation
 from cogmill.kernels.ops import Heads, LoraSite, Scoring, SiteKind
-from cogmill.model.experts import ExpertsBesideMLP, Mixture
-from cogmill.model.layer_embeddings import GatedEmbedding
-from cogmill.model.layers import MLP, Block, FeedForward, Layer, Norm
-from cogmill.model.linear import Linear, Projection, Site
-from cogmill.model.mixers import DeltaNet, SelfAttention
-from cogmill.model.rope import steady_channels
+from cogmill.model.layers.embeddings import GatedEmbedding
+from cogmill.model.layers.experts import ExpertsBesideMLP, Mixture
+from cogmill.model.layers.layer import MLP, Block, FeedForward, Layer, Norm
+from cogmill.model.layers.linear import Linear, Projection, Site
+from cogmill.model.layers.mixers import DeltaNet, SelfAttention
+from cogmill.model.layers.rope import steady_channels
 
 
 class _Ending(NamedTuple):

@@ -7,12 +7,12 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
-from cogmill.formats.architectures import Activation
+from cogmill.formats.config.architectures import Activation
 from cogmill.kernels.layout import Permutation
 from cogmill.kernels.ops import LoraRows, Ops
-from cogmill.model.batch import Batch
-from cogmill.model.linear import Linear
-from cogmill.model.mixers import Mixer
+from cogmill.model.layers.batch import Batch
+from cogmill.model.layers.linear import Linear
+from cogmill.model.layers.mixers import Mixer
 from cogmill.model.state import State
 
 

@@ -7,9 +7,9 @@ from torch import Tensor
 from cogmill.kernels.experts import Experts, Router
 from cogmill.kernels.layout import permuted
 from cogmill.kernels.ops import ExpertAdapters, LoraSite
-from cogmill.model.batch import Batch
-from cogmill.model.layers import MLP, FeedForward, Norm
-from cogmill.model.linear import Linear
+from cogmill.model.layers.batch import Batch
+from cogmill.model.layers.layer import MLP, FeedForward, Norm
+from cogmill.model.layers.linear import Linear
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""The parts that a model is made of, and how each is loaded."""
