@@ -107,7 +107,8 @@ def test_exllama_refuses_what_it_would_drop(tmp_path):
 @pytest.mark.parametrize(("heads", "size", "inner"), [(4, 64, 512), (6, 128, 608), (32, 100, 8640), (32, 128, 11008)])
 def test_exllamas_grids_cover_every_column(heads, size, inner):
     """The grids are worked out as in the library's rope.cu, q4_mlp.cu and q4_attn.cu."""
-    shape = replace(checkpoint(POCKET / "fp16").config, heads=heads, kv_heads=heads, head_dim=size, inner=inner)
+    shape = checkpoint(POCKET / "fp16").config
+    shape = replace(shape, mixers=(replace(shape.attention, heads=heads, kv_heads=heads, head_dim=size),), inner=inner)
     config = exllama.library_config(SimpleNamespace(ExLlamaConfig=lambda path: SimpleNamespace()), shape, POCKET, 64)
     columns_in_block = 32 if config.matmul_no_half2 else 64
     assert -(-size // 32) // 2 // (1 if config.rope_no_half2 else 2) * columns_in_block >= size // 2

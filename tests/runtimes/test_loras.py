@@ -67,9 +67,9 @@ for fits_by_the_plan in (False, True):
     if fits_by_the_plan:
         cogmill.hardware.free_memory = lambda device: 2**40
     try:
-        cogmill.LLM(sys.argv[1], device="cpu", cache_tokens=1_000_000, threads=1)
+        cogmill.LLM(sys.argv[1], device="cpu", cache_tokens=4_000_000, threads=1)
     except cogmill.CogmillError as error:
-        print(type(error).__name__, "cache_tokens=1000000" in str(error))
+        print(type(error).__name__, "cache_tokens=4000000" in str(error))
 """
     done = subprocess.run([sys.executable, "-c", script, POCKET / "fp16"], capture_output=True, text=True, check=True)
     assert done.stdout.split() == ["InputError", "True", "ModelError", "True"]

@@ -156,6 +156,13 @@ def folder(family, parent, form="tokenizer.json", template=None):
     return respelt.model(form, parent, **TOKENS[family], template=template or TEMPLATES[family])[0]
 
 
+def as_spelt(text):
+    """The pocket tokenizer prints a space for each U+2581 in DeepSeek's tags. This gives them their spelling back."""
+    for tag in _DEEPSEEK_TAGS:
+        text = text.replace(tag.replace("\u2581", " "), tag)
+    return text
+
+
 def ids_of(llm, text):
     """Those of a text that continues another. Markers in it are tokens."""
     return llm.tokenize(f"\n{text}")[len(llm.tokenize("\n")) :]

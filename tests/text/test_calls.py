@@ -64,7 +64,7 @@ def as_written(model, calls, tools):
     """The calls as the model's template has them in a past turn, with the token that ends them."""
     before, after = (model.prompt([*ASK, *more], tools=tools) for more in ([], [calling(*calls)]))
     assert after.startswith(before)
-    return after.removeprefix(before).lstrip(" " if model.prepare().drops_space else "")
+    return tool_models.as_spelt(after.removeprefix(before)).lstrip(" " if model.prepare().drops_space else "")
 
 
 texts = st.lists(
@@ -330,7 +330,7 @@ class Settings(pydantic.BaseModel):
 
 
 ZOD_RECORD = {"type": "object", "propertyNames": STRING, "additionalProperties": INTEGER}
-EMITTED = {"tags": ["a"], "folder": "/a", "price": "1.50", "count": 3, "limits": {"a": 1}}
+EMITTED = {"tags": ["a"], "folder": "/a", "price": 1.5, "count": 3, "limits": {"a": 1}}
 
 
 @pytest.mark.parametrize("family", [*TEMPLATES, "plain"])

@@ -43,6 +43,10 @@ def tool(name, parameters, description="Does it."):
     return {"type": "function", "function": {"name": name, "description": description, "parameters": parameters}}
 
 
+def strict(parameters):
+    return {"tools": [{"name": "a", "parameters": parameters, "strict": True}]}
+
+
 def user(content):
     return {"role": "user", "content": content}
 
@@ -58,6 +62,7 @@ BRIEF = [tool("get", {"type": "object", "properties": {"city": {"type": "string"
 ASK = [user("Weather?")]
 CALL = '<tool_call>\n{"name": "get", "arguments": {"city": "Oslo"}}\n</tool_call>'
 WILD = {"temperature": 5, "top_k": 0, "max_new_tokens": 400}
+ENDS_OF_CALLS = ("<|im_end|>", "<|eot_id|>", "</s>", "<|tool_response>")
 FORMS = [*((family, "tokenizer.json") for family in TEMPLATES), ("coder", "tokenizer.model"), ("hermes", "gguf")]
 
 
@@ -119,12 +124,12 @@ def test_parallel_calls_and_a_named_tool(model):
     assert [(call.name, json.loads(call.arguments)) for call in named.tool_calls] == [("get_time", {})]
 
 
-@pytest.mark.parametrize("family", TEMPLATES)
+@pytest.mark.parametrize("family", [name for name in TEMPLATES if name != "harmony"])  # which has no grammar apart
 def test_the_grammar_admits_a_call_as_the_template_writes_it(model, family):
     llm, arguments = model(family), {"city": 'a"\n<', "unit": "K", "exact": True, "note": None}
     before, after = (llm.tokenize([*ASK, *more], None, Params(tools=TOOLS)) for more in ([], [calling(arguments)]))
-    written = llm.detokenize(after[len(before) :], special=True)
-    ends = [written.find(end) for end in ("<|im_end|>", "<|eot_id|>", "</s>") if end in written]
+    written = tool_models.as_spelt(llm.detokenize(after[len(before) :], special=True))
+    ends = [written.find(end) for end in ENDS_OF_CALLS if end in written]
     ids = ids_of(llm, written := written[: min(ends)])
     matcher = llm.prepare(ASK, Params(tools=TOOLS)).constraint().later.deep_copy()
     assert matcher.validate_tokens(ids) == len(ids), written
@@ -182,9 +187,7 @@ def test_tools_with_a_schema_give_a_call_or_a_match(model):
     assert answer.finish_reason == "stop" and Place.model_validate_json(answer.content)
 
 
-def test_a_model_of_no_known_family_calls_only_when_it_is_made_to(llm):
-    with pytest.raises(InputError, match=r"tool_choice='auto' needs .*Hermes and Qwen, Qwen3-Coder, Llama 3, Mistral"):
-        llm.generate(ASK, tools=BRIEF)
+def test_a_model_of_no_known_family_is_told_of_tools_in_ordinary_turns(llm):
     assert_valid(done := llm.generate(ASK, tools=TOOLS[1:], tool_choice="get_time", seed=0))
     results = [{"role": "tool", "content": content} for content in ("Noon", "Late")]
     assert prompt_of(llm, [*ASK, done.to_message(), *results], tools=TOOLS[1:]).endswith(
@@ -276,7 +279,7 @@ def test_what_is_hidden_from_the_tokenizer_still_reaches_the_model(model, family
     [
         ("hermes", "<think>a</think>b", None),
         ("hermes in letters", "<think>a</think>b", None),
-        ("small", "[THINK]a[/THINK]b", "ab"),
+        ("small", "[THINK]a[/THINK]b", "b"),
     ],
 )
 def test_thoughts_are_split_whatever_their_markers_are(model, family, said, text):
@@ -284,7 +287,8 @@ def test_thoughts_are_split_whatever_their_markers_are(model, family, said, text
         chunks = list(stream := llm.stream(ASK))
         assert llm.generate(ASK, skip_special_tokens=False).text == said
     done = stream.completion
-    assert (done.text, done.reasoning, done.content) == (text or said, "a", "b") and all(one.text for one in chunks)
+    assert (done.text, done.reasoning, done.content) == (text or said, "a", "b")
+    assert all(one.text or one.reasoning for one in chunks)
 
 
 @pytest.mark.parametrize("family", ["hermes", "hermes in letters"])
@@ -364,10 +368,10 @@ DEEP = functools.reduce(lambda inner, _: {"a": inner}, range(200), {})
         ("hermes", ASK, {"tools": [{"type": "web_search"}]}, "only tools of the type 'function'"),
         ("hermes", ASK, {"tools": [{"name": "a", "input_schema": {}}]}, "has 'input_schema'"),
         ("hermes", ASK, {"tools": [tool("a", {"type": "string"})]}, "parameters of a have the type 'string'"),
-        ("hermes", ASK, {"tools": [tool("a", {"properties": {"b": {"uniqueItems": True}}})]}, "tools.*uniqueItems"),
-        ("coder", ASK, {"tools": [tool("a", {"properties": {"b": {"uniqueItems": True}}})]}, "tools.*uniqueItems"),
-        ("coder", ASK, {"tools": [tool("a", {"minProperties": 1})]}, "use 'minProperties'"),
-        ("coder", ASK, {"tools": [tool("a", {"properties": {"b>": {}}})]}, "cannot be written in a tag"),
+        ("hermes", ASK, strict({"properties": {"b": {"uniqueItems": True}}}), "tools.*uniqueItems"),
+        ("coder", ASK, strict({"properties": {"b": {"uniqueItems": True}}}), "tools.*uniqueItems"),
+        ("coder", ASK, strict({"minProperties": 1}), "'minProperties' cannot be enforced"),
+        ("coder", ASK, strict({"properties": {"b>": {}}}), "cannot be written in a tag"),
         ("hermes", ASK, {"tools": [tool("a", DEEP)]}, "limit is 128"),
         ("hermes", ASK, {"tools": [tool("a", {}, "\udc80")]}, "lone surrogate"),
         ("hermes", ASK, {"tools": TOOLS, "tool_choice": "got"}, "the tools are: get, get_time"),
@@ -420,7 +424,7 @@ def test_stored_answers_follow_the_order_of_past_arguments(model, tmp_path):
         llm.batch([chat({"b": 2, "a": 1})], **stored, cache_only=True)
 
 
-def test_the_file_of_a_template_for_tools_is_in_the_keys_of_requests_with_tools_alone(tmp_path):
+def test_a_new_template_for_tools_makes_another_model_of_the_folder(tmp_path):
     folder, stored = tool_models.folder("hermes", tmp_path), {"cache": tmp_path / "answers", "max_new_tokens": 1}
     with LLM(folder, device="cpu") as llm:
         llm.batch([ASK] * 2, [{}, {"tools": BRIEF}], **stored)
@@ -428,4 +432,4 @@ def test_the_file_of_a_template_for_tools_is_in_the_keys_of_requests_with_tools_
     (folder / "additional_chat_templates/tool_use.jinja").write_text(TEMPLATES["coder"])
     with LLM(folder, device="cpu") as llm, pytest.raises(CacheMissError) as miss:
         llm.batch([ASK] * 2, [{}, {"tools": BRIEF}], **stored, cache_only=True)
-    assert miss.value.missing == ["prompts[1]"]
+    assert miss.value.missing == ["prompts[0]", "prompts[1]"]

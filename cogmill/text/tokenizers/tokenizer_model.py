@@ -46,6 +46,8 @@ class SentencePieceTokenizer(Tokenizer):
         self._patterns = lru_cache(MARKER_SETS)(self._pattern)
         tags = {s: n for n, s in enumerate(spellings) if _TAG.fullmatch(s)}
         self.added = {s: n for s, n in (tags | self._listed).items() if s not in self.special}
+        self._own_tags = frozenset(self.added.values()) - set(self._listed.values())
+        self._first_space = [library.piece_to_id("▁")] if self.adds_space else []
         for n, (spelling, special) in added.items():
             self.pieces[n] = spelling.encode() if special else sentencepiece_bytes(spelling)
         self.bos_id = library.bos_id() if library.bos_id() >= 0 else None
@@ -53,12 +55,18 @@ class SentencePieceTokenizer(Tokenizer):
 
     def encode_parts(self, parts: Sequence[str | int], markers: frozenset[str] = NO_MARKERS) -> list[int]:
         ids: list[int] = []
+        in_text = False  # The library reads its own tags as part of a text, so only the text's start can get a space.
         for whole in parts:
             for part in split(whole, self._patterns(markers), self._listed) if isinstance(whole, str) else [whole]:
-                if isinstance(part, int):
+                if isinstance(part, int) and part not in self._own_tags:
                     ids.append(part)
+                    in_text = False
                     continue
-                spaced = self._legacy or not (ids or part.startswith(" "))
+                spaced = not in_text and (self._legacy or not (ids or str(part).startswith(" ")))
+                in_text = True
+                if isinstance(part, int):
+                    ids += [*self._first_space, part] if spaced else [part]
+                    continue
                 new = (self._library if spaced else self._spaceless).encode(part)
                 ids += replaced(new, self._spelt_out(new, part, markers, self._spaceless.encode))
         return ids
