@@ -14,5 +14,5 @@ def shorten(monkeypatch, prompt_sizes=(4,)):
 
 def forget_verdicts(monkeypatch, folder):
     """Verdicts and tunings go into that folder. The C kernels and Triton's stay in their own caches."""
-    for module in ("checks.verdicts", "tunings"):
+    for module in ("checks.verdicts", "tuning.tunings"):
         monkeypatch.setattr(f"cogmill.model.{module}.cache_home", lambda: folder / "cache")
