@@ -41,7 +41,7 @@ enum { LANES = 4, REGISTERS = 32 };
 #define MULTIPLY_ADD(a, b, c) vfmaq_f32(c, a, b)
 #define WIDEN(at) vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(at)))
 #define EXTEND(at) vmovl_u16(vld1_u16(at))
-#define EXTEND_SHORTS(at) vmovl_s16(vld1_s16(at))
+#define EXTEND_SHORTS(at) (ints)vmovl_s16(vld1_s16(at))
 #else
 enum { LANES = 4, REGISTERS = 16 };
 typedef _Float16 halves __attribute__((vector_size(8), aligned(2), may_alias));
