@@ -57,7 +57,7 @@ def test_a_url_is_quoted_without_its_secrets(llm, url):
         {"role": "user", "content": ["swordfish"]},
         {"role": "assistant", "tool_calls": "swordfish"},
         {"role": "assistant", "tool_calls": [{"name": "f", "arguments": "swordfish"}]},
-        {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": '{"a": "swordfish'}}]},
+        {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": '{"a": swordfish}'}}]},
     ],
 )
 def test_a_malformed_message_is_named_by_its_place_and_is_not_quoted(llm, second):

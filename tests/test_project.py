@@ -45,7 +45,8 @@ LAYERS = [
 
 def test_imports_point_one_way():
     level = {name: n for n, names in enumerate(LAYERS) for name in names.split()}
-    for path in (ROOT / "cogmill").rglob("*.py"):
+    quantizer = ROOT / "cogmill/quantize/gptqmodel_script.py"  # which runs in an environment of its own
+    for path in set((ROOT / "cogmill").rglob("*.py")) - {quantizer}:
         own = level[path.relative_to(ROOT / "cogmill").parts[0].removesuffix(".py")]
         for node in ast.walk(ast.parse(path.read_text())):
             names = [alias.name for alias in node.names] if isinstance(node, ast.Import | ast.ImportFrom) else []

@@ -81,7 +81,7 @@ def test_a_quantizations_name_picks_its_gguf_file(server, tag, files):
 
 
 def test_a_gguf_file_loads_by_its_quantization_and_a_missing_one_lists_the_rest(server, tmp_path, monkeypatch):
-    (file,) = (pocket.POCKET / "gguf").glob("*.gguf")
+    file = pocket.POCKET / "gguf/pocket-Q4_K_M.gguf"
     server.repositories["test/pocket"]["main"] |= {"m-Q8_0.gguf": file.read_bytes(), "m-Q2_K.gguf": b""}
     with LLM("test/pocket:q8_0", device="cpu") as llm:
         assert llm.name == "test/pocket:q8_0" and llm.generate(HELLO, **GREEDY).text == ANSWERS[HELLO]["base"]

@@ -23,7 +23,8 @@ log = logging.getLogger(__name__)
 
 _SOURCES = Path(__file__).with_name("src")
 _FLAGS = ("-O3", "-march=native", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math", "-fopenmp", "-fPIC")
-
+# OpenMP comes through PyTorch's library, so that the kernels share its threads and do not fight them.
+_OPENMP = ("-Wl,--no-as-needed", Path(torch.__file__).with_name("lib") / "libtorch_cpu.so")
 
 Argument: TypeAlias = Tensor | int | float | None
 
@@ -129,7 +130,6 @@ def _built() -> Path:
         with tempfile.TemporaryDirectory(dir=built.parent) as scratch:
             Path(scratch, "entries.c").write_text(_entries())
             run(*_FLAGS, "-I", _SOURCES, "-c", *_SOURCES.glob("*.c"), "entries.c", folder=scratch)
-            # Linked with no OpenMP of its own, so that it shares PyTorch's threads and does not fight them.
-            run("-shared", *Path(scratch).glob("*.o"), "-lm", "-o", "kernels.so", folder=scratch)
+            run("-shared", *Path(scratch).glob("*.o"), "-lm", *_OPENMP, "-o", "kernels.so", folder=scratch)
             Path(scratch, "kernels.so").replace(built)
     return built

@@ -48,13 +48,16 @@ def held(model):
     return sum(dict(storages(model)).values())
 
 
-@pytest.mark.parametrize("layout", [*QUANTIZATION_CONFIGS, "exl2"])
+@pytest.mark.parametrize(
+    "layout", sorted({*QUANTIZATION_CONFIGS, "exl2"} - {"mxfp4"})
+)  # which leaves most matrices plain
 @pytest.mark.parametrize("shape", SHAPES)
 def test_weights_stay_packed_from_the_file_to_the_model(tmp_path, shape, layout):
     checkpoint, file = opened(write_model(tmp_path, SHAPES[shape], layout))
     with Peaks() as peaks:
         size = held(load_stage(checkpoint, [], GPU))
-    assert size <= 1.1 * file and 0.92 * size < weight_bytes(checkpoint, GPU) <= size
+    most = 1.15 if layout == "nvfp4" else 1.1  # its scales widen to 16 bits, so 4.5 bits for a weight become 5
+    assert size <= most * file and 0.92 * size < weight_bytes(checkpoint, GPU) <= size
     assert peaks.dequantized <= MATRIX
     assert size <= peaks.bytes <= size + 5 * MATRIX  # a byte for each code in hand, and one product as it is stacked
 

@@ -99,7 +99,7 @@ def test_a_response_means_what_the_same_chat_does():
             {"role": "assistant", "content": "Yes", "reasoning": "Hm", "tool_calls": made},
             *({"role": "tool", "tool_call_id": str(n), "content": "2"} for n in range(2)),
         ],
-        tools=[{"type": "function", "function": function}],
+        tools=[{"type": "function", "function": function | {"strict": True}}],
         tool_choice={"type": "function", "function": {"name": "add"}},
         response_format={"type": "json_schema", "json_schema": {"name": "n", "schema": schema}},
         reasoning_effort="none",
