@@ -48,9 +48,7 @@ def held(model):
     return sum(dict(storages(model)).values())
 
 
-@pytest.mark.parametrize(
-    "layout", sorted({*QUANTIZATION_CONFIGS, "exl2"} - {"mxfp4"})
-)  # which leaves most matrices plain
+@pytest.mark.parametrize("layout", sorted({*QUANTIZATION_CONFIGS, "exl2"} - {"mxfp4"}))  # which packs only experts
 @pytest.mark.parametrize("shape", SHAPES)
 def test_weights_stay_packed_from_the_file_to_the_model(tmp_path, shape, layout):
     checkpoint, file = opened(write_model(tmp_path, SHAPES[shape], layout))
