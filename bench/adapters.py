@@ -13,7 +13,7 @@ import psutil
 from bench.cases import Figures
 from bench.engines import prompt
 from bench.synthetic import write_adapter
-from cogmill import LLM, hardware
+from cogmill import LLM
 from cogmill.kernels.lora_layout import UNIT
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -53,7 +53,6 @@ def rates(model: Path, device: str, repeats: int) -> Figures:
         for n in range(_MANY):
             many.add_lora(str(n), _variant(first, n))
             many.generate(prompt(1), lora=str(n), max_new_tokens=1)
-        hardware.release_threads()
         cases = [(none, None), (many, None), (one, "0"), (many, "0")]
         runs = [[_rate(llm, lora) for llm, lora in cases] for _ in range(4 * repeats + 1)][1:]
         waits = [_first_token(many, str(n)) for n in range(1, 4 * repeats + 1) for _ in range(2)]

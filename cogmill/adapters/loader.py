@@ -144,6 +144,7 @@ class AdapterLoader:
                 yield adapter
         finally:
             hardware.release_threads()
+            hardware.release_heap()
 
 
 def _too_large(adapter: Adapter, needed: int, size: int) -> str:

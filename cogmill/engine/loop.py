@@ -9,7 +9,7 @@ from typing import Protocol
 
 import torch
 
-from cogmill import limits
+from cogmill import hardware, limits
 from cogmill.engine.adapter_slots import AdapterSlots
 from cogmill.engine.job import Drawn, Event, Job
 from cogmill.engine.readout import Readout
@@ -147,6 +147,8 @@ class Engine:
                 verified_at = arrived if runner.runs_ahead and self._jobs else None
             self._step_started = None
             idle = not self._jobs and in_flight is None
+            if idle:
+                hardware.release_threads()  # they would slow another model in this process
 
     def _read_mail(self, *, wait: bool) -> bool:
         while wait or not self._mail.empty():
