@@ -116,6 +116,8 @@ class NativeRuntime:
         return self._rope.frequency_set(prompt_length)
 
     def bind_thread(self) -> None:
+        # At a thread's first use, PyTorch gives it the count that any thread has set last. So that use must come first.
+        torch.get_num_threads()
         torch.set_num_threads(self._threads)
         if self._device.type == "cuda":
             torch.cuda.set_device(self._device)
