@@ -19,6 +19,7 @@ from torch import Tensor
 from bench import cog_client
 from bench.engines import CONTEXT, PEERS, Cogmill, Engine, Subject, prompt
 from bench.report import BANDWIDTH
+from cogmill.kernels.cpu import library
 from cogmill.model.layers.experts import Mixture
 from cogmill.model.layers.layer import FeedForward
 
@@ -152,16 +153,15 @@ def storages(value: Any) -> Iterator[tuple[int, int]]:
 
 
 def host_time(subject: Subject) -> Figures:
-    """CPU time of the engine's thread and the reader's, less what the model's own layers take."""
-    llm, in_model = Cogmill(subject).llm, 0.0
-    runtime: Any = llm._runtime
+    """CPU time of the engine's thread and the reader's, less what the model's layers and the C kernels take."""
+    in_model = 0.0
 
     def discounted(function: Callable[..., Any]) -> Callable[..., Any]:
         def timed(*arguments: Any) -> Any:
             nonlocal in_model
-            in_model -= time.thread_time()
+            before, started = in_model, time.thread_time()
             result = function(*arguments)
-            in_model += time.thread_time()
+            in_model = before + time.thread_time() - started  # a call within this one is not counted twice
             return result
 
         return timed
@@ -171,6 +171,9 @@ def host_time(subject: Subject) -> Figures:
         work(*arguments, **keywords)
         return 1e6 * (sum(map(time.clock_gettime, clocks)) - in_model - before)
 
+    library.run = discounted(library.run)  # before the load, since recorded steps keep hold of it
+    llm = Cogmill(subject).llm
+    runtime: Any = llm._runtime
     model = runtime.runner.forward.stages[0].stage
     model.forward, type(model.head).__call__ = discounted(model.forward), discounted(type(model.head).__call__)
     clocks = [time.pthread_getcpuclockid(ident or 0) for ident in (llm._engine._thread.ident, threading.get_ident())]
