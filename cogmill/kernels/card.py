@@ -20,6 +20,11 @@ class Card:
     def ptx(self) -> bool:
         return self.capability > 0
 
+    @property
+    def has_tensor_memory(self) -> bool:
+        """Whether products keep their sums outside the registers, as on a B200."""
+        return 100 <= self.capability < 120
+
 
 HOST = Card(multiprocessors=2, shared_memory=99 * 1024, capability=0)  # stands in when the tensors are on a CPU
 

@@ -228,6 +228,7 @@ def describe(kernel, scratch):
 def compile_all(capability, scratch):
     card.HOST, kernels, run = CARDS[capability], {}, JITFunction.run
     triton.runtime.driver.set_active(Driver(capability))
+    torch.manual_seed(0)  # a random table is compiled into its kernel
 
     def compile_only(self, *args, grid, warmup, **kwargs):
         kernel = run(self, *args, grid=grid, warmup=True, **kwargs)

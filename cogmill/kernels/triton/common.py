@@ -86,4 +86,4 @@ def row_tile(card: Card, rows: int) -> int:
 
     On sm_100 and its kin, a tile of 8 rows would get another matrix instruction than the taller ones.
     """
-    return int(min(64, max(16 if 100 <= card.capability < 120 else 8, triton.next_power_of_2(rows))))
+    return int(min(64, max(16 if card.has_tensor_memory else 8, triton.next_power_of_2(rows))))

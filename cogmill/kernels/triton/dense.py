@@ -102,7 +102,8 @@ def multiply_and_gate(
 
 
 def tile_for(launch: Launcher, rows: int, columns: int) -> Tile:
-    card, tuning, small = launch.card, launch.tuning, Tile(128, 128)
+    card, tuning = launch.card, launch.tuning
+    small = Tile(128, 128, warps=8 if card.capability == 80 else 4)  # four would spill on an A100
     tile = tuning.dense_tile or (Tile(256, 128, warps=8) if card.shared_memory >= 160 * 1024 else small)
     programs = triton.cdiv(rows, tile.height) * (columns // tile.width)
     if columns % tile.width or (tuning.fills_card and programs < card.multiprocessors):

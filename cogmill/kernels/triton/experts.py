@@ -20,8 +20,16 @@ from cogmill.kernels.triton.activation import gated
 from cogmill.kernels.triton.blocks import input_lanes
 from cogmill.kernels.triton.common import narrow, relay, row_tile, total, wait
 from cogmill.kernels.triton.launch import Launcher
-from cogmill.kernels.triton.matmul import blocks_per_program, packed_arguments, packed_sums, plain_sums
+from cogmill.kernels.triton.matmul import (
+    blocks_per_program,
+    packed_arguments,
+    packed_sums,
+    plain_sums,
+    resources,
+    tallest_tile,
+)
 from cogmill.kernels.triton.routing import Routes, route
+from cogmill.kernels.tuning import Tile
 
 
 @triton.jit
@@ -204,7 +212,9 @@ class Mix:
             if rows >= self.launch.tuning.dense_rows
             else min(rows, triton.cdiv(2 * rows * router.top_k, experts.count))
         )
-        routes = route(self.launch, logits, router, experts.count, min(self.tallest, row_tile(card, busy)), self.block)
+        limits = [tallest_tile(card, stack.weight) for stack in (*experts.gate_up.stacks, *experts.down.stacks)]
+        height = min(self.tallest, row_tile(card, busy), *limits)
+        routes = route(self.launch, logits, router, experts.count, height, self.block)
         product = partial(self._product, experts=experts, routes=routes, dtype=x.dtype)
         if adapters is None:
             planes = product(product(x, experts.gate_up), experts.down)
@@ -239,7 +249,8 @@ class Mix:
             common = {
                 "X": x, "OWNERS": routes.tiles.owners, "PLACES": stack.places, "PAIRS": routes.tiles.pairs,
                 "Y": y[..., stack.first :], "plane": y.stride(0), "columns": product.columns,
-                "readers": routes.chosen.numel() // len(x), "BM": height, "num_warps": 4, "num_stages": 3,
+                "readers": routes.chosen.numel() // len(x), "BM": height,
+                **resources(card, stack.weight, Tile(height, TILE)),
             }  # fmt: skip
             if isinstance(stack.weight, Tiles):
                 packed = packed_arguments(card, stack.weight, scale_sums=self.decodes)

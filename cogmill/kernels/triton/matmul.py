@@ -5,7 +5,9 @@ a batch of one wastes seven columns, not 63 rows. Both kernels walk the inputs i
 so for a prompt, dequantizing first gives the same sums as the packed kernel.
 """
 
+import sys
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -326,6 +328,20 @@ def _few_rows(launch: Launcher, x: Tensor, weight: Weight, bias: Tensor | None, 
     return _product(launch, x, weight, bias, tile_for, share, scale_sums=True)
 
 
+def tallest_tile(card: Card, weight: Weight) -> int:
+    """In tensor memory, each of a block's pieces gets sums of its own. Eight pieces of 64 rows do not fit."""
+    in_eight_pieces = isinstance(weight, Tiles) and weight.kind is not None and weight.kind.group == 16
+    return 32 if in_eight_pieces and card.has_tensor_memory else sys.maxsize
+
+
+def resources(card: Card, weight: Weight, tile: Tile) -> dict[str, int]:
+    """What a tile's program gets. Before Hopper, a block kind's tall tiles would spill with the usual registers."""
+    if not isinstance(weight, Tiles) or weight.kind is None or card.capability >= 90 or tile.height < 32:
+        return {"num_warps": tile.warps, "num_stages": tile.stages}
+    warps = max(tile.warps, 8) if tile.height >= 64 and tile.width == TILE else tile.warps
+    return {"num_warps": warps, "num_stages": tile.stages, "maxnreg": 255}
+
+
 def packed_arguments(card: Card, weight: Tiles, *, scale_sums: bool) -> dict[str, Any]:
     """What `packed_sums` needs of a matrix. Sums are scaled only where a block has one scale."""
     return {
@@ -356,10 +372,11 @@ def _product(
     for part, own_bias, y in parts:
         assert not isinstance(part, SideBySide)
         tile = tile_for(part)
+        tile = replace(tile, height=min(tile.height, tallest_tile(launch.card, part)))
         grid = triton.cdiv(rows, tile.height), y.shape[2] // tile.width, len(planes)
         common = {
             "X": x, "BIAS": own_bias, "Y": y, "rows": rows, "columns": columns, "BM": tile.height, "BN": tile.width,
-            "num_warps": tile.warps, "num_stages": tile.stages,
+            **resources(launch.card, part, tile),
         }  # fmt: skip
         if isinstance(part, Tiles):
             launch(_packed, grid, share=share, **packed_arguments(launch.card, part, scale_sums=scale_sums), **common)
