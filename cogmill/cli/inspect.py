@@ -24,7 +24,7 @@ def run(
     from cogmill.inputs.startup import cog_options, with_named_adapter
 
     if name is not None and flags.setdefault("model", name) != name:
-        raise InputError(f"{name!r} and --model {flags['model']!r} are two models; give one")
+        raise InputError(f"{name!r} and --model {flags['model']!r} are two models; give one, and an adapter in --loras")
     options, _ = with_named_adapter(cog_options(flags))
     report = inspection.run(LoadOptions.parse(options))
     lines = [*report.facts.items(), *(("Fault", fault) for fault in report.faults)]

@@ -23,8 +23,7 @@ from cogmill.formats.tensors import Tensors
 from cogmill.kernels.backend import sizing_backend
 from cogmill.model import memory
 from cogmill.model.layers.rope import natural_length
-from cogmill.model.loading import weight_bytes
-from cogmill.model.placement import Planner
+from cogmill.model.placement import Place, Planner
 from cogmill.options import LoadOptions, default_model
 from cogmill.runtimes import choose
 from cogmill.runtimes.native import open_draft
@@ -34,6 +33,7 @@ from cogmill.sources.signed_urls import shown
 from cogmill.text.tokenizers.containers import open_tokenizer
 
 AdapterCheck = Callable[[Path], int | None]  # raises, or may give the bytes that the adapter takes
+_AMPLE = 2**50  # bytes, for a plan that no device's memory limits
 
 
 @dataclass
@@ -83,7 +83,7 @@ def run(options: LoadOptions) -> Report:
                     taken = check(path)
                     report.facts[f"Adapter {adapter}"] = f"fits, {_size(taken)}" if taken else "fits"
         if native is not None and report.facts.get("Runtime") == "native":
-            native.place()
+            native.plan()
     report.faults = [fault.replace(scratch, name) for fault in report.faults]
     return report
 
@@ -123,30 +123,34 @@ class _Native:
         self._note_memory()
         return taken
 
-    def place(self) -> None:
-        """Say where the layers would run, and what context fits, if the options ask for a placement."""
-        options, facts = self._options, self._report.facts
-        if not options.gpu_split and options.gpu_layers is None:
-            return
+    def plan(self) -> None:
+        """Check the options as a load would. This machine's memory counts only if they ask for a placement."""
+        options, facts, config = self._options, self._report.facts, self._checkpoint.config
+        placed = bool(options.gpu_split) or options.gpu_layers is not None
         with tempfile.TemporaryDirectory() as scratch:
             draft = open_draft(options, self._tokenizer, outline_in=Path(scratch))
+            self._note_memory(draft)
             planner = Planner(self._checkpoint, draft, self._adapters, options)
-            rooms = []
-            for place in planner.places(self._device):
+            places = planner.places(self._device) if placed else [Place(self._device, range(config.layers), _AMPLE)]
+            for place in places if placed else ():
                 ends = "" if place.numbers.start else ", the embedding and the head"
                 facts[str(place.device)] = f"{place}{ends}: {_size(planner.weights(place))} of weights"
-                rooms.append(planner.room(place))
+            rooms = [planner.room(place) for place in places]
         pool = pack.pool_bytes(self._adapters, self._shares, options)
         plan, _ = memory.with_pool(rooms, self._natural, options, *pool)
-        facts["Context that fits"] = f"{plan.capacity().context:,} tokens"
+        context = plan.capacity().context
+        if placed or context < (options.max_seq_len or self._natural):
+            facts["Context that fits"] = f"{context:,} tokens"
 
-    def _note_memory(self) -> None:
-        options, config, device = self._options, self._checkpoint.config, self._device
-        part = memory.Part(config, self._backend.dtype, range(config.layers))
-        cache, states = memory.state_bytes(part, options, options.max_seq_len or self._natural, device)
-        weights, working = weight_bytes(self._checkpoint, self._backend), memory.working_bytes(part, options, device)
+    def _note_memory(self, draft: Checkpoint | None = None) -> None:
+        options, device = self._options, self._device
+        planner = Planner(self._checkpoint, draft, self._adapters, options)
+        whole = Place(device, range(self._checkpoint.config.layers), _AMPLE)
+        parts, context = planner.room(whole).parts, options.max_seq_len or self._natural
+        caches, states = zip(*(memory.state_bytes(part, options, context, device) for part in parts), strict=True)
+        working = sum(memory.working_bytes(part, options, device) for part in parts)
         pool = sum(pack.pool_bytes(self._adapters, self._shares, options))
-        self._report.facts["Memory"] = _needs(weights, cache, working, pool, states)
+        self._report.facts["Memory"] = _needs(planner.weights(whole), sum(caches), working, pool, sum(states))
 
 
 def _exllamav2(files: ModelFiles, size: int, reason: str, report: Report) -> None:

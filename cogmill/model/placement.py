@@ -132,14 +132,17 @@ class Planner:
         return self.weights(place) + parts[0].share_of(self._pool_bytes) + working + contexts * states
 
     def _too_little(self, layers: int, budgets: Mapping[torch.device, int]) -> str:
-        weights = self.weights(Place(next(iter(budgets)), range(layers)))
+        whole = Place(next(iter(budgets)), range(layers))
+        weights = self.weights(whole)
+        working = self._needs(whole, 0) - weights
         has = " and ".join(f"{budget / 2**30:.1f} GiB on {device}" for device, budget in budgets.items())
         source = "gpu_split allows" if self._options.gpu_split else "there is"
         contexts = min(1, _USEFUL_CONTEXT / self._context)
         most = next((cut for cut in reversed(self._cuts) if cut < layers and self._filled(cut, budgets, contexts)), 0)
         return (
-            f"the model does not fit: {layers} layers need {weights / 2**30:.1f} GiB and room to work, and {source} "
-            f"{has}. With gpu_layers={most}, the other layers run on the CPU, slowly"
+            f"the model does not fit: {layers} layers need {weights / 2**30:.1f} GiB and a cache, a card needs up to "
+            f"{working / 2**30:.1f} GiB of room to work, and {source} {has}. "
+            f"With gpu_layers={most}, {'the other' if most else 'all'} layers run on the CPU, slowly"
         )
 
     def _parts(self, place: Place) -> list[Part]:

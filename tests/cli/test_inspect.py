@@ -58,3 +58,24 @@ def test_inspect_shows_the_placement_with_no_card(cogmill, tmp_path):
     assert status == 1 and "max_seq_len=65536 does not fit" in out
     status, out, _ = cogmill("inspect", large, "--gpu-split", "23", "--gpu-layers", 40, "--max-seq-len", 512)
     assert re.search(r"cuda:0 +layers 0 to 39.*\ncpu +layers 40 to 79", out)
+
+
+@pytest.mark.parametrize(
+    ("flags", "fault"),
+    [
+        (["--draft-model", "./nowhere"], "nowhere"),
+        (["--cache-tokens", 64, "--max-seq-len", 128], "cache_tokens=64 is less than max_seq_len=128"),
+    ],
+)
+def test_options_that_would_fail_the_load_are_faults(cogmill, flags, fault):
+    status, out, _ = cogmill("inspect", pocket.POCKET / "fp16", "--device", "cpu", *flags)
+    assert status == 1 and re.search(f"Fault .*{fault}", out)
+
+
+def test_a_small_cache_limits_the_context_and_a_draft_model_takes_memory(cogmill):
+    command = "inspect", pocket.POCKET / "fp16", "--device", "cpu"
+    assert re.search("Context that fits +64 tokens", cogmill(*command, "--cache-tokens", 64)[1])
+    alone, both = cogmill(*command)[1], cogmill(*command, "--draft-model", pocket.POCKET / "fp16")[1]
+    assert "Context that fits" not in alone
+    for what in ("weights", "cache"):
+        assert mebibytes(both, what) == pytest.approx(2 * mebibytes(alone, what), abs=0.11)
