@@ -4,6 +4,7 @@ import io
 import re
 import sys
 from collections.abc import Iterator, Mapping
+from itertools import chain, count
 from typing import TYPE_CHECKING, Any
 
 import typer
@@ -69,6 +70,7 @@ class Chat:
         self._inputs = {name: value for name, value in inputs.items() if name not in _CHOOSE_ADAPTER}
         self._messages: list[Any] = checked_messages(inputs["messages"] or ())
         self._seed: int | None = None  # of the last answer
+        self._names: dict[str, str] = {}  # of the adapters that were added here, by location
         self.lora: str | None = None
 
     def use(self, source: str) -> None:
@@ -81,8 +83,14 @@ class Chat:
             self._llm.served(source)  # which raises the reason if it was left out
             self.lora = source
         else:
-            self._llm.add_lora(name := name_of(source), source)
-            self.lora = name
+            name = self._names.get(source) or self._free_name(name_of(source))
+            self._llm.add_lora(name, source)
+            self.lora = self._names[source] = name
+
+    def _free_name(self, stem: str) -> str:
+        """Two training runs often end in folders of one name."""
+        names = chain([stem], (f"{stem}-{n}" for n in count(2)))
+        return next(name for name in names if name not in self._llm.loras)
 
     def begin(self, prompt: str) -> None:
         """Answer `-i prompt`, or else `-i messages` if they wait for an answer."""

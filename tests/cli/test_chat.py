@@ -1,5 +1,6 @@
 import io
 import re
+import shutil
 
 import pytest
 from prompt_toolkit.application import create_app_session
@@ -52,6 +53,15 @@ def test_adapters_change_with_no_reload_and_stdout_has_only_the_answers(chat):
     assert (
         err.count("Loaded gptq-4bit") == 1 and len(re.findall(r"\d+ tokens, [\d.]+ tokens/s, seed \d+, stop", err)) == 3
     )
+
+
+def test_an_adapter_from_a_folder_of_the_same_name_replaces_nothing(chat, tmp_path):
+    first = shutil.copytree(POCKET / "lora-pirate", tmp_path / "v1/run")
+    second = shutil.copytree(POCKET / "lora-robot", tmp_path / "v2/run")
+    lines = [f"/lora {first}", f"/lora {second}", f"/lora {second}", QUESTION, "/reset", "/lora run", QUESTION]
+    status, out, err = chat(*lines)
+    assert (status, out.splitlines()) == (0, [SAID["lora-robot"], SAID["lora-pirate"]])
+    assert "Adapter: run-2." in err and "run-3" not in err
 
 
 def test_a_model_that_is_an_adapter_answers_under_its_own_name(chat, tmp_path):
