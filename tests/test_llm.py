@@ -107,6 +107,13 @@ def test_a_prompts_own_limit_goes_over_the_batchs_by_either_name(llm):
         assert [done.completion_tokens for done in answers] == [1, 3]
 
 
+def test_a_caches_path_may_begin_at_home(llm, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+    llm.batch(["a"], max_new_tokens=1, cache="~/answers.sqlite")
+    assert (tmp_path / "home/answers.sqlite").exists() and not (tmp_path / "~").exists()
+
+
 def test_a_salt_keeps_prefixes_apart_and_changes_no_answer_unless_all_callers_are_trusted(llm, tmp_path):
     prompt, settings = "The salt is 42. " * 20, {"seed": 1, "max_new_tokens": 3}
     first, other, again = (llm.generate(prompt, cache_salt=salt, **settings) for salt in "aba")

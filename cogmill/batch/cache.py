@@ -55,9 +55,9 @@ class Record(NamedTuple):
 
 class AnswerCache:
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._path = path
+        self._path = path = Path(path).expanduser()
         with self._explained():
-            Path(path).parent.mkdir(parents=True, exist_ok=True)
+            path.parent.mkdir(parents=True, exist_ok=True)
             self._db = sqlite3.connect(path, timeout=60, isolation_level=None, check_same_thread=False)
             try:
                 self._open()
