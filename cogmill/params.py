@@ -188,7 +188,7 @@ class Params(Settings):
         if self.min_new_tokens > self.max_new_tokens:
             raise ValueError(f"min_new_tokens={self.min_new_tokens} is above max_new_tokens={self.max_new_tokens}")
         if self.lora is None and self.lora_scale != 1:
-            raise ValueError(f"lora_scale={self.lora_scale} has no effect without an adapter: name one in lora")
+            raise ValueError(f"lora_scale={self.lora_scale} has no effect without an adapter, and none was chosen")
         if len(given := [name for name in CONSTRAINTS if getattr(self, name) is not None]) > 1:
             raise ValueError(f"{' and '.join(given)} cannot be given together: an answer has one constraint at most")
         if self.tool_choice not in ("auto", "none") and not self.callable_tools():
