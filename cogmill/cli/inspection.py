@@ -96,14 +96,17 @@ class _Native:
     ) -> None:
         self._files, self._options, self._device, self._report = files, options, device, report
         self._checkpoint = checkpoint = open_checkpoint(files.folder, files.weights, headers_only=not whole)
-        config, self._backend = checkpoint.config, sizing_backend(device, checkpoint.stored_dtype)
+        config, backend = checkpoint.config, sizing_backend(device, checkpoint.stored_dtype)
         self._natural = natural_length(config.rope.settings, options.rope_scale)
-        self._shares, self._adapters = [pack.outline_share(config, self._backend)], list[Adapter]()
+        self._context = options.max_seq_len or self._natural
+        self._shares, self._adapters = [pack.outline_share(config, backend)], list[Adapter]()
+        self._planner = Planner(checkpoint, None, self._adapters, options)
+        self._whole = Place(device, range(config.layers), _AMPLE)
         stored = _gguf_title(checkpoint) if files.kind == "gguf" else title(checkpoint.layout, checkpoint.settings)
         report.facts |= {
             "Format": f"{stored}, {config.architecture.name}, {config.layers} layers",
             "Bits": f"{checkpoint.bits:.3g} for each weight of the projections",
-            "Context": f"{options.max_seq_len or self._natural:,} tokens, {config.rope.settings.kind} RoPE",
+            "Context": f"{self._context:,} tokens, {config.rope.settings.kind} RoPE",
         }
         if mixture := config.mixture:
             shared = ", and a shared one" if mixture.shared_inner else ""
@@ -125,32 +128,34 @@ class _Native:
 
     def plan(self) -> None:
         """Check the options as a load would. This machine's memory counts only if they ask for a placement."""
-        options, facts, config = self._options, self._report.facts, self._checkpoint.config
-        placed = bool(options.gpu_split) or options.gpu_layers is not None
+        options = self._options
         with tempfile.TemporaryDirectory() as scratch:
-            draft = open_draft(options, self._tokenizer, outline_in=Path(scratch))
-            self._note_memory(draft)
-            planner = Planner(self._checkpoint, draft, self._adapters, options)
-            places = planner.places(self._device) if placed else [Place(self._device, range(config.layers), _AMPLE)]
-            for place in places if placed else ():
-                ends = "" if place.numbers.start else ", the embedding and the head"
-                facts[str(place.device)] = f"{place}{ends}: {_size(planner.weights(place))} of weights"
-            rooms = [planner.room(place) for place in places]
+            if draft := open_draft(options, self._tokenizer, outline_in=Path(scratch)):
+                self._planner = Planner(self._checkpoint, draft, self._adapters, options)
+                self._note_memory()
+            placed = bool(options.gpu_split) or options.gpu_layers is not None
+            places = self._noted_places() if placed else [self._whole]
+            rooms = [self._planner.room(place) for place in places]
         pool = pack.pool_bytes(self._adapters, self._shares, options)
         plan, _ = memory.with_pool(rooms, self._natural, options, *pool)
         context = plan.capacity().context
-        if placed or context < (options.max_seq_len or self._natural):
-            facts["Context that fits"] = f"{context:,} tokens"
+        if placed or context < self._context:
+            self._report.facts["Context that fits"] = f"{context:,} tokens"
 
-    def _note_memory(self, draft: Checkpoint | None = None) -> None:
-        options, device = self._options, self._device
-        planner = Planner(self._checkpoint, draft, self._adapters, options)
-        whole = Place(device, range(self._checkpoint.config.layers), _AMPLE)
-        parts, context = planner.room(whole).parts, options.max_seq_len or self._natural
-        caches, states = zip(*(memory.state_bytes(part, options, context, device) for part in parts), strict=True)
+    def _noted_places(self) -> list[Place]:
+        places = self._planner.places(self._device)
+        for place in places:
+            ends = "" if place.numbers.start else ", the embedding and the head"
+            self._report.facts[str(place.device)] = f"{place}{ends}: {_size(self._planner.weights(place))} of weights"
+        return places
+
+    def _note_memory(self) -> None:
+        options, device, parts = self._options, self._device, self._planner.parts(self._whole)
+        caches, states = zip(*(memory.state_bytes(part, options, self._context, device) for part in parts), strict=True)
         working = sum(memory.working_bytes(part, options, device) for part in parts)
         pool = sum(pack.pool_bytes(self._adapters, self._shares, options))
-        self._report.facts["Memory"] = _needs(planner.weights(whole), sum(caches), working, pool, sum(states))
+        weights = self._planner.weights(self._whole)
+        self._report.facts["Memory"] = _needs(weights, sum(caches), working, pool, sum(states))
 
 
 def _exllamav2(files: ModelFiles, size: int, reason: str, report: Report) -> None:

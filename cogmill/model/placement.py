@@ -83,7 +83,7 @@ class Planner:
     def room(self, place: Place) -> Room:
         """What the place will have once its weights are loaded."""
         total = hardware.free_memory(place.device) if place.limit is None else place.limit
-        return Room(place.device, total - self.weights(place), self._parts(place))
+        return Room(place.device, total - self.weights(place), self.parts(place))
 
     @cached_property
     def _pool_bytes(self) -> int:
@@ -126,7 +126,7 @@ class Planner:
         return candidates[fitting - 1] if fitting else None
 
     def _needs(self, place: Place, contexts: float) -> float:
-        parts, options, device = self._parts(place), self._options, place.device
+        parts, options, device = self.parts(place), self._options, place.device
         states = sum(sum(memory.state_bytes(part, options, self._context, device)) for part in parts)
         working = sum(memory.working_bytes(part, options, device) for part in parts)
         return self.weights(place) + parts[0].share_of(self._pool_bytes) + working + contexts * states
@@ -145,7 +145,7 @@ class Planner:
             f"With gpu_layers={most}, {'the other' if most else 'all'} layers run on the CPU, slowly"
         )
 
-    def _parts(self, place: Place) -> list[Part]:
+    def parts(self, place: Place) -> list[Part]:
         models = [(self._checkpoint, place.numbers)]
         if self._draft is not None and not place.numbers.start:
             models.append((self._draft, range(self._draft.config.layers)))
