@@ -343,6 +343,9 @@ def test_what_pydantic_and_zod_emit_is_enforced_as_far_as_it_can_be(writer, fami
 
     for name, arguments in (("save", EMITTED), ("count", {"by_name": {"a": 1}})):
         assert calls_of(model.write(call(name, arguments), tools=tools)) == [(name, arguments)]
+    price = 1.5 if family in ("coder", "glm") else "1.50"  # those two write a string with no quotes, so it is a number
+    done = model.write(call("save", EMITTED | {"price": "1.50"}), tools=tools)
+    assert calls_of(done) == [("save", EMITTED | {"price": price})]
     assert not model.admits(call("save", EMITTED | {"tags": [1]}), tools=tools)
     with pytest.raises(InputError, match=r"save.*uniqueItems.*tags"):
         model.prepare(tools=[tools[0] | {"strict": True}])
